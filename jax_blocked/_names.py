@@ -6,32 +6,24 @@ from typing import NamedTuple
 
 from jax_blocked._errors import LayoutError
 from jax_blocked._limits import MAX_NAME_LENGTH
+from jax_blocked._vendor_names import (
+    ACTIVATION_LETTERS,
+    WEIGHT_LETTERS,
+    RefusedName,
+    ambiguous,
+    from_axis_list,
+    from_cldnn_letters,
+    to_tag,
+)
 
-ACTIVATION_LETTERS = "ncdhw"
-_WEIGHT_LETTERS = "goidhw"
-_OPENVINO_LETTERS = str.maketrans("bfzyx", ACTIVATION_LETTERS)
-
-_TENSORRT = {
-    "chw2": "chw2c",
-    "chw4": "chw4c",
-    "chw16": "chw16c",
-    "chw32": "chw32c",
-    "hwc8": "hwc8c",
-    "hwc16": "hwc16c",
-    "cdhw32": "cdhw32c",
-    "dhwc8": "dhwc8c",
-}
-
-_AMBIGUOUS = {
-    "nc1hwc0": "nChw16c (16-bit types) or nChw32c (8-bit types)",
-    "ndc1hwc0": "ndChw16c (16-bit types) or ndChw32c (8-bit types)",
-    "fractal_nz": "BA16a16b (16-bit types), BA16a32b (8-bit types) or BA16a8b (32-bit types)",
-    "nc4hw4": "nChw4c or Cnhw4c, with the block widened to 8 or 16 on some backends",
-}
+# Each group starts with its logical order. These are oneDNN's own orders only: elsewhere, as in
+# `nlc` and `nct`, the letters are spatial axes.
+_RNN_GROUPS = ("tn nt", "tnc ntc", "ldnc", "ldigo ldgoi ldgio", "ldio ldoi", "ldgo")
+_RNN_ORDERS = {stored: group[0] for group in map(str.split, _RNN_GROUPS) for stored in group}
 
 
 class Tag(NamedTuple):
-    """A name in oneDNN's letters."""
+    """A name in oneDNN's letters. One without letters is row-major at any rank."""
 
     logical: str
     stored: str
@@ -43,18 +35,54 @@ def parse_name(name: str) -> Tag:
         raise LayoutError(
             f"Layout: a name of {len(name)} characters is past the limit of {MAX_NAME_LENGTH}"
         )
-    text = name.strip().lower()
-    if text in _AMBIGUOUS:
+    try:
+        return _parse_tag(to_tag(name.strip().lower()) if name.strip().isascii() else "", name)
+    except RefusedName as reason:
+        raise LayoutError(f"Layout: {name!r} {reason}.") from None
+
+
+def with_axes(tag: Tag, axes: str, name: str) -> Tag:
+    """Gives `tag` another logical order. Either may leave out leading batch axes."""
+    try:
+        letters = from_axis_list(axes.strip().lower()) if "..." not in axes else ""
+    except RefusedName:
+        letters = ""
+    readings = [letters, from_cldnn_letters(letters) or letters]
+    if {"b", "f"} <= set(letters) <= set("bfzyx"):
+        del readings[0]
+    if sorted(axes) == sorted(tag.logical):  # Lower case would lose clDNN's further axes.
+        readings.append(axes)
+    if not tag.stored:
+        if any(logical and logical == _logical_order(logical) for logical in readings):
+            return tag
         raise LayoutError(
-            f"Layout: the meaning of {name!r} depends on the dtype or the runtime's version. "
-            f"It may be {_AMBIGUOUS[text]}; pass the tag that you mean."
+            f"Layout: {name!r} names no axes, so with axes={axes[:MAX_NAME_LENGTH]!r} it may be "
+            "row-major in the array's order or in the vendor's. Leave out axes for the first, or "
+            "pass a tag such as 'nchw' for the second."
         )
-    match = re.fullmatch(r"([a-z]+)((?:[0-9]+[a-z])*)", _TENSORRT.get(text, _from_openvino(text)))
-    if match is None or not name.strip().isascii():
+    for logical in readings:
+        batch = logical[: max(len(logical) - len(tag.stored), 0)]
+        stored = (batch + tag.stored)[-len(logical) :]
+        if (
+            re.fullmatch("[a-zA-Z]+", logical)
+            and sorted(stored) == sorted(set(logical))
+            and len(stored) == len(logical)
+            and all(letter in stored for letter, _ in tag.blocks)
+        ):
+            return Tag(logical, stored, tag.blocks)
+    raise LayoutError(
+        f"Layout: axes={axes[:MAX_NAME_LENGTH]!r} must list each of the letters "
+        f"{tag.logical!r} of {name!r} once, in the order of the array's axes"
+    )
+
+
+def _parse_tag(text: str, name: str) -> Tag:
+    match = re.fullmatch(r"([a-zA-Z]+)((?:[0-9]+[a-z])*)", text)
+    if match is None:
         raise LayoutError(
             f"Layout: unknown name {name!r}. Use a oneDNN tag, which lists the axes in storage "
-            "order and then the blocks ('nChw16c', 'OIhw4i16o4i', 'aBcd8b'), or a name of "
-            "OpenVINO ('b_fs_yx_fsv16') or TensorRT ('CHW32')."
+            "order and then the blocks, outermost first: 'nChw16c', 'OIhw4i16o4i', 'aBcd8b'. "
+            "docs/other-systems.md lists the vendors' names that are known."
         )
     stored = match[1]
     blocks = tuple((axis, int(size)) for size, axis in re.findall("([0-9]+)([a-z])", match[2]))
@@ -66,46 +94,45 @@ def parse_name(name: str) -> Tag:
             raise LayoutError(f"Layout: {name!r} blocks {letter!r}, which is not one of its axes")
         if size == 0:
             raise LayoutError(f"Layout: {name!r} has a block of size 0; blocks hold at least 1")
-    return Tag(_logical_order(stored, name), stored, blocks)
-
-
-def with_axes(tag: Tag, axes: str, name: str) -> Tag:
-    """Gives `tag` another logical order. Either may leave out leading batch axes."""
-    logical = axes.strip().lower()
-    if {"b", "f"} <= set(logical) <= set("bfzyx"):
-        logical = logical.translate(_OPENVINO_LETTERS)
-    batch = logical[: max(len(logical) - len(tag.stored), 0)]
-    stored = (batch + tag.stored)[-len(logical) :]
-    if (
-        not re.fullmatch("[a-z]+", logical)
-        or sorted(stored) != sorted(set(logical))
-        or len(stored) != len(logical)
-        or any(letter not in stored for letter, _ in tag.blocks)
-    ):
-        raise LayoutError(
-            f"Layout: axes={axes[:MAX_NAME_LENGTH]!r} must list each of the letters "
-            f"{tag.logical!r} of {name!r} once, in the order of the array's axes"
+    if logical := _logical_order(stored):
+        return Tag(logical, stored, blocks)
+    if tags := _spell_out_x(stored, blocks):
+        # `ncx` needs its rank, or a channels-last array could not be matched to its letters.
+        if not blocks and all(tag.stored == tag.logical and "n" not in tag.stored for tag in tags):
+            return Tag("", "", ())
+        raise ambiguous(
+            "the rank", " or ".join(f"{_spell(tag)} (rank {len(tag.stored)})" for tag in tags)
         )
-    return Tag(logical, stored, tag.blocks)
-
-
-def _from_openvino(text: str) -> str:
-    match = re.fullmatch(r"((?:_?(?:[bf]s|[bfzyx]))+)((?:_[bf]sv[0-9]+)*)", text)
-    if match is None or not {"b", "f"} <= set(match[1]):
-        return text
-    blocks = re.findall("([bf])sv([0-9]+)", match[2])
-    if set(re.findall("([bf])s", match[1])) != {axis for axis, _ in blocks}:
-        return text
-    tag = re.sub("[_s]", "", match[1]) + "".join(size + axis for axis, size in blocks)
-    return tag.translate(_OPENVINO_LETTERS)
-
-
-def _logical_order(stored: str, name: str) -> str:
-    for alphabet in (string.ascii_lowercase[: len(stored)], ACTIVATION_LETTERS, _WEIGHT_LETTERS):
-        if set(stored) <= set(alphabet):
-            return "".join(letter for letter in alphabet if letter in stored)
     raise LayoutError(
         f"Layout: unknown axis letters in {name!r}. Use the first letters of the alphabet "
-        f"('aBcd16b'), those of activations ({ACTIVATION_LETTERS!r}) or those of weights "
-        f"({_WEIGHT_LETTERS!r})."
+        f"('aBcd16b'), those of activations ('ncdhw') or those of weights "
+        f"({WEIGHT_LETTERS!r})."
     )
+
+
+def _logical_order(stored: str) -> str | None:
+    for alphabet in (string.ascii_lowercase[: len(stored)], ACTIVATION_LETTERS, WEIGHT_LETTERS):
+        if set(stored) <= set(alphabet):
+            return "".join(letter for letter in alphabet if letter in stored)
+    return _RNN_ORDERS.get(stored)
+
+
+def _spell_out_x(stored: str, blocks: tuple[tuple[str, int], ...]) -> list[Tag]:
+    """What a tag with oneDNN's `x` means with up to three spatial axes."""
+    named = set(stored) - {"x"}
+    if "x" not in stored or any(letter == "x" for letter, _ in blocks):
+        return []
+    if named == set(string.ascii_lowercase[: len(named)]):
+        spatial = [string.ascii_lowercase[len(named) :][:count] for count in range(4)]
+    elif named in (set("nc"), set("oi"), set("goi")):
+        spatial = ["", "w", "hw", "dhw"]
+    else:
+        return []
+    orders = [stored.replace("x", letters) for letters in spatial]
+    return [Tag(_logical_order(order) or "", order, blocks) for order in orders]
+
+
+def _spell(tag: Tag) -> str:
+    blocked = {letter for letter, _ in tag.blocks}
+    outer = "".join(letter.upper() if letter in blocked else letter for letter in tag.stored)
+    return outer + "".join(f"{size}{letter}" for letter, size in tag.blocks)

@@ -11,6 +11,9 @@ with atheris.instrument_imports(include=["jax_blocked"]):
 TOKENS = [
     *"abcdefnhwgoizyxABCN_ 0123456789",
     *("16", "nChw", "OIhw", "nhwc", "bs_", "fs_", "_fsv", "_bsv", "yx", "CHW", "HWC", "NC1HWC0"),
+    *("k", "LINEAR", "DLA_", "NC/", "HW", "FRACTAL_", "dnnl_", "format_tag::", "trt.", "ldgo", "t"),
+    *("src_f32", ":", ":blocked:", ":any:", "aBcd", ":f0", "*", "[", ",", "]", "...", "?"),
+    *("os_", "is_", "gs_", "_osv", "_isv", "_isa", "_gsv", "__ai", "bfvuw"),
 ]
 
 
