@@ -1,19 +1,23 @@
 """Blocked tensor layouts for JAX: they change where elements are stored, never what they are."""
 
-# BlockedArray's operators call _arithmetic, and _pytree registers it.
-from jax_blocked import _arithmetic, _pytree, nn, primitives  # noqa: F401
-from jax_blocked._array import BlockedArray
-from jax_blocked._errors import LayoutError, ShapeError
-from jax_blocked._explain import explain
-from jax_blocked._extension import export_checks, isa
-from jax_blocked._layout import Layout
-from jax_blocked._ops.reorder import from_buffer, to_blocked, to_dense, transpose
-from jax_blocked._ops.reshape import reshape, reshape_like, view
-from jax_blocked._ops.shuffle import concatenate, shuffle, shuffle_parts, split
-from jax_blocked._ops.sizes import with_sizes
-from jax_blocked._portable import portable
-from jax_blocked._reshape_rules import infer_reshape
-from jax_blocked._shapes import Bounded
+from jax_blocked import nn, primitives
+from jax_blocked._array.array import BlockedArray
+from jax_blocked._layout.errors import LayoutError, ShapeError
+from jax_blocked._layout.layout import Layout
+from jax_blocked._layout.reshape_rules import infer_reshape
+from jax_blocked._layout.shapes import Bounded
+from jax_blocked._moves.from_buffer import from_buffer
+from jax_blocked._moves.permute import concatenate, shuffle, shuffle_parts, split
+from jax_blocked._moves.reorder import to_blocked, to_dense
+from jax_blocked._moves.reshape import reshape, reshape_like, view
+from jax_blocked._moves.sizes import with_sizes
+from jax_blocked._moves.transpose import transpose
+from jax_blocked._rewrite.explain import explain
+from jax_blocked._stored_names import publish as _publish
+from jax_blocked._xla.extension import export_checks, isa
+from jax_blocked._xla.portable import portable
+
+__version__ = "0.1.0"
 
 __all__ = [
     "BlockedArray",
@@ -41,3 +45,5 @@ __all__ = [
     "view",
     "with_sizes",
 ]
+
+_publish(__name__)

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import sys
 from pathlib import Path
 
@@ -7,11 +8,12 @@ import jax
 import pytest
 
 import jax_blocked as jb
-from jax_blocked import _native
 
 # For benchmarks/ and examples/. It comes last, so that an installed wheel is what gets tested.
 sys.path.append(str(Path(__file__).parent.parent))
-pytest.register_assert_rewrite("oracle", "support")
+pytest.register_assert_rewrite("oracle", "support", "nn_support")
+# LLVM's optimizer would take half the tests' time. Those that it could change use `optimized_jit`.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 4)
 
 hypothesis.settings.register_profile(
@@ -27,16 +29,35 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-ISAS = ["baseline", "avx2", "avx512"]
-AVAILABLE_ISAS = ISAS[: ISAS.index(jb.isa()) + 1]
+from support import AVAILABLE_ISAS, ISAS, capped_to  # noqa: E402
 
 
-@pytest.fixture(params=AVAILABLE_ISAS)
-def isa(request):
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("passed", [])
+    ran = [value for r in reports for name, value in r.user_properties if name == "isa"]
+    counts = (f"{ran.count(isa)} on {isa}" for isa in AVAILABLE_ISAS)
+    lacking = ", ".join(ISAS[len(AVAILABLE_ISAS) :]) or "none"
+    terminalreporter.write_line(
+        f"JAX {jax.__version__}. Kernel tests: {', '.join(counts)}. Not available here: {lacking}."
+    )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--best-isa", action="store_true", help="skip the lesser instruction sets")
+
+
+def pytest_generate_tests(metafunc):
+    if "isa" in metafunc.fixturenames:
+        first = -1 if metafunc.config.getoption("best_isa") else 0
+        metafunc.parametrize("isa", AVAILABLE_ISAS[first:], indirect=True)
+
+
+@pytest.fixture
+def isa(request, record_property):
     """Runs the test on each instruction set that the CPU has."""
-    _native.cap_isa(request.param)
-    yield request.param
-    _native.cap_isa(AVAILABLE_ISAS[-1])
+    record_property("isa", request.param)
+    with capped_to(request.param):
+        yield request.param
 
 
 @pytest.fixture(params=["native", "portable"])

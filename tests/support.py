@@ -1,5 +1,7 @@
 """Helpers and Hypothesis strategies for the tests."""
 
+import contextlib
+import functools
 import math
 import os
 import re
@@ -15,9 +17,33 @@ import oracle
 from hypothesis import strategies as st
 
 import jax_blocked as jb
+from jax_blocked import _native
 
 ROOT = Path(__file__).parent.parent
 DTYPES = st.sampled_from([np.float32, jnp.bfloat16, np.int8, np.complex64])
+ISAS = ["baseline", "avx2", "avx512"]
+AVAILABLE_ISAS = ISAS[: ISAS.index(jb.isa()) + 1]
+
+optimized_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
+
+
+@contextlib.contextmanager
+def capped_to(isa):
+    _native.cap_isa(isa)
+    try:
+        yield
+    finally:
+        _native.cap_isa(AVAILABLE_ISAS[-1])
+
+
+def results(fun, *args):
+    """What `fun` gives on each instruction set, and then with the portable lowering."""
+    compiled, found = jax.jit(fun), []
+    for isa in AVAILABLE_ISAS:
+        with capped_to(isa):
+            found.append(jax.block_until_ready(compiled(*args)))
+    with jb.portable():
+        return [*found, compiled(*args)]
 
 
 def dirty(x, tag):

@@ -5,8 +5,8 @@ import pickle
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import oracle
+import orbax.checkpoint as ocp
 import pytest
 import stored_objects
 from flax import linen, nnx, serialization

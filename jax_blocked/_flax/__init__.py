@@ -1,0 +1,1 @@
+"""The layers of `jax_blocked.nnx` and `jax_blocked.linen`."""

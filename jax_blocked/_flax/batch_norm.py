@@ -1,0 +1,127 @@
+"""The batch normalization layer."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jax_blocked._array.tensor import Tensor, accumulator, pack_like, unpack_static
+from jax_blocked._flax.layer import Layer, refuse_unsupported
+from jax_blocked._layout.arguments import as_int
+from jax_blocked._layout.errors import ShapeError
+from jax_blocked._layout.form import Form
+from jax_blocked._layout.layout import ROW_MAJOR
+from jax_blocked._moves.reorder import reorder
+from jax_blocked._nn.epilogue import activate, as_activation
+from jax_blocked._nn.image import (
+    LAYOUT,
+    as_image,
+    floating_dtype,
+    in_layout,
+    stored,
+    transposing_hint,
+)
+from jax_blocked._nn.normalize import Normalize, NormalizeBatch, statistics
+from jax_blocked._nn.window import as_count
+from jax_blocked._xla.primitive import Arrays
+
+
+class BatchNorm(Layer, nnx.BatchNorm):
+    """`flax.nnx.BatchNorm` over the last axis, with a fused activation.
+
+    Args:
+        num_features: The channels.
+        axis: Must be -1.
+        activation: `None`, `"relu"` or `"relu6"`.
+        rngs: Draws the parameters.
+        options: Flax's others. `promote_dtype` must keep its default.
+
+    Returns:
+        When called: the normalized array, in the input's layout.
+
+    Raises:
+        ShapeError: If the input has other channels, or run-time sizes.
+        LayoutError: If an image is blocked on `H` or `W`.
+        TypeError: If an option, or a call's `mask`, is not supported.
+
+    Example:
+        >>> import flax.nnx, jax.numpy as jnp, jax_blocked as jb, jax_blocked.nnx as jbx
+        >>> layer = jbx.BatchNorm(1, epsilon=0, activation="relu", rngs=flax.nnx.Rngs(0))
+        >>> x = jb.to_blocked(jnp.array([3.0, 5.0]).reshape(2, 1, 1, 1), jb.nn.LAYOUT)
+        >>> layer(x).to_dense().ravel().round(3).tolist()
+        [0.0, 1.0]
+    """
+
+    __module__ = "jax_blocked.nnx"
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        axis: int = -1,
+        activation: str | None = None,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        refuse_unsupported(nnx.BatchNorm, options, ("promote_dtype",))
+        if as_int(axis, "BatchNorm: axis") != -1:
+            raise TypeError(f"BatchNorm: axis={axis} is not supported; channels are on axis -1")
+        self.activation = as_activation(activation, "BatchNorm")
+        super().__init__(as_count(num_features, "BatchNorm: num_features"), rngs=rngs, **options)
+
+    def __call__(self, x: Any, use_running_average: bool | None = None, *, mask: Any = None) -> Any:
+        """Normalizes `x`. In training it also updates the running statistics."""
+        if mask is not None:
+            raise TypeError("BatchNorm: mask is not supported; use flax.nnx.BatchNorm")
+        tensor = unpack_static(x, "BatchNorm")
+        form = tensor.form
+        if form.shape[-1:] != (self.num_features,):
+            first = [a for a in (1, 0) if form.shape[a : a + 1] == (self.num_features,)]
+            raise ShapeError(
+                f"BatchNorm: expected {self.num_features} channels on the last axis, "
+                f"got an input of shape {form.shape}."
+                + (f" {transposing_hint(form, first[0])}" if first else "")
+            )
+        if form.ndim < 3 or form.is_row_major:
+            y = super().__call__(reorder(tensor, ROW_MAJOR).data, use_running_average)
+            dense = Tensor(activate(y, self.activation), Form(ROW_MAJOR, form.shape))
+            return pack_like(x, in_layout(dense, form.layout))
+
+        if use_running_average is None:
+            use_running_average = self.use_running_average
+        if use_running_average is None:
+            raise TypeError("BatchNorm: give use_running_average to the layer or to the call")
+        y = self._normalize(as_image(x, "BatchNorm", self.num_features), use_running_average)
+        return pack_like(x, in_layout(Tensor(y, Form(LAYOUT, form.shape)), form.layout))
+
+    def _normalize(self, tensor: Tensor, use_running_average: bool) -> jax.Array:
+        scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
+        x, mean, var, scale, bias = self.promote_dtype(
+            (stored(tensor), self.mean[...], self.var[...], scale, bias), dtype=self.dtype
+        )
+        dtype = floating_dtype("BatchNorm", x)
+        wide = accumulator(dtype)
+        x, form = x.astype(wide), Form(LAYOUT, tensor.form.shape[-3:])
+        if not use_running_average:
+            mean, var = statistics(
+                x, form, two_passes=not self.use_fast_variance, pooled=self._pooled
+            )
+            for running, new in ((self.mean, mean), (self.var, var)):
+                new = lax.stop_gradient(new).astype(running[...].dtype)
+                running[...] = self.momentum * running[...] + (1 - self.momentum) * new
+        mean, var = mean.astype(wide), var.astype(wide)
+        scale = jnp.ones_like(mean) if scale is None else scale.astype(wide)
+        bias = jnp.zeros_like(mean) if bias is None else bias.astype(wide)
+        normalize = Normalize(form, self.activation)
+        if use_running_average or self.axis_name is not None:
+            [y] = normalize(x, mean, scale * lax.rsqrt(var + self.epsilon), bias)
+        else:
+            [y] = NormalizeBatch(normalize, float(self.epsilon))(x, mean, var, scale, bias)
+        return y.astype(dtype)
+
+    def _pooled(self, means: Arrays) -> Arrays:
+        if self.axis_name is None:
+            return means
+        return lax.pmean(means, self.axis_name, axis_index_groups=self.axis_index_groups)

@@ -1,0 +1,149 @@
+"""Elementwise work on the stored array: `astype`, `map` and the operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_blocked._array.array import BlockedArray, method
+from jax_blocked._array.tensor import Tensor, as_array, pack, unpack, unpack_static
+from jax_blocked._layout.errors import ShapeError
+from jax_blocked._layout.form import Form
+from jax_blocked._moves.padding import clear_padding
+from jax_blocked._moves.reorder import reorder
+from jax_blocked._xla.sharding import vary_together
+
+
+@method("astype")
+def _astype(self: BlockedArray, dtype: Any) -> BlockedArray:
+    """Converts the elements, as `jax.numpy.astype` does.
+
+    Args:
+        dtype: The new type.
+
+    Returns:
+        A `BlockedArray` with the same layout and sizes.
+
+    Raises:
+        TypeError: If `dtype` is none that JAX knows.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_blocked as jb
+        >>> jb.to_blocked(jnp.ones(6), "A4a").astype(jnp.bfloat16)
+        BlockedArray(bfloat16[6], A4a: axis 0 in blocks of 4)
+    """
+    data, form, sizes = unpack(self, "astype")
+    return pack(clear_padding(data.astype(dtype), form, sizes), form, sizes)
+
+
+@method("map")
+def _map(self: BlockedArray, fn: Callable[[jax.Array], Any]) -> BlockedArray:
+    """Applies a function to each element.
+
+    Args:
+        fn: Takes one scalar and returns one.
+
+    Returns:
+        The results, in the same layout.
+
+    Raises:
+        TypeError: If `fn` needs an axis, as `softmax` does, or returns more than a scalar.
+        ShapeError: If the array has run-time sizes.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jax_blocked as jb
+        >>> jb.to_blocked(jnp.arange(-1.0, 2.0), "A4a").map(jax.nn.relu).to_dense().tolist()
+        [0.0, 0.0, 1.0]
+    """
+    data, form, _ = unpack_static(self, "map")
+    if not callable(fn):
+        raise TypeError(f"map: expected a function from a scalar to a scalar, got {fn!r}")
+    # No constant is safe for every `fn`, and an infinite derivative in the padding would put NaN
+    # into the gradient of whatever `fn` closes over. The example's first element is safe.
+    first = (slice(None),) * form.batch_ndim + (slice(1),) * (data.ndim - form.batch_ndim)
+    data = _fill_padding(clear_padding(data, form), form, lambda: lax.stop_gradient(data[first]))
+    mapped = _on_scalars(fn)
+    for _ in range(data.ndim):
+        mapped = jax.vmap(mapped)
+    return pack(clear_padding(mapped(data), form), form)
+
+
+def _on_scalars(fn: Callable[[jax.Array], Any]) -> Callable[[jax.Array], jax.Array]:
+    rule = "map: fn must take one scalar and return one scalar"
+
+    def checked(value: jax.Array) -> jax.Array:
+        try:
+            result = fn(value)
+        except (IndexError, ValueError) as error:
+            raise TypeError(
+                f"{rule}, but raised {error!r}. Use to_dense to see an axis."
+            ) from error
+        if isinstance(result, tuple | list) or as_array(result, "map").shape:
+            raise TypeError(f"{rule}, but returned {jax.tree.map(jax.typeof, result)}")
+        return jnp.asarray(result)
+
+    return checked
+
+
+@method("__neg__")
+def _negate(self: BlockedArray) -> BlockedArray:
+    data, form, _ = unpack_static(self, "-")
+    return pack(clear_padding(-data, form), form)
+
+
+def _add_operator(name: str, symbol: str, function: Callable[[Any, Any], jax.Array]) -> None:
+    method(f"__{name}__")(lambda self, other: _combine(symbol, function, self, other))
+    method(f"__r{name}__")(lambda self, other: _combine(symbol, function, other, self))
+
+
+_add_operator("add", "+", jnp.add)
+_add_operator("sub", "-", jnp.subtract)
+_add_operator("mul", "*", jnp.multiply)
+_add_operator("truediv", "/", jnp.true_divide)
+
+
+def _combine(
+    symbol: str, function: Callable[[Any, Any], jax.Array], left: Any, right: Any
+) -> BlockedArray:
+    """`left symbol right` with NumPy's broadcasting, in the first blocked operand's layout."""
+    operands = [unpack_static(x, symbol) for x in (left, right)]
+    shapes = [tensor.form.shape for tensor in operands]
+    try:
+        shape = jnp.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ShapeError(
+            f"{symbol}: the logical shapes {shapes[0]} and {shapes[1]} do not broadcast"
+        ) from None
+    form = Form((left if isinstance(left, BlockedArray) else right).layout, shape)
+    a, b = (_broadcastable(tensor, form) for tensor in operands)
+    if symbol in "*/" and (form.has_padding or any(isinstance(x, jax.core.Tracer) for x in (a, b))):
+        # Each factor's padding would reach the other's gradient, if only as 0 * NaN.
+        a, b = (clear_padding(x, form) for x in jnp.broadcast_arrays(*vary_together([a, b])))
+    if symbol == "/":
+        b = _fill_padding(b, form, lambda: lax.full_like(b, 1, shape=()))
+    return pack(clear_padding(function(a, b), form), form)
+
+
+def _fill_padding(data: jax.Array, form: Form, fill: Callable[[], jax.Array]) -> jax.Array:
+    if not form.has_padding:
+        return data
+    owned = form.trailing(form.batch_ndim)
+    present = clear_padding(jnp.ones((1,) * form.batch_ndim + owned.stored_shape, bool), form)
+    return jnp.where(present, data, fill())
+
+
+def _broadcastable(tensor: Tensor, form: Form) -> jax.Array:
+    """The operand, stored so that it broadcasts against an array stored as `form`."""
+    if tensor.form.ndim == 0:
+        return tensor.data
+    added = form.ndim - tensor.form.ndim
+    own = Form(tensor.form.layout, (1,) * added + tensor.form.shape)
+    data = lax.expand_dims(tensor.data, range(added))
+    stretched = [axis for axis in range(form.ndim) if own.shape[axis] != form.shape[axis]]
+    layout = form.collapsed(stretched).layout
+    if own.layout != layout:
+        data = reorder(Tensor(data, own), layout).data
+    digits = zip(form.digit_axes, form.stored_shape)
+    return data.reshape([1 if axis in stretched else size for axis, size in digits])

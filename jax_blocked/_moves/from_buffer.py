@@ -1,0 +1,83 @@
+"""Adopts data that something else has stored."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blocked._array.array import BlockedArray
+from jax_blocked._array.tensor import as_array, pack
+from jax_blocked._layout.errors import ShapeError
+from jax_blocked._layout.form import Form
+from jax_blocked._layout.layout import Layout, describe, require_rank
+from jax_blocked._layout.shapes import as_shape
+from jax_blocked._xla.bits import is_under_a_byte
+
+
+def from_buffer(
+    buffer: Any, shape: Sequence[int], layout: Layout | str, dtype: Any = None
+) -> BlockedArray:
+    """Adopts data that is already stored in `layout`. Padding is handed on as it is.
+
+    Args:
+        buffer: An array of the physical shape, a flat array, or bytes.
+        shape: The logical shape.
+        layout: A `Layout` or its name.
+        dtype: The type of the elements. Bytes need it; an array must already have it.
+
+    Returns:
+        A `BlockedArray` whose `.data` is the buffer.
+
+    Raises:
+        LayoutError: If the name is unknown, or the layout owns more axes than `shape` has.
+        ShapeError: If the buffer's size is not that of `shape` in `layout`.
+        TypeError: If `dtype` is missing for bytes, or is not the array's.
+
+    Example:
+        >>> import jax_blocked as jb
+        >>> jb.from_buffer(bytes([1, 3, 2, 4]), (2, 2), "ba", "uint8").to_dense().tolist()
+        [[1, 2], [3, 4]]
+    """
+    form = Form(Layout(layout), as_shape(shape, "from_buffer"))
+    require_rank(form.layout, form.ndim, "from_buffer")
+    if form.bounded:
+        raise ShapeError(f"from_buffer: give the full extents of {shape}, then call with_sizes")
+    if isinstance(buffer, BlockedArray):
+        raise TypeError("from_buffer: got a BlockedArray; pass its .data, or use to_blocked")
+    stored, count = form.stored_shape, math.prod(form.stored_shape)
+    described = describe(form.layout, form.ndim)
+    needs = f"from_buffer: shape {form.shape} ({described}) is stored as {stored}"
+
+    dtype = None if dtype is None else jnp.dtype(dtype)
+    if dtype is not None and dtype != jax.dtypes.canonicalize_dtype(dtype):
+        raise TypeError(f"from_buffer: {dtype} needs jax_enable_x64")
+    if isinstance(buffer, bytes | bytearray | memoryview):
+        dtype, raw = _byte_dtype(dtype), bytes(buffer)
+        if len(raw) != count * dtype.itemsize:
+            raise ShapeError(f"{needs}, {count * dtype.itemsize} bytes of {dtype}; got {len(raw)}")
+        buffer = np.frombuffer(raw, dtype).reshape(stored)
+    elif isinstance(buffer, list | tuple):
+        buffer = jnp.asarray(buffer, dtype)
+    data = as_array(buffer, "from_buffer")
+    found = buffer.dtype if isinstance(buffer, np.ndarray) else data.dtype
+    if dtype is not None and found != dtype:
+        raise TypeError(
+            f"from_buffer: the buffer has dtype {found}, not {dtype}. "
+            "Convert it with astype, or pass its bytes to reinterpret it."
+        )
+    if data.shape not in (stored, (count,)):
+        raise ShapeError(f"{needs}, or flat as ({count},); got a buffer of shape {data.shape}")
+    return pack(data.reshape(stored), form)
+
+
+def _byte_dtype(dtype: Any) -> np.dtype:
+    if dtype is None:
+        raise TypeError("from_buffer: bytes need a dtype")
+    if not dtype.isnative or not (dtype == jnp.bool_ or jnp.issubdtype(dtype, jnp.number)):
+        raise TypeError(f"from_buffer: {dtype} is not a numeric dtype in native byte order")
+    if is_under_a_byte(dtype):
+        raise TypeError(f"from_buffer: bytes of {dtype} may be packed or not; pass an array")
+    return dtype

@@ -1,0 +1,229 @@
+"""What all moves share: every transformation rule, written once."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from jax_blocked._layout.errors import ShapeError
+from jax_blocked._layout.form import Form
+from jax_blocked._layout.layout import make_layout, spread
+from jax_blocked._layout.limits import MAX_OWNED_AXES
+from jax_blocked._layout.shapes import Shape, require_countable
+from jax_blocked._xla.bits import is_under_a_byte, keeping_bits, require_paddable
+from jax_blocked._xla.portable import is_portable
+from jax_blocked._xla.primitive import Arrays, Site, define_primitive, mapped_axis_first
+from jax_blocked._xla.sharding import align, may_be_sharded, result_aval
+
+
+class Movement(abc.ABC):
+    """The parameter of a primitive: a linear move of elements between trailing axes.
+
+    The operands are one stored array for each of `sources`, then any run-time sizes. Axes before
+    the forms are batch axes, which all operands share.
+    """
+
+    primitive: ClassVar[Primitive]
+
+    @property
+    @abc.abstractmethod
+    def sources(self) -> tuple[Form, ...]: ...
+
+    @property
+    @abc.abstractmethod
+    def targets(self) -> tuple[Form, ...]: ...
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def passes(self) -> int:
+        """How often the data is copied: 0 for a view."""
+        return 1
+
+    @property
+    def common_batch(self) -> int:
+        """Into how many independent pieces the forms' first axes can be cut."""
+        return 1
+
+    @abc.abstractmethod
+    def transposed(self) -> Movement:
+        """The move that undoes this one. It takes the sizes operands in reverse."""
+
+    @abc.abstractmethod
+    def lower(self, site: Site, xs: Arrays, sizes: Arrays) -> Arrays:
+        """The results, for arrays that are not empty."""
+
+    def absorbing(self, batch: Shape, position: int, size: int) -> tuple[Movement, int] | None:
+        """This move with a mapped axis of `size` left at `position` of the stored operands.
+
+        Gives the new move and the axis's position in the results, or None to move the axis first.
+        """
+        return None
+
+    def batch_shape(self, x: Any) -> Shape:
+        return x.shape[: x.ndim - len(self.sources[0].stored_shape)]
+
+    def results(self, x: Any) -> list[jax.ShapeDtypeStruct]:
+        batch = self.batch_shape(x)
+        return [jax.ShapeDtypeStruct(batch + form.stored_shape, x.dtype) for form in self.targets]
+
+    def __call__(self, *operands: jax.Array, portable: bool | None = None) -> Arrays:
+        portable = is_portable() if portable is None else portable
+        if isinstance(operands[0], jax.core.Tracer):
+            return self._bind(portable, *operands)
+        # An eager call through jit's cache takes a fraction of the time that binding does.
+        return self._jitted[portable](*operands)
+
+    @functools.cached_property
+    def _jitted(self) -> list[Callable[..., Arrays]]:
+        return _jit_both_lowerings(self)
+
+    def _bind(self, portable: bool, *operands: jax.Array) -> Arrays:
+        aligned = align(operands, len(self.batch_shape(operands[0])), self.common_batch)
+        results = self.primitive.bind(*aligned, move=self, portable=portable)
+        return results if self.primitive.multiple_results else [results]
+
+
+class OneToOne(Movement):
+    """A move from one array to one."""
+
+    source: Form
+    target: Form
+
+    @property
+    def sources(self) -> tuple[Form, ...]:
+        return (self.source,)
+
+    @property
+    def targets(self) -> tuple[Form, ...]:
+        return (self.target,)
+
+
+class Copy(Movement):
+    """A move that keeps every element's bits, and has a custom call."""
+
+    @abc.abstractmethod
+    def native(self, xs: Arrays, sizes: Arrays) -> Arrays: ...
+
+    @abc.abstractmethod
+    def portable(self, xs: Arrays, sizes: Arrays) -> Arrays: ...
+
+    def checked(self, sizes: Arrays) -> Arrays:
+        """`sizes` behind the checks that the handler would make, for where it cannot run."""
+        return sizes
+
+    def lower(self, site: Site, xs: Arrays, sizes: Arrays) -> Arrays:
+        if self.passes == 0:
+            return [lax.reshape(xs[0], self.results(xs[0])[0].shape)]
+        if site.native and self._has_kernels(xs[0].dtype):
+            return self.native(xs, sizes)
+        if any(form.padded_extents != form.extents for form in self.targets):
+            require_paddable(xs[0].dtype, self.name)
+        if site.native:
+            sizes = self.checked(sizes)
+        return keeping_bits(lambda xs: self.portable(xs, sizes), xs, site.on_cpu)
+
+    def _has_kernels(self, dtype: Any) -> bool:
+        """The handlers take whole bytes, and need the size of a blocked axis as a number."""
+        if jnp.issubdtype(dtype, jax.dtypes.extended) or is_under_a_byte(dtype):
+            return False
+        return not any(
+            block > 1 and jax.export.is_symbolic_dim(dim)
+            for form in self.sources + self.targets
+            for dim, block in zip(form.shape, form.blocks)
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _jit_both_lowerings(move: Movement) -> list[Callable[..., Arrays]]:
+    return [jax.jit(functools.partial(move._bind, flag), inline=True) for flag in (False, True)]
+
+
+def with_mapped_axis(form: Form, batch: Shape, position: int, size: int) -> Form | None:
+    """The form of `(size, *batch, *form.shape)` whose first axis is stored at `position`."""
+    shape = (size, *batch, *form.shape)
+    if position >= len(shape) or len(shape) > MAX_OWNED_AXES:
+        return None
+    order, blocks = spread(form.layout, len(shape))
+    order = (*order[1 : position + 1], 0, *order[position + 1 :])
+    return Form(make_layout(order, blocks), shape)
+
+
+def define_move(name: str, *, multiple_results: bool = False) -> Primitive:
+    """A primitive whose parameter `move` is a `Movement`."""
+    return define_primitive(
+        name,
+        abstract_eval=_abstract_eval,
+        lower=_lower,
+        batch=_batch,
+        jvp=_jvp,
+        transpose=_transpose,
+        multiple_results=multiple_results,
+    )
+
+
+def _abstract_eval(avals: Sequence[Any], move: Movement) -> list[Any]:
+    batch = move.batch_shape(avals[0])
+    for form in move.sources + move.targets:
+        require_countable(batch + form.stored_shape, move.name)
+        if move.passes and form.ndim > MAX_OWNED_AXES:
+            raise ShapeError(
+                f"{move.name}: moving {form.ndim} axes at once is past the limit of "
+                f"{MAX_OWNED_AXES}"
+            )
+    weak_type = all(aval.weak_type for aval in avals[: len(move.sources)])
+    operand = avals[0].update(weak_type=weak_type)
+    sharded_ndim = len(batch) + (move.common_batch > 1)
+    return [result_aval(operand, batch + form.stored_shape, sharded_ndim) for form in move.targets]
+
+
+def _jvp(primals: Arrays, tangents: Any, *, move: Movement, portable: bool) -> tuple[Arrays, Any]:
+    results = move(*primals, portable=portable)
+    count = len(move.sources)
+    if not jnp.issubdtype(primals[0].dtype, jnp.inexact):
+        return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    dense = map(ad.instantiate_zeros, tangents[:count])
+    return results, move(*dense, *primals[count:], portable=portable)
+
+
+def _transpose(cotangents: Any, operands: Any, *, move: Movement, portable: bool) -> list[Any]:
+    sizes = operands[len(move.sources) :]
+    results = move.transposed()(*cotangents, *reversed(sizes), portable=portable)
+    return [*results, *[None] * len(sizes)]
+
+
+def _batch(
+    axis_data: Any, operands: Arrays, axes: Any, *, move: Movement, portable: bool
+) -> tuple[Arrays, int | None]:
+    position = axes[0]
+    if all(axis == position for axis in axes):
+        if not position:
+            return move(*operands, portable=portable), position
+        x = operands[0]
+        # An absorbed axis is no batch axis of the custom call, so its shards would be gathered.
+        sharded = axis_data.spmd_name or may_be_sharded(x)
+        if len(operands) == len(move.sources) and not sharded:
+            example = x.shape[:position] + x.shape[position + 1 :]
+            batch = example[: len(example) - len(move.sources[0].stored_shape)]
+            if absorbed := move.absorbing(batch, position, axis_data.size):
+                return absorbed[0](*operands, portable=portable), absorbed[1]
+    leading = (mapped_axis_first(axis_data, x, axis) for x, axis in zip(operands, axes))
+    return move(*leading, portable=portable), 0
+
+
+def _lower(site: Site, operands: Arrays, *, move: Movement) -> Arrays:
+    xs, sizes = operands[: len(move.sources)], operands[len(move.sources) :]
+    results = move.results(xs[0])
+    if all(0 in x.shape for x in xs) or all(0 in result.shape for result in results):
+        return [jnp.zeros(result.shape, result.dtype) for result in results]
+    return move.lower(site, xs, sizes)

@@ -1,0 +1,1 @@
+"""The network operations, free of Flax."""

@@ -1,0 +1,299 @@
+"""One primitive for every network operation, with each transformation rule written once.
+
+An `Operation` gives a `jnp` reference, and may add a custom call and a faster gradient. Whatever it
+leaves out, such as forward mode and higher orders, is derived from the reference.
+"""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jax_blocked._layout.shapes import Shape
+from jax_blocked._xla.custom_call import custom_call
+from jax_blocked._xla.portable import is_portable
+from jax_blocked._xla.primitive import Arrays, Site, define_primitive, mapped_axis_first
+from jax_blocked._xla.sharding import align, result_aval
+
+# Applies an operation, with the lowering of the one that is being differentiated.
+Apply = Callable[..., Arrays]
+
+
+class Slot(NamedTuple):
+    """The trailing shape of an operand or result.
+
+    Before it stand the batch axes, which `vmap` adds, and then for an activation the example axes.
+    Parameters are shared by the examples, and a result that is one sums over them.
+    """
+
+    shape: Shape
+    is_activation: bool = False
+
+
+class Operation(abc.ABC):
+    """Subclasses are frozen dataclasses. The first operand is an activation."""
+
+    target: ClassVar[str | None] = None
+
+    @property
+    @abc.abstractmethod
+    def operands(self) -> tuple[Slot, ...]: ...
+
+    @property
+    @abc.abstractmethod
+    def results(self) -> tuple[Slot, ...]: ...
+
+    @abc.abstractmethod
+    def reference(self, *operands: Any) -> Arrays:
+        """The results, for no batch axis and one example axis."""
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {}
+
+    def call_parameters(self, batch: Shape, *parameters: jax.Array) -> Arrays:
+        """What the custom call takes after the activations. All have the `batch` axes."""
+        return parameters
+
+    @property
+    def couples_examples(self) -> bool:
+        """Whether one example's result depends on the others."""
+        return False
+
+    @property
+    def keeps_results(self) -> bool:
+        """Whether `pullback` needs the results, after the operands."""
+        return False
+
+    def pullback(
+        self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...]
+    ) -> Sequence[Any]:
+        """A cotangent, or None for zero, for each operand. Unwanted ones are ignored."""
+        found = iter(apply(Pullback(self, wanted), *saved[: len(wanted)], *cotangents))
+        return [next(found) if flag else None for flag in wanted]
+
+    def __call__(self, *operands: jax.Array) -> Arrays:
+        return _bind(self, *operands, portable=is_portable())
+
+
+def _chosen(items: Sequence[Any], flags: Sequence[bool]) -> tuple[Any, ...]:
+    return tuple(item for item, flag in zip(items, flags) if flag)
+
+
+def _varying(op: Operation, operands: Arrays, flags: Sequence[bool]) -> Callable[..., Arrays]:
+    """The reference as a function of the flagged operands."""
+
+    def reference(*changed: jax.Array) -> Arrays:
+        rest = iter(changed)
+        return list(op.reference(*(next(rest) if f else x for x, f in zip(operands, flags))))
+
+    return reference
+
+
+def reference_pullback(
+    op: Operation, operands: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+) -> Arrays:
+    return jax.vjp(_varying(op, operands, wanted), *_chosen(operands, wanted))[1](list(cotangents))
+
+
+@dataclasses.dataclass(frozen=True)
+class Pullback(Operation):
+    """From `of`'s operands and its results' cotangents to the wanted operands' cotangents."""
+
+    of: Operation
+    wanted: tuple[bool, ...]
+
+    @property
+    def operands(self) -> tuple[Slot, ...]:
+        return self.of.operands + self.of.results
+
+    @property
+    def results(self) -> tuple[Slot, ...]:
+        return _chosen(self.of.operands, self.wanted)
+
+    @property
+    def couples_examples(self) -> bool:
+        return self.of.couples_examples
+
+    def reference(self, *operands: Any) -> Arrays:
+        count = len(self.wanted)
+        return reference_pullback(self.of, operands[:count], operands[count:], self.wanted)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tangent(Operation):
+    """From what `of` saves and the moving operands' tangents to its results' tangents.
+
+    Reverse mode transposes it into `of.pullback`, and never runs it.
+    """
+
+    of: Operation
+    moving: tuple[bool, ...]
+
+    @property
+    def saved(self) -> tuple[Slot, ...]:
+        return self.of.operands + (self.of.results if self.of.keeps_results else ())
+
+    @property
+    def operands(self) -> tuple[Slot, ...]:
+        return self.saved + _chosen(self.of.operands, self.moving)
+
+    @property
+    def results(self) -> tuple[Slot, ...]:
+        return self.of.results
+
+    @property
+    def couples_examples(self) -> bool:
+        return self.of.couples_examples
+
+    def reference(self, *operands: Any) -> Arrays:
+        function = _varying(self.of, operands, self.moving)
+        return jax.jvp(function, _chosen(operands, self.moving), operands[len(self.saved) :])[1]
+
+
+def _leading_shape(op: Operation, first: Any) -> Shape:
+    """The batch axes and then the example axes."""
+    return first.shape[: first.ndim - len(op.operands[0].shape)]
+
+
+def _bind(op: Operation, *operands: jax.Array, portable: bool, batch_ndim: int = 0) -> Arrays:
+    ndim = len(_leading_shape(op, operands[0]))
+    shared = [ndim if slot.is_activation else batch_ndim for slot in op.operands]
+    aligned = align(operands, ndim, shared=shared)
+    return _operation_p.bind(*aligned, op=op, portable=portable, batch_ndim=batch_ndim)
+
+
+def _abstract_eval(avals: Sequence[Any], *, op: Operation, batch_ndim: int) -> list[Any]:
+    leading, first = _leading_shape(op, avals[0]), avals[0].update(weak_type=False)
+    prefixes = (leading if slot.is_activation else leading[:batch_ndim] for slot in op.results)
+    return [result_aval(first, p + slot.shape, len(p)) for p, slot in zip(prefixes, op.results)]
+
+
+def _jvp(primals: Arrays, tangents: Any, *, op: Operation, **params: Any) -> tuple[Arrays, Arrays]:
+    results = _bind(op, *primals, **params)
+    moving = tuple(type(tangent) is not ad.Zero for tangent in tangents)
+    saved = (*primals, *results) if op.keeps_results else primals
+    return results, _bind(Tangent(op, moving), *saved, *_chosen(tangents, moving), **params)
+
+
+def _transpose(
+    cotangents: Arrays, operands: Any, *, op: Operation, portable: bool, batch_ndim: int
+) -> list[Any]:
+    if not isinstance(op, Tangent):
+        raise TypeError("jax_blocked.nn operations cannot be transposed directly; use jax.vjp")
+
+    def pullback(saved: Arrays, cotangents: Arrays) -> Arrays:
+        apply = functools.partial(_bind, portable=portable)
+        return _chosen(op.of.pullback(apply, saved, cotangents, op.moving), op.moving)
+
+    saved = operands[: len(op.saved)]
+    return [*[None] * len(saved), *_mapped(pullback, batch_ndim)(saved, cotangents)]
+
+
+def _mapped(function: Callable[..., Any], ndim: int) -> Callable[..., Any]:
+    for _ in range(ndim):
+        function = jax.vmap(function)
+    return function
+
+
+def _batch(
+    axis_data: Any, operands: Arrays, axes: Any, *, op: Operation, portable: bool, batch_ndim: int
+) -> tuple[Arrays, int | None]:
+    first = functools.partial(mapped_axis_first, axis_data)
+    mapped = _chosen(op.operands, [axis is not None for axis in axes])
+    position: int | None
+    if not mapped:
+        position = None
+    elif all(slot.is_activation for slot in mapped + op.results) and not op.couples_examples:
+        position = batch_ndim  # More examples for the same parameters.
+        operands = [
+            jnp.moveaxis(first(operand, axis), 0, position) if slot.is_activation else operand
+            for operand, axis, slot in zip(operands, axes, op.operands)
+        ]
+    else:
+        position, batch_ndim, operands = 0, batch_ndim + 1, list(map(first, operands, axes))
+    return _bind(op, *operands, portable=portable, batch_ndim=batch_ndim), position
+
+
+def _lower(site: Site, operands: Arrays, *, op: Operation, batch_ndim: int) -> Arrays:
+    if site.native and _has_kernel(op, operands):
+        return _lower_native(operands, op, batch_ndim, site.devices)
+    return _lower_reference(operands, op, batch_ndim, site.on_cpu)
+
+
+def _lower_reference(operands: Arrays, op: Operation, batch_ndim: int, on_cpu: bool) -> Arrays:
+    leading = _leading_shape(op, operands[0])
+    batch, count = leading[:batch_ndim], math.prod(leading[batch_ndim:])
+    # A second batch axis would take a stored image to the rank at which XLA's CPU sums crash.
+    mapped = (math.prod(batch),) if on_cpu and batch_ndim > 1 else batch
+    operands = _reshaped(operands, op.operands, mapped, (count,))
+    results = _mapped(op.reference, len(mapped))(*operands)
+    return _reshaped(results, op.results, batch, leading[batch_ndim:])
+
+
+def _reshaped(arrays: Arrays, slots: Sequence[Slot], batch: Shape, examples: Shape) -> Arrays:
+    return [x.reshape(batch + examples * s.is_activation + s.shape) for x, s in zip(arrays, slots)]
+
+
+def _lower_native(operands: Arrays, op: Operation, batch_ndim: int, devices: int) -> Arrays:
+    assert op.target is not None
+    leading = _leading_shape(op, operands[0])
+    batch, examples = leading[:batch_ndim], leading[batch_ndim:]
+    # XLA partitions a custom call only along axes that all its buffers have. So on several devices
+    # the examples are cut into groups, each with a copy of the parameters and sums of its own.
+    groups: Shape = ()
+    count = math.prod(examples)
+    if devices > 1 and examples and isinstance(count, int):
+        groups = (*examples[:-1], math.gcd(examples[-1], devices))  # type: ignore[arg-type]
+        count = examples[-1] // groups[-1]
+    group_axes = tuple(range(batch_ndim, batch_ndim + len(groups)))
+
+    def shape(slot: Slot) -> Shape:
+        return batch + groups + ((count,) if slot.is_activation else ()) + slot.shape
+
+    def copied(x: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(
+            jnp.expand_dims(x, group_axes), batch + groups + x.shape[batch_ndim:]
+        )
+
+    activations = [x.reshape(shape(s)) for x, s in zip(operands, op.operands) if s.is_activation]
+    parameters = op.call_parameters(batch, *operands[len(activations) :])
+    results = custom_call(
+        op.target,
+        [*activations, *map(copied, parameters)],
+        [jax.ShapeDtypeStruct(shape(slot), jnp.float32) for slot in op.results],
+        batch_ndim=len(batch + groups),
+        **op.attributes,
+    )
+    return [
+        x.reshape(leading + slot.shape) if slot.is_activation else x.sum(group_axes)
+        for x, slot in zip(results, op.results)
+    ]
+
+
+def _has_kernel(op: Operation, operands: Arrays) -> bool:
+    """The handlers take f32 that is not empty, and attributes that are not symbolic."""
+    return (
+        op.target is not None
+        and all(x.dtype == jnp.float32 and 0 not in x.shape for x in operands)
+        and all(0 not in slot.shape for slot in op.results)
+        and all(isinstance(value, int) for value in jax.tree.leaves(op.attributes))
+    )
+
+
+_operation_p = define_primitive(
+    "blocked_nn",
+    abstract_eval=_abstract_eval,
+    lower=_lower,
+    batch=_batch,
+    jvp=_jvp,
+    transpose=_transpose,
+)

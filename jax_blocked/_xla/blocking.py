@@ -1,0 +1,76 @@
+"""Blocking and masking in plain array operations, for use in lowerings."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_blocked._layout.form import Form
+from jax_blocked._layout.limits import MAX_SIZE
+from jax_blocked._layout.shapes import Shape
+
+
+def unblock(x: jax.Array, form: Form) -> jax.Array:
+    """The row-major array, at full extent, that `x` stores."""
+    batch = x.shape[: x.ndim - len(form.stored_shape)]
+    x = lax.transpose(x, _behind(batch, _digits_in_logical_order(form)))
+    x = lax.reshape(x, batch + form.padded_extents)
+    widths = [(0, extent - padded, 0) for extent, padded in zip(form.extents, form.padded_extents)]
+    return _pad(x, batch, widths)
+
+
+def block(x: jax.Array, form: Form) -> jax.Array:
+    """Stores the row-major `x` as `form`, with zeros in the blocks' padding."""
+    batch = x.shape[: x.ndim - form.ndim]
+    widths = [(0, padded - extent, 0) for extent, padded in zip(form.extents, form.padded_extents)]
+    digits = _digits_in_logical_order(form)
+    x = lax.reshape(_pad(x, batch, widths), batch + tuple(form.stored_shape[d] for d in digits))
+    return lax.transpose(x, _behind(batch, np.argsort(digits).tolist()))
+
+
+def zero_padding(x: jax.Array, form: Form, sizes: jax.Array | None = None) -> jax.Array:
+    """The stored array `x` with zeros in all its padding, beyond run-time sizes too."""
+    axes = [a for a in range(form.ndim) if a in form.bounded or form.shape[a] % form.blocks[a] != 0]
+    if not axes:
+        return x
+    present = functools.reduce(lax.bitwise_and, (_present(x, form, a, sizes) for a in axes))
+    return zero_unless(present, x)
+
+
+def zero_unless(present: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.where(present, x, np.zeros((), x.dtype))  # Zero bits, even with no 0.0.
+
+
+def _present(x: jax.Array, form: Form, axis: int, sizes: jax.Array | None) -> jax.Array:
+    """Whether each stored element lies within `axis`.
+
+    The mask has the whole shape of `x`. XLA takes a select by a broadcast mask for free, and copies
+    it, with the whole chain of operations before it, into each of its consumers.
+    """
+    first, padded = x.ndim - len(form.stored_shape), form.padded_extents[axis]
+    dtype = jnp.int64 if isinstance(padded, int) and padded > MAX_SIZE else jnp.int32
+    index = jnp.zeros((), dtype)
+    for digit in form.digits(axis):
+        within = lax.broadcasted_iota(dtype, x.shape, first + digit)
+        index = index * jnp.asarray(form.stored_shape[digit], dtype) + within
+    if axis not in form.bounded:
+        return index < jnp.asarray(form.shape[axis], dtype)
+    assert sizes is not None
+    size = sizes[..., form.bounded.index(axis)]
+    return index < lax.expand_dims(size, range(size.ndim, x.ndim))
+
+
+def _digits_in_logical_order(form: Form) -> list[int]:
+    return [digit for axis in range(form.ndim) for digit in form.digits(axis)]
+
+
+def _behind(batch: Shape, permutation: list[int]) -> list[int]:
+    return [*range(len(batch)), *(len(batch) + axis for axis in permutation)]
+
+
+def _pad(x: jax.Array, batch: Shape, widths: list[tuple[int, int, int]]) -> jax.Array:
+    if all(high == 0 for _, high, _ in widths):
+        return x
+    return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * len(batch) + widths)

@@ -1,0 +1,136 @@
+"""The network operations under vmap, differentiation, sharding and export."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from nn_support import assert_close, dense_network, integers, loss, network, network_weights
+from stored_programs import FIXTURES
+from support import custom_calls, lowered_for
+
+import jax_blocked as jb
+import jax_blocked.nnx as jbx
+
+FIXTURE = FIXTURES / "nn_v1.jaxexport"
+WEIGHTS, IMAGES = network_weights(), integers(8, 4, 5, 3)
+
+
+def assert_agree(transform, *arguments):
+    ours, dense = (jax.jit(transform(f))(*arguments) for f in (network, dense_network))
+    assert_close(ours, dense)
+
+
+def gradients(function):
+    return jax.grad(loss(function), (0, 1))
+
+
+@pytest.mark.parametrize("in_axes", [(None, 0), (None, 2), (0, None), (0, 0)])
+def test_vmap_inside_and_outside_grad(in_axes):
+    weights = WEIGHTS if in_axes[0] is None else network_weights(3)
+    x = IMAGES[:2] if in_axes[1] is None else np.moveaxis(integers(3, 2, 4, 5, 3), 0, in_axes[1])
+
+    def transform(f):
+        mapped = jax.vmap(f, in_axes)
+        each = jax.vmap(gradients(f), in_axes)
+        return lambda *args: (mapped(*args), gradients(mapped)(*args), each(*args))
+
+    assert_agree(transform, weights, x)
+
+
+def test_vmap_over_single_images_is_one_call_for_each_layer():
+    mapped = jax.vmap(network, (None, 0))
+    assert custom_calls(mapped, WEIGHTS, IMAGES) == custom_calls(network, WEIGHTS, IMAGES)
+    assert_close(jax.jit(mapped)(WEIGHTS, IMAGES), dense_network(WEIGHTS, IMAGES))
+
+
+def test_forward_mode(lowering):
+    tangents = jax.tree.map(lambda x: integers(*x.shape, seed=1), (WEIGHTS, IMAGES))
+    assert_agree(lambda f: lambda *args: jax.jvp(f, args, tangents), WEIGHTS, IMAGES)
+
+
+@pytest.mark.parametrize("outer", ["forward", "reverse"])
+def test_second_order(outer):
+    def transform(f):
+        if outer == "forward":
+            return lambda *args: jax.jvp(gradients(f), args, args)[1]
+        return gradients(lambda *args: gradients(f)(*args)[1] + gradients(f)(*args)[0][2].sum())
+
+    # Ties would leave the choice of a maximum to each mode.
+    assert_agree(transform, WEIGHTS, np.random.default_rng(0).normal(size=(2, 4, 5, 3)))
+
+
+def test_checkpoint_and_eager_gradients():
+    expected = jax.jit(gradients(dense_network))(WEIGHTS, IMAGES)
+    assert_close(gradients(jax.checkpoint(network))(WEIGHTS, IMAGES), expected)
+
+
+def normalized(weights, x, blocked=True, axis_name=None):
+    """The network after a batch normalization in training."""
+    norm = (jbx if blocked else nnx).BatchNorm(3, axis_name=axis_name, rngs=nnx.Rngs(0))
+    if blocked:
+        return network(weights, norm(jb.to_blocked(x, jb.nn.LAYOUT)))
+    return dense_network(weights, norm(x))
+
+
+@functools.cache
+def normalized_gradients():
+    x = np.random.default_rng(0).normal(size=IMAGES.shape).astype(np.float32)
+    return x, jax.jit(gradients(functools.partial(normalized, blocked=False)))(WEIGHTS, x)
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+def test_batch_sharding_gathers_nothing(mode, on_cpu):
+    kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto
+    mesh = jax.make_mesh((2, 2), ("data", "other"), (kind,) * 2, devices=jax.devices("cpu"))
+    x, expected = normalized_gradients()
+    function = normalized
+    if mode == "manual":
+        local = functools.partial(normalized, axis_name="data")
+        function = jax.shard_map(local, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(x, NamedSharding(mesh, P("data")))
+        compiled = jax.jit(gradients(function)).lower(WEIGHTS, x).compile()
+        result = compiled(WEIGHTS, x)
+    assert "jax_blocked_conv_kernel_grad" in compiled.as_text()
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+    assert result[1].addressable_shards[0].data.shape == (4, 4, 5, 3)
+    assert_close(result, expected, 1e-4)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_other_platforms_get_no_custom_call(platform):
+    assert "custom_call" not in lowered_for(platform, gradients(normalized), WEIGHTS, IMAGES)
+
+
+def test_portable_gradients_have_no_custom_call():
+    with jb.portable():
+        assert not custom_calls(gradients(normalized), WEIGHTS, IMAGES)
+
+
+def export(function, shape, **options):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), jnp.float32)
+    exporter = jax.export.export(jax.jit(function), disabled_checks=jb.export_checks(), **options)
+    return exporter(WEIGHTS, x)
+
+
+def test_export_with_symbolic_sizes():
+    exported = export(gradients(network), "n, h + 3, w + 3, 3")
+    assert "jax_blocked_conv_v1" in exported.mlir_module()
+    restored = jax.export.deserialize(exported.serialize())
+    for x in (IMAGES, integers(1, 6, 4, 3)):
+        assert_close(restored.call(WEIGHTS, x), jax.jit(gradients(dense_network))(WEIGHTS, x))
+
+
+def test_the_first_release_export_still_runs(on_cpu):
+    """The fixture is `export(gradients(normalized), "n, 4, 5, 3")`. Never write it again."""
+    exported = jax.export.deserialize(bytearray(FIXTURE.read_bytes()))
+    targets = set(re.findall(r"@jax_blocked_(\w+)_v1", exported.mlir_module())) - {"reorder"}
+    assert len(targets) == 9
+    x, expected = normalized_gradients()
+    assert_close(exported.call(WEIGHTS, x), expected, 1e-4)
