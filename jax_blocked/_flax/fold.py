@@ -37,7 +37,7 @@ def fold_batch_norm(conv: Conv, norm: BatchNorm) -> Conv:
 
     Raises:
         TypeError: If `conv` has an activation, or a layer computes something of its own: it
-            overrides `__call__`, or a variable of `conv` has hooks.
+            overrides `__call__`, or a variable of `conv` changes what is read from it.
         ShapeError: If the layers' channels differ.
 
     Example:
@@ -98,8 +98,8 @@ def _require_foldable(conv: Conv, norm: BatchNorm) -> None:
             )
     if any(_has_hooks(v) for v in (conv.kernel, conv.bias) if v is not None):
         raise TypeError(
-            "fold_batch_norm: a variable of the Conv has an on_get_value hook, which would act on "
-            "the folded values a second time. Fold a Conv that holds the values which it gives."
+            "fold_batch_norm: a variable of the Conv has its own get_value or on_get_value, which "
+            "would act on the folded values again. Fold a Conv that holds the values it gives."
         )
     if activation := getattr(conv, "activation", None):
         raise TypeError(
@@ -114,4 +114,5 @@ def _require_foldable(conv: Conv, norm: BatchNorm) -> None:
 
 
 def _has_hooks(variable: Any) -> bool:
-    return "on_get_value" in variable.get_metadata()
+    own_getter = type(variable).get_value is not nnx.Variable.get_value
+    return own_getter or "on_get_value" in variable.get_metadata()

@@ -29,8 +29,10 @@ def _array(self: BlockedArray, dtype: Any = None, copy: bool | None = None) -> n
 
 @method("__array_function__")
 def _array_function(self: BlockedArray, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    beyond_method = len(args) > 3 or kwargs.keys() - {"axis", "dtype", "keepdims"}
-    if args and (func in _WITHOUT_METHOD or (func in _WITH_METHOD and beyond_method)):
-        unpack_static(args[0], func.__name__)  # Zeros beyond run-time sizes would count.
-        args = (np.asarray(args[0]), *args[1:])
+    kwargs = dict(kwargs)
+    beyond_method = len(args) > 3 or kwargs.keys() - {"a", "axis", "dtype", "keepdims"}
+    if func in _WITHOUT_METHOD or (func in _WITH_METHOD and beyond_method):
+        x, *rest = args or [kwargs.pop("a")]
+        unpack_static(x, func.__name__)  # Zeros beyond run-time sizes would count.
+        args = (np.asarray(x), *rest)
     return np.empty(0).__array_function__(func, (np.ndarray,), args, kwargs)

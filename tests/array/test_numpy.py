@@ -52,7 +52,7 @@ def test_reductions_refuse_run_time_sizes(call):
     "call",
     [
         jnp.asarray,
-        np.max,
+        lambda x: np.max(x),
         lambda x: nnx.Linear(3, 2, rngs=nnx.Rngs(0))(x),
         lambda x: nnx.LayerNorm(3, rngs=nnx.Rngs(0))(x),
         lambda x: linen.Dense(2).init_with_output(jax.random.key(0), x)[0],

@@ -54,7 +54,12 @@ def test_subclasses(module, which):
         jbx.fold_batch_norm(*pair)
 
 
-def test_hooks_are_refused():
-    hooked = {"kernel_metadata": {"on_get_value": lambda _, value: 2 * value}}
-    with pytest.raises(TypeError, match="on_get_value"):
-        jbx.fold_batch_norm(*layers(jbx, hooked))
+def test_variables_that_change_what_is_read_are_refused():
+    class Doubled(nnx.Param):
+        def get_value(self, **options):
+            return 2 * super().get_value(**options)
+
+    conv, norm = layers()
+    conv.kernel = Doubled(conv.kernel[...])
+    with pytest.raises(TypeError, match="own get_value"):
+        jbx.fold_batch_norm(conv, norm)
