@@ -2,16 +2,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+# The commits whose public API must keep working.
+RELEASES := 09dc24e
 CPP := $(shell find cpp tests benchmarks -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test bench bench-models lint clean
+.PHONY: demo test test-slow bench bench-models lint clean
 .SECONDARY:
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/extra-test
-	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/extra-test
+	$(PYTEST) -m slow $(ARGS)
 
 bench: $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks.movement $(ARGS)
@@ -23,6 +29,8 @@ lint: $(VENV)/extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --no-cache
+	$(foreach release,$(RELEASES),$(BIN)/griffe check jax_blocked --against $(release) &&) true
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
 clean:
@@ -32,7 +40,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 
-$(VENV)/built: pyproject.toml CMakeLists.txt $(filter cpp/%,$(CPP)) | $(BIN)/python
+$(VENV)/built: pyproject.toml CMakeLists.txt cpp/CMakeLists.txt $(filter cpp/%,$(CPP)) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import sys
 from pathlib import Path
@@ -40,6 +41,10 @@ def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(
         f"JAX {jax.__version__}. Kernel tests: {', '.join(counts)}. Not available here: {lacking}."
     )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Collections would otherwise walk all that Flax and Orbax imported, again and again.
 
 
 def pytest_addoption(parser):

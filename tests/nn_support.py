@@ -20,7 +20,7 @@ def stored(x, fill=0):
 
 
 def dirty_image(x):
-    return jb.from_buffer(stored(x, np.nan), x.shape, jb.nn.LAYOUT)
+    return jb.from_buffer(jax.device_put(stored(x, np.nan)), x.shape, jb.nn.LAYOUT)
 
 
 def dense_conv(

@@ -49,7 +49,7 @@ def results(fun, *args):
 def dirty(x, tag):
     """`x` in the layout `tag`, with NaN (or 99) in its padding."""
     fill = np.nan if jnp.issubdtype(x.dtype, jnp.inexact) else 99
-    return jb.from_buffer(oracle.store(x, tag, fill), x.shape, tag or "a")
+    return jb.from_buffer(jax.device_put(oracle.store(x, tag, fill)), x.shape, tag or "a")
 
 
 def assert_stores(xb, expected, tag=None):

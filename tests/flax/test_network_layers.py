@@ -222,6 +222,7 @@ def test_strided_same_padding_of_a_symbolic_image():
     assert_close(call(x), expected, 1e-3)
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_agrees_with_flax(capsys):
     shufflenet.main(["--steps", "40", "--units", "1"])
     output = capsys.readouterr().out

@@ -133,6 +133,7 @@ def test_bounds_against_brute_force(count):
             assert count > 1 or (low, high) == (min(reachable), max(reachable))
 
 
+@pytest.mark.slow
 def test_onnx_reshape_node_cases():
     with warnings.catch_warnings(action="ignore"):  # ONNX builds every operator's cases.
         cases = onnx_cases.collect_testcases("Reshape")

@@ -29,13 +29,13 @@ def present(shape, sizes):
 def ragged(x, sizes, tag=None):
     """`x` with run-time sizes, and NaN in every kind of padding."""
     poisoned = np.where(present(x.shape, sizes), x, np.float32("nan"))
-    return jb.with_sizes(dirty(poisoned, tag) if tag else poisoned, sizes)
+    return jax.jit(lambda x: jb.with_sizes(x, sizes))(dirty(poisoned, tag) if tag else poisoned)
 
 
 def elements(xb):
     """The present elements in order, after checking that to_dense has zeros for the rest."""
-    dense = np.asarray(xb.to_dense())
-    mask = present(dense.shape, dict(enumerate(xb.sizes)))
+    dense, sizes = jax.tree.map(np.asarray, jax.jit(lambda xb: (xb.to_dense(), xb.sizes))(xb))
+    mask = present(dense.shape, dict(enumerate(sizes)))
     assert not dense[~mask].any()
     return dense[mask]
 
@@ -128,7 +128,9 @@ def bounded_arrays(draw):
     axes = draw(st.sets(st.integers(0, len(shape) - 1), min_size=1, max_size=2))
     batch_ndim = draw(st.integers(0, min(axes)))
     tag = draw(tags(len(shape), batch_ndim))
-    batch = jb.with_sizes(dirty(counting(*shape), tag), dict.fromkeys(axes, 0)).sizes[min(axes)]
+    batch = jax.eval_shape(
+        lambda: jb.with_sizes(dirty(counting(*shape), tag), dict.fromkeys(axes, 0)).sizes[min(axes)]
+    )
     rng = np.random.default_rng(draw(st.integers(0, 99)))
     sizes = {axis: rng.integers(0, shape[axis] + 1, batch.shape, np.int32) for axis in axes}
     return counting(*shape), sizes, tag, batch.ndim
@@ -171,7 +173,7 @@ def test_flatten_and_its_gradient(data, case):
         flat, pullback = jax.vjp(flatten, stored)
         return flat, *pullback(flat)
 
-    for flat, back in results(moves, ragged(x, sizes, tag).data):
+    for flat, back in results(moves, oracle.store(np.where(mask, x, np.nan), tag, np.nan)):
         assert_same_bits(flat, expected)
         assert_same_bits(back, oracle.store(x * mask, tag))
 
@@ -198,7 +200,7 @@ def test_higher_order_derivatives(lowering):
     def cubes(x):
         return (jb.reshape(jb.with_sizes(x, {1: [1, 2]}), -1).to_dense() ** 3).sum()
 
-    hessian = jax.hessian(cubes)(counting(2, 2)).reshape(4, 4)
+    hessian = jax.jit(jax.hessian(cubes))(counting(2, 2)).reshape(4, 4)
     assert_same_bits(hessian, np.diag(np.float32([6, 0, 18, 24])))
 
 

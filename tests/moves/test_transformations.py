@@ -44,7 +44,9 @@ def loss(fun):
 )
 def test_matches_jnp(lowering, transform):
     x = jnp.asarray(counting(10, 2, 3) % 7)
-    np.testing.assert_array_equal(transform(network)(x), jax.jit(transform(reference))(x))
+    # Running eagerly compiles each step alone, so one lowering is enough for that.
+    ours = jax.jit(transform(network)) if lowering == "portable" else transform(network)
+    np.testing.assert_array_equal(ours(x), jax.jit(transform(reference))(x))
 
 
 def test_unused_parts_get_zero_gradient():

@@ -88,6 +88,6 @@ def test_known_answers(portable):
         return nn.conv(x, np.ones((1, 1, 1, 1)), activation="relu").sum()
 
     with jb.portable() if portable else contextlib.nullcontext():
-        np.testing.assert_array_equal(jax.grad(relu)(row(np.inf, -np.inf, np.nan)), row(1, 0, 0))
-        routed = jax.grad(lambda x: nn.max_pool(x, (1, 4)).sum())(row(np.nan, 1, 2, 3))
+        np.testing.assert_array_equal(jax.jit(jax.grad(relu))(row(np.inf, -np.inf, np.nan)), row(1, 0, 0))
+        routed = jax.jit(jax.grad(lambda x: nn.max_pool(x, (1, 4)).sum()))(row(np.nan, 1, 2, 3))
     np.testing.assert_array_equal(routed, row(0, 0, 0, 1))

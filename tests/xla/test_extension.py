@@ -72,7 +72,7 @@ def direct_call(name, result, dtype=np.float32, result_dtype=None, sizes=(), **a
     result = jax.ShapeDtypeStruct(result, result_dtype or dtype)
     attributes = {k: np.int64(v) for k, v in {"version": 1, **attributes}.items() if v is not None}
     call = jax.ffi.ffi_call(f"jax_blocked_{name}_v1", result)
-    return call(X.astype(dtype), *sizes, **attributes).block_until_ready()
+    return call(jnp.asarray(X).astype(dtype), *sizes, **attributes).block_until_ready()
 
 
 def test_direct_call_in_place_gets_an_error(on_cpu):
