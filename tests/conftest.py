@@ -44,7 +44,7 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Collections would otherwise walk all that Flax and Orbax imported, again and again.
+    gc.freeze()  # Collections would otherwise keep walking all that Flax and Orbax imported.
 
 
 def pytest_addoption(parser):

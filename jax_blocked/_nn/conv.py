@@ -15,7 +15,7 @@ from jax_blocked._array.tensor import pack, unpack_static
 from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
 from jax_blocked._moves.reorder import to_dense
-from jax_blocked._nn.depthwise import depthwise, depthwise_transposed
+from jax_blocked._nn import portable_conv
 from jax_blocked._nn.epilogue import ACTIVATIONS, activate, as_activation
 from jax_blocked._nn.image import (
     LANES,
@@ -168,31 +168,18 @@ class Conv(Operation):
     def keeps_results(self) -> bool:
         return self.activation is not None
 
+    def dense(self, x: jax.Array) -> jax.Array:
+        return x[:, 0] if self.dense_input else unblock(x, self.source)
+
     def reference(self, *operands: Any) -> Arrays:
         x, kernel, bias = operands
         if 0 in self.window.result_size:
             return [jnp.zeros((x.shape[0], *self.result.stored_shape), x.dtype)]
         if self.is_depthwise:
-            y = depthwise(zero_padding(x, self.source), kernel, self.window)
+            y = portable_conv.depthwise(zero_padding(x, self.source), kernel, self.window)
         else:
-            x, padding = (
-                x[:, 0] if self.dense_input else unblock(x, self.source),
-                self.window.padding,
-            )
-            if not all(isinstance(width, int) for pair in padding for width in pair):
-                # lax takes no symbolic padding.
-                x, padding = jnp.pad(x, ((0, 0), *padding, (0, 0))), ((0, 0), (0, 0))
-            y = lax.conv_general_dilated(
-                x,
-                kernel,
-                self.window.strides,
-                padding,
-                rhs_dilation=self.window.dilation,
-                dimension_numbers=("NHWC", "HWIO", "NHWC"),
-                feature_group_count=self.groups,
-                precision=self.precision,
-            )
-            y = block(y, self.result)
+            options = self.window, self.groups, self.precision
+            y = block(portable_conv.convolve(self.dense(x), kernel, *options), self.result)
         return [activate(y + along_channels(bias)[None], self.activation)]
 
     def pullback(
@@ -238,11 +225,19 @@ class InputGradient(Operation):
 
     def reference(self, *operands: Any) -> Arrays:
         dy, kernel = operands
-        if self.of.is_depthwise and 0 not in dy.shape:
-            return [depthwise_transposed(zero_padding(dy, self.of.result), kernel, self.of.window)]
+        conv, window = self.of, self.of.window
+        # lax multiplies the zeros around and within dy, except in this case.
+        is_adjoint = conv.groups == 1 and window.dilation == (1, 1) and window.strides != (1, 1)
+        needs_zeros = conv.is_depthwise or portable_conv.may_skip_zeros(window, kernel)
+        if needs_zeros and not is_adjoint and 0 not in dy.shape + window.size:
+            spread, kernel, window = portable_conv.as_forward(dy, kernel, window, conv.groups)
+            back = dataclasses.replace(
+                conv, window=window, inputs=conv.outputs, outputs=conv.inputs
+            )
+            return back.reference(spread, kernel, jnp.zeros(conv.inputs, dy.dtype))
         x = jnp.zeros((dy.shape[0], *self.results[0].shape), dy.dtype)
-        bias = jnp.zeros(self.of.outputs, dy.dtype)
-        return reference_pullback(self.of, [x, kernel, bias], [dy], (True, False, False))
+        bias = jnp.zeros(conv.outputs, dy.dtype)
+        return reference_pullback(conv, [x, kernel, bias], [dy], (True, False, False))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -266,6 +261,18 @@ class KernelGradient(Operation):
         return self.of.shape_attributes
 
     def reference(self, *operands: Any) -> Arrays:
-        x, dy = operands
-        kernel, bias = (jnp.zeros(slot.shape, x.dtype) for slot in self.of.operands[1:])
-        return reference_pullback(self.of, [x, kernel, bias], [dy], (False, True, False))
+        conv = self.of
+
+        def whole(x: jax.Array, dy: jax.Array) -> jax.Array:
+            kernel, bias = (jnp.zeros(slot.shape, x.dtype) for slot in conv.operands[1:])
+            return reference_pullback(conv, [x, kernel, bias], [dy], (False, True, False))[0]
+
+        def by_group(x: jax.Array, dy: jax.Array) -> jax.Array:
+            images = conv.dense(x), unblock(dy, conv.result)
+            return portable_conv.kernel_gradient_by_group(
+                *images, conv.window, conv.groups, conv.precision
+            )
+
+        if conv.groups == 1 or conv.is_depthwise or any(0 in x.shape for x in operands):
+            return [whole(*operands)]
+        return [lax.platform_dependent(*operands, cpu=by_group, default=whole)]

@@ -53,7 +53,11 @@ def test_help_shows_real_parameters():
         def __init__(self, width, **options):
             super().__init__(width, width, (1, 1), **options)
 
-    for name, first in [("Conv", "in_features"), ("ChannelShuffle", "groups"), ("Reshape", "shape")]:
+    for name, first in [
+        ("Conv", "in_features"),
+        ("ChannelShuffle", "groups"),
+        ("Reshape", "shape"),
+    ]:
         text = pydoc.plain(pydoc.render_doc(getattr(jbx, name))).replace("\n |      ", "")
         assert f"|  {name}({first}" in text
     assert not inspect.signature(jbx.Flatten).parameters

@@ -10,7 +10,15 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from nn_support import assert_close, dense_network, integers, loss, network, network_weights
+from nn_support import (
+    assert_close,
+    dense_conv,
+    dense_network,
+    integers,
+    loss,
+    network,
+    network_weights,
+)
 from stored_programs import FIXTURES
 from support import custom_calls, lowered_for
 
@@ -125,6 +133,15 @@ def test_export_with_symbolic_sizes():
     restored = jax.export.deserialize(exported.serialize())
     for x in (IMAGES, integers(1, 6, 4, 3)):
         assert_close(restored.call(WEIGHTS, x), jax.jit(gradients(dense_network))(WEIGHTS, x))
+
+
+def test_grouped_gradients_export_for_several_platforms(lowering, on_cpu):
+    x, kernel = integers(2, 4, 5, 6), integers(2, 2, 3, 4)
+    ours = jax.jit(gradients(lambda x, kernel: jb.nn.conv(x, kernel, groups=2).to_dense()))
+    options = {"platforms": ["cpu", "cuda"], "disabled_checks": jb.export_checks()}
+    call = jax.export.export(ours, **options)(x, kernel).call
+    expected = jax.jit(gradients(functools.partial(dense_conv, groups=2)))(x, kernel)
+    assert_close(call(x, kernel), expected)
 
 
 def test_the_first_release_export_still_runs(on_cpu):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
@@ -34,24 +35,60 @@ def assert_agree_on_poison(ours, dense, arguments, draws=4):
                 np.testing.assert_allclose(np.asarray(actual), want, 1e-4, 1e-4)
 
 
-@pytest.mark.parametrize(
-    ("inputs", "outputs", "groups"), [(1, 1, 1), (3, 4, 1), (4, 6, 2), (5, 5, 5)]
-)
+def conv_by_taps(x, kernel, *, strides=(1, 1), padding, dilation=(1, 1), groups=1):
+    """The definition, for where XLA's rewrites of lax's convolution skip or add products."""
+    padded = jnp.pad(x, ((0, 0), *padding, (0, 0)))
+    height, width = (padded.shape[1 + i] - (kernel.shape[i] - 1) * dilation[i] for i in (0, 1))
+    total = 0
+    for row, column in np.ndindex(kernel.shape[:2]):
+        seen = padded[:, row * dilation[0] :, column * dilation[1] :]
+        seen = seen[:, : height : strides[0], : width : strides[1]]
+        weights = kernel[row, column].reshape(kernel.shape[2], groups, -1).swapaxes(0, 1)
+        total += (seen.reshape(*seen.shape[:3], groups, -1, 1) * weights).sum(-2)
+    return total.reshape(*total.shape[:3], -1)
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(3, 4, 1), (5, 5, 5)])
 @pytest.mark.parametrize(
     ("window", "options"),
     [
         ((3, 3), {"activation": "relu"}),
         ((3, 3), {"strides": (2, 2), "activation": "relu6"}),
-        ((1, 1), {"strides": (1, 2), "padding": ((1, 0), (0, 2))}),
-        ((2, 4), {"strides": (2, 1), "dilation": (2, 1)}),
+        ((2, 1), {"strides": (2, 1), "dilation": (2, 1)}),
     ],
 )
 def test_conv(inputs, outputs, groups, window, options):
     ours, dense = (functools.partial(f, groups=groups, **options) for f in (nn.conv, dense_conv))
-    arguments = integers(1, 4, 5, inputs), integers(*window, inputs // groups, outputs)
+    arguments = integers(1, 6, 7, inputs), integers(*window, inputs // groups, outputs)
     arguments += (integers(outputs),)
     dy = integers(*jax.eval_shape(dense, *arguments).shape)
-    assert_agree_on_poison(ours, dense, (dy, *arguments), draws=2)
+    assert_agree_on_poison(ours, dense, (dy, *arguments))
+
+
+@pytest.mark.parametrize(
+    ("size", "kernel_shape", "groups", "strides"),
+    [
+        ((1, 2), (3, 3, 3, 4), 1, (1, 1)),
+        ((4, 5), (2, 1, 1, 1), 1, (1, 1)),
+        ((4, 5), (1, 2, 1, 1), 1, (1, 2)),
+        ((4, 5), (2, 3, 2, 6), 2, (2, 1)),
+    ],
+)
+def test_conv_that_xla_rewrites(size, kernel_shape, groups, strides):
+    options = {"padding": ((1, 1), (2, 1)), "groups": groups, "strides": strides}
+    ours, plain = (functools.partial(f, **options) for f in (nn.conv, conv_by_taps))
+    arguments = integers(2, *size, kernel_shape[2] * groups), integers(*kernel_shape)
+    arguments = integers(*jax.eval_shape(plain, *arguments).shape), *arguments
+    rng, run, plain = np.random.default_rng(0), with_gradients(ours), with_gradients(plain)
+    for which in [0, 1, 2] * 4:
+        dy, x, kernel = (poisoned(a, rng) if i == which else a for i, a in enumerate(arguments))
+        y, (dx, dkernel) = plain(dy, x, kernel)
+        *kernels, portable = results(run, dirty_image(dy), dirty_image(x), kernel)
+        # The definition's dx multiplies no zeros, so it holds only for finite weights.
+        expected = y, np.asarray(portable[1][0]) if which == 2 else dx, dkernel
+        for found, gradients in [*kernels, portable]:
+            for actual, want in zip([found, *gradients], expected):
+                np.testing.assert_array_equal(np.asarray(actual), want)
 
 
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
@@ -88,6 +125,8 @@ def test_known_answers(portable):
         return nn.conv(x, np.ones((1, 1, 1, 1)), activation="relu").sum()
 
     with jb.portable() if portable else contextlib.nullcontext():
-        np.testing.assert_array_equal(jax.jit(jax.grad(relu))(row(np.inf, -np.inf, np.nan)), row(1, 0, 0))
+        np.testing.assert_array_equal(
+            jax.jit(jax.grad(relu))(row(np.inf, -np.inf, np.nan)), row(1, 0, 0)
+        )
         routed = jax.jit(jax.grad(lambda x: nn.max_pool(x, (1, 4)).sum()))(row(np.nan, 1, 2, 3))
     np.testing.assert_array_equal(routed, row(0, 0, 0, 1))

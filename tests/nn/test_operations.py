@@ -124,7 +124,9 @@ def test_dense_inputs_of_any_batch_shape_and_empty_results(shape):
     assert isinstance(nn.avg_pool(x, (1, 2)), jax.Array)
     gradient = jax.jit(jax.grad(lambda k: nn.conv(x, k, padding="VALID").sum()))(kernel)
     flat = x.reshape(-1, *shape[-3:])
-    assert_close(gradient, jax.jit(jax.grad(lambda k: dense_conv(flat, k, padding="VALID").sum()))(kernel))
+    assert_close(
+        gradient, jax.jit(jax.grad(lambda k: dense_conv(flat, k, padding="VALID").sum()))(kernel)
+    )
 
 
 def test_integer_max_pool():
