@@ -16,6 +16,7 @@ from flax import nnx
 from tqdm import tqdm
 
 import jax_blocked as jb
+from benchmarks import tuning
 from benchmarks.models_networks import SHIFTED, build, fold_dense_batch_norms
 from benchmarks.models_peers import onnx_call, torch_call
 from examples.shufflenet import BLOCKED, FLAX, fold_batch_norms, loss_of
@@ -153,6 +154,7 @@ def main() -> None:
     parser.add_argument("--width", type=float, nargs="+", default=[1.0], choices=(0.5, 1, 1.5, 2))
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument("--turns", type=int, default=5)
+    tuning.add_option(parser)
     options = parser.parse_args()
     if min([options.turns, *(options.batch or [])]) < 1:
         parser.error("--turns and --batch must be positive")
@@ -169,7 +171,10 @@ def main() -> None:
         parser.error(f"the filter matches none of: {', '.join(map(str, cases))}")
 
     torch.set_num_threads(THREADS)
-    print(f"jax {jax.__version__}, {jb.isa()}, {THREADS} threads, f32, 224x224; medians")
+    print(
+        f"jax {jax.__version__}, {jb.isa()}, {THREADS} threads, f32, 224x224; medians",
+        *options.tune,
+    )
     with tqdm(chosen, unit="case", disable=None) as progress:
         for case in progress:
             progress.set_description(str(case))

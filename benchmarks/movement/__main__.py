@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 import jax_blocked as jb
-from benchmarks import onednn
+from benchmarks import onednn, tuning
 
 from . import report
 from .rivals import PEERS
@@ -34,10 +34,11 @@ def main() -> None:
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the results' folder")
+    tuning.add_option(parser)
     args = parser.parse_args()
 
     try:
-        machine = _machine(args.peers)
+        machine = {**_machine(args.peers), "tune": args.tune}
     except (OSError, metadata.PackageNotFoundError) as error:
         parser.error(f"{error}. Install that peer, or name the others with --peers.")
     results = {name: SECTIONS[name](args.filter, args.peers) for name in args.sections}

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/memory.h"
-#include "xla.h"
+#include "ffi/xla.h"
+#include "simd/memory.h"
 
 namespace jb::JB_ISA {
 namespace {
@@ -27,8 +27,8 @@ ffi::Error Copy(ffi::ThreadPool threads, ffi::BufferR1<ffi::U8> src,
                 ffi::ResultBufferR1<ffi::U8> dst, int64_t method) {
   constexpr int64_t kTaskBytes = 256 << 10;
   const int64_t bytes = std::min(src.size_bytes(), dst->size_bytes());
-  XlaPool pool(threads);
-  ParallelFor(pool, (bytes + kTaskBytes - 1) / kTaskBytes, [&](int64_t task) {
+  XlaWorkers workers(threads);
+  ParallelFor(workers, {workers.Threads(), CeilDiv(bytes, kTaskBytes)}, [&](int64_t task) {
     const int64_t at = task * kTaskBytes;
     CopyRange(static_cast<char*>(dst->untyped_data()) + at,
               static_cast<const char*>(src.untyped_data()) + at, std::min(kTaskBytes, bytes - at),

@@ -26,7 +26,8 @@ def _register() -> None:
         path = f"{folder}/copy.so"
         command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-shared", "-fPIC", "-w"]
         command += [*_FLAGS[jb.isa()], "-DJB_ISA=limit", f"-I{cpp}", f"-I{jax.ffi.include_dir()}"]
-        subprocess.run([*command, here / "copy.cc", cpp / "parallel.cc", "-o", path], check=True)
+        sources = [here / "copy.cc", cpp / "base" / "parallel.cc"]
+        subprocess.run([*command, *sources, "-o", path], check=True)
         handler = ctypes.CDLL(path).BenchmarkCopy
     jax.ffi.register_ffi_target("benchmark_copy", jax.ffi.pycapsule(handler))
 

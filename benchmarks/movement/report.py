@@ -67,7 +67,7 @@ def _kinds(rows: Sequence[Row]) -> str:
     return _table(header, lines)
 
 
-def _targets(results: dict[str, list[Row]]) -> str:
+def _figures(results: dict[str, list[Row]]) -> str:
     main, avx2, small, packing, large = (
         results.get(name, []) for name in ("main", "avx2", "small", "packing", "large")
     )
@@ -82,39 +82,32 @@ def _targets(results: dict[str, list[Row]]) -> str:
     def growth(row: Row) -> float:
         return row["peak_growth"] / row["bytes"]
 
-    targets = [
-        ("time over the copy's, geometric mean", "<= 1.3", _summary(main, _over_copy)),
-        ("time over the copy's, worst case", "<= 2.5", _summary(main, _over_copy, max)),
-        ("speed-up over the best peer, geometric mean", ">= 3", _summary(main, _speedup)),
-        ("speed-up over the best peer, f32", ">= 1", _summary(f32, _speedup)),
-        ("speed-up over the best peer, worst case", ">= 1", _summary(main, _speedup, min)),
-        ("speed-up over oneDNN, both capped to AVX2", ">= 2", _summary(avx2, _speedup)),
-        ("shuffle_parts over the copy, geometric mean", "<= 1.5", _summary(parts, _over_copy)),
-        ("shuffle_parts over the copy, worst case", "<= 1.5", _summary(parts, _over_copy, max)),
-        ("small tensors: speed-up over jnp, worst case", ">= 1", _summary(small, _speedup, min)),
-        ("eager over jitted, worst case", "<= 3", _summary(small, _ratio("eager", "ours"), max)),
-        ("packing over a copy of its result", "<= 1.5", _summary(packing, _over_copy)),
-        ("packing: speed-up over jnp", ">= 1", _summary(packing, _speedup)),
-        ("200 MB into a fresh result: speed-up over jnp", ">= 3", _summary(large, _speedup)),
-        ("time per byte at 2 GB over that at 200 MB", "about 1", _summary(large[1:], per_byte)),
-        ("peak memory growth over the result's size", "about 1", _summary(large, growth, max)),
+    figures = [
+        ("time over the copy's, geometric mean", _summary(main, _over_copy)),
+        ("time over the copy's, worst case", _summary(main, _over_copy, max)),
+        ("speed-up over the best peer, geometric mean", _summary(main, _speedup)),
+        ("speed-up over the best peer, f32", _summary(f32, _speedup)),
+        ("speed-up over the best peer, worst case", _summary(main, _speedup, min)),
+        ("speed-up over oneDNN, both capped to AVX2", _summary(avx2, _speedup)),
+        ("shuffle_parts over the copy, geometric mean", _summary(parts, _over_copy)),
+        ("shuffle_parts over the copy, worst case", _summary(parts, _over_copy, max)),
+        ("small tensors: speed-up over jnp, worst case", _summary(small, _speedup, min)),
+        ("eager over jitted, worst case", _summary(small, _ratio("eager", "ours"), max)),
+        ("packing over a copy of its result", _summary(packing, _over_copy)),
+        ("packing: speed-up over jnp", _summary(packing, _speedup)),
+        ("200 MB into a fresh result: speed-up over jnp", _summary(large, _speedup)),
+        ("time per byte at 2 GB over that at 200 MB", _summary(large[1:], per_byte)),
+        ("peak memory growth over the result's size", _summary(large, growth, max)),
     ]
 
-    def verdict(target: str, measured: str) -> str:
-        relation, bound = target.split()
-        excess = float(measured) / float(bound)
-        met = {"<=": excess <= 1, ">=": excess >= 1, "about": excess <= 1.25}[relation]
-        return "met" if met else "missed"
-
-    lines = [[*target, verdict(*target[1:])] for target in targets if target[2] != "-"]
-    return _table(["figure", "target", "measured", "result"], lines)
+    return _table(["figure", "measured"], [line for line in figures if line[1] != "-"])
 
 
 def markdown(results: dict[str, list[Row]]) -> str:
     tables = {f"Cases: {name}": _cases(rows) for name, rows in results.items() if rows}
     if results.get("main"):
         tables["Geometric means by kind"] = _kinds(results["main"])
-    tables["Targets"] = _targets(results)
+    tables["Summary"] = _figures(results)
     return "\n".join(f"## {title}\n\n{table}\n" for title, table in tables.items())
 
 

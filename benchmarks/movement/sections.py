@@ -16,6 +16,8 @@ import numpy as np
 from tqdm import tqdm
 
 import jax_blocked as jb
+from benchmarks import tuning
+from jax_blocked import _native
 
 from .cases import Case, main_cases, small_cases
 from .forms import forms
@@ -35,7 +37,9 @@ def _in_new_process(function: Callable[..., Any], *args: Any, **environment: str
     context = multiprocessing.get_context("spawn")
     with (
         mock.patch.dict(os.environ, environment),
-        concurrent.futures.ProcessPoolExecutor(1, context) as pool,
+        concurrent.futures.ProcessPoolExecutor(
+            1, context, tuning.adopt, (_native.tuning(),)
+        ) as pool,
     ):
         return pool.submit(function, *args).result()
 

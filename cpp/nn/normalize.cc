@@ -1,15 +1,14 @@
-// The passes of batch normalization.
-#include <algorithm>
+#include "nn/normalize.h"
 
-#include "nn/kernels.h"
-#include "nn/operations.h"
-#include "nn/tasks.h"
+#include <algorithm>
+#include <vector>
+
+#include "cpu/kernels.h"
+#include "cpu/workload.h"
+#include "nn/kernels/arguments.h"
 
 namespace jb::nn {
 namespace {
-
-// Sums run in f32 over this many pixels at most, and in f64 beyond.
-constexpr int64_t kPiecePixels = 256;
 
 std::vector<ChannelBlock> BlockParameters(int64_t channels, const Affine& affine) {
   std::vector<ChannelBlock> blocks(Blocks(channels));
@@ -26,21 +25,23 @@ std::vector<ChannelBlock> BlockParameters(int64_t channels, const Affine& affine
   return blocks;
 }
 
-// Calls pass(block, offset, pixels, sums) on pieces that cover the planes, in memory order. Unless
+// Calls pass(block, offset, pixels, sums) on chunks that cover the planes, in memory order. Unless
 // `plain` is null, totals the two blocks that each call leaves in `sums`.
 template <class Pass>
-void Sweep(Pool& pool, const Planes& planes, const Affine& affine, float* plain, float* weighted,
-           Pass pass) {
+void ForEachChunk(Workers& workers, const Planes& planes, const Affine& affine, float* plain,
+                  float* weighted, Pass pass) {
   const std::vector<ChannelBlock> parameters = BlockParameters(planes.channels, affine);
   const int64_t blocks = parameters.size(), all = planes.examples * blocks * planes.pixels;
-  const int64_t threads = ThreadsFor(pool, all * 16), tasks = threads == 1 ? 1 : 4 * threads;
-  const int64_t size = blocks * 2 * kLanes;
-  std::vector<double> totals(plain ? tasks * size : 0);
-  ForEachTask(pool, threads, all ? tasks : 0, [&](int64_t task) {
-    int64_t at = Cut(all, tasks, task);
+  const Tuning& tuning = ActiveTuning();
+  const int64_t threads = ThreadsFor(workers, all * kLanes), size = blocks * 2 * kLanes;
+  const EvenCut cut = EvenCut::Into(all, threads == 1 ? 1 : threads * tuning.sum_tasks_per_thread);
+  const int64_t tasks = cut.pieces();
+  std::vector<double> totals(plain ? Max(tasks, 1) * size : 0);
+  ParallelFor(workers, {threads, tasks}, [&](int64_t task) {
+    int64_t at = cut[task].begin;
     int64_t block = at / planes.pixels % blocks, pixel = at % planes.pixels;
-    for (const int64_t end = Cut(all, tasks, task + 1); at < end;) {
-      const int64_t count = std::min({kPiecePixels, planes.pixels - pixel, end - at});
+    for (const int64_t end = cut[task].end; at < end;) {
+      const int64_t count = std::min({tuning.float_sum_terms, planes.pixels - pixel, end - at});
       float sums[2 * kLanes] = {};
       pass(parameters[block], at * kLanes, count, sums);
       if (plain) {
@@ -67,30 +68,32 @@ void Sweep(Pool& pool, const Planes& planes, const Affine& affine, float* plain,
 
 }  // namespace
 
-void Moments(Pool& pool, const Planes& planes, const float* x, const float* center, float* sums,
-             float* squares) {
-  const ChannelwiseKernels& kernels = JB_FOR_ACTIVE_ISA(kChannelwiseKernels);
-  Sweep(pool, planes, {center, nullptr, nullptr, Activation::kNone}, sums, squares,
-        [&](const ChannelBlock& block, int64_t at, int64_t pixels, float* result) {
-          kernels.moments(block, pixels, x + at, result);
-        });
+void Moments(Workers& workers, const Planes& planes, const float* x, const float* center,
+             float* sums, float* squares) {
+  const Kernels& kernels = ActiveKernels();
+  ForEachChunk(workers, planes, {center, nullptr, nullptr, Activation::kNone}, sums, squares,
+               [&](const ChannelBlock& block, int64_t at, int64_t pixels, float* result) {
+                 kernels.SumMoments(block, pixels, x + at, result);
+               });
 }
 
-void Normalize(Pool& pool, const Planes& planes, const Affine& affine, const float* x, float* y) {
-  const ChannelwiseKernels& kernels = JB_FOR_ACTIVE_ISA(kChannelwiseKernels);
-  Sweep(pool, planes, affine, nullptr, nullptr,
-        [&](const ChannelBlock& block, int64_t at, int64_t pixels, float*) {
-          kernels.normalize(block, pixels, x + at, y + at);
-        });
+void Normalize(Workers& workers, const Planes& planes, const Affine& affine, const float* x,
+               float* y) {
+  const Kernels& kernels = ActiveKernels();
+  ForEachChunk(workers, planes, affine, nullptr, nullptr,
+               [&](const ChannelBlock& block, int64_t at, int64_t pixels, float*) {
+                 kernels.NormalizePixels(block, pixels, x + at, y + at);
+               });
 }
 
-void NormalizeGradient(Pool& pool, const Planes& planes, const Affine& affine, const float* x,
+void NormalizeGradient(Workers& workers, const Planes& planes, const Affine& affine, const float* x,
                        const float* dy, float* dx, float* dscale, float* dbias) {
-  const ChannelwiseKernels& kernels = JB_FOR_ACTIVE_ISA(kChannelwiseKernels);
-  Sweep(pool, planes, affine, dbias, dscale,
-        [&](const ChannelBlock& block, int64_t at, int64_t pixels, float* result) {
-          kernels.gradient(block, pixels, x + at, dy + at, dx ? dx + at : nullptr, result);
-        });
+  const Kernels& kernels = ActiveKernels();
+  ForEachChunk(workers, planes, affine, dbias, dscale,
+               [&](const ChannelBlock& block, int64_t at, int64_t pixels, float* result) {
+                 kernels.PullBackPixels(block, pixels, x + at, dy + at, dx ? dx + at : nullptr,
+                                        result);
+               });
 }
 
 }  // namespace jb::nn

@@ -1,29 +1,29 @@
 # The native tests. run.sh configures this project once for each mode.
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.25)
 project(jax_blocked_native_tests LANGUAGES CXX)
 
 option(JAX_BLOCKED_FUZZ "Build the libFuzzer target in place of the tests" OFF)
-set(JAX_BLOCKED_ORACLE_FLAGS "" CACHE STRING "Extra flags for the oracle, where the time goes")
-set(JAX_BLOCKED_MODULE OFF)
+set(JAX_BLOCKED_SUITE_FLAGS "" CACHE STRING "Extra flags for the suites and their oracles")
 set(JAX_BLOCKED_WERROR ON)
-add_subdirectory(../.. core)
-
 set(CMAKE_CXX_STANDARD 17)
-add_compile_options(-Wall -Wextra -Wno-psabi -Werror)
-include_directories(../../cpp)
-add_compile_definitions(CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/corpus.txt")
-link_libraries(core)
+add_subdirectory(../../cpp core)
 
 if(JAX_BLOCKED_FUZZ)
   add_executable(fuzz fuzz.cc)
+  target_link_libraries(fuzz PRIVATE core)
   target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
-else()
-  enable_testing()
-  file(GLOB tests CONFIGURE_DEPENDS *_test.cc)
-  foreach(source ${tests})
-    cmake_path(GET source STEM name)
-    add_executable(${name} ${source})
-    add_test(NAME ${name} COMMAND ${name})
-  endforeach()
-  target_compile_options(movement_test PRIVATE ${JAX_BLOCKED_ORACLE_FLAGS})
+  return()
 endif()
+
+file(GLOB suite_sources CONFIGURE_DEPENDS *_test.cc)
+add_library(suites STATIC ${suite_sources})
+target_link_libraries(suites PRIVATE options)
+target_compile_definitions(suites PRIVATE CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/corpus.txt")
+target_compile_options(suites PRIVATE ${JAX_BLOCKED_SUITE_FLAGS})
+
+add_executable(native_tests main.cc)
+# With core first, the linker keeps its instrumented copies of inline functions.
+target_link_libraries(native_tests PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,core,suites>")
+# The forms of operator new, which corpus_test.cc makes fail.
+target_link_options(native_tests PRIVATE
+                    LINKER:--wrap=_Znwm,--wrap=_Znam,--wrap=_ZnwmSt11align_val_t)

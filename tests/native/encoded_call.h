@@ -1,119 +1,129 @@
-// Runs a call that is written as one line of integers, as the fuzzer and its kept inputs are.
+// A call that is written as one line, as the fuzzer's inputs and corpus.txt are: the target's short
+// name, and then these items, all separated by ';'.
 //
-// Lists are separated by ';', and a missing list is empty:
-//   target, width, extras...; first attribute; second attribute; third attribute;
-//   first input shape; first output shape; sizes shape; sizes; second shape; third shape; sizes
+//   NAME = 3                  a scalar attribute; the version is 1 unless given
+//   NAME : 3 4                an array attribute
+//   in TYPE 2 5 : 1 0         an operand of a shape, and values that repeat to fill it if any
+//   out TYPE 2 5              a result
+//   alias 0                   the last result lies in this operand's memory
+//   image 2 5 7               N, H and W. From these and the attributes `window` and `channels`,
+//   the
+//                             words x, photo, y, kernel and bias stand for the right shapes' ends
 #pragma once
 
 #include <cstdlib>
 #include <cstring>
 #include <deque>
-#include <optional>
+#include <sstream>
 #include <string>
 
-#include "copy.h"
-#include "error.h"
+#include "nn/image.h"
+#include "nn/window.h"
 #include "oracle.h"
-#include "permute.h"
-#include "reshape.h"
-#include "sizes.h"
+#include "test_call.h"
 
 namespace jb::testing {
 
 class EncodedCall {
  public:
-  explicit EncodedCall(const std::string& line) : lists_(1) {
-    for (const char* at = line.c_str(); *at;) {
-      char* end;
-      const int64_t value = std::strtoll(at, &end, 10);
-      if (end != at) {
-        lists_.back().push_back(value);
-        at = end;
-      } else if (*at++ == ';') {
-        lists_.emplace_back();
-      }
-    }
-    lists_.resize(kLists);
-    lists_[kHeader].resize(5);
+  // Throws InvalidInput for a line that cannot be made into a call.
+  explicit EncodedCall(const std::string& line) {
+    std::istringstream items(line);
+    std::string item;
+    std::getline(items, item, ';');
+    const std::string name = item;
+    while (std::getline(items, item, ';')) Add(item);
+    target_ = &call_.Prepare(name);
   }
 
-  // Gives the refusal, or nothing if the call ran.
-  std::optional<std::string> Run() {
-    try {
-      Dispatch();
-      return std::nullopt;
-    } catch (const InvalidInput& error) {
-      return error.what();
-    }
-  }
+  std::optional<Failure> Run(Workers& workers) const { return Execute(*target_, call_, workers); }
 
  private:
-  enum List {
-    kHeader,
-    kFirst,
-    kSecond,
-    kThird,
-    kInput,
-    kOutput,
-    kSizesShape,
-    kSizes,
-    kSecondShape,
-    kThirdShape,
-    kMoreSizes,
-    kLists
-  };
-  static constexpr int64_t kMostElements = 1 << 14;
+  void Add(const std::string& item) {
+    std::istringstream words(item);
+    std::string key, second;
+    words >> key;
+    if (key == "image") {
+      image_ = Integers(words);
+    } else if (key == "alias") {
+      Alias(Integers(words));
+    } else if (words >> second; key == "in" || key == "out") {
+      (key == "in" ? call_.operands : call_.results).push_back(Allocate(second, words));
+    } else if (second == "=") {
+      call_.scalars[key] = Joined(Integers(words), {0})[0];
+    } else if (second == ":") {
+      call_.arrays[key] = Integers(words);
+    }
+  }
 
-  void Dispatch() {
-    const Shape& header = lists_[kHeader];
-    const int64_t width = header[1];
-    if (header[0] == 3) {
-      const auto operand = [&](List values) { return Int32s(kInput, values); };
-      return CheckSizes(header[2], header[3], operand(kFirst), operand(kSecond), operand(kThird),
-                        operand(kSizes), Allocate(kOutput, width));
+  void Alias(const Shape& operand) {
+    Require(
+        operand.size() == 1 && Within(operand[0], call_.operands.size()) && !call_.results.empty(),
+        "nothing to alias");
+    call_.results.back().buffer.data = call_.operands[operand[0]].buffer.data;
+    Require(CountElements(call_.operands[operand[0]].buffer) > 0, "nothing to alias");
+  }
+
+  // Up to a ':'.
+  Shape Integers(std::istream& words) {
+    Shape values;
+    for (std::string word; words >> word && word != ":";) {
+      const bool named = word[0] >= 'a';
+      values =
+          Joined(values, named ? NamedShape(word) : Shape{std::strtoll(word.c_str(), nullptr, 10)});
     }
-    const Descriptor first = DecodeDescriptor(lists_[kFirst]);
-    const Buffer input = Allocate(kInput, width), output = Allocate(kOutput, width);
-    const Buffer sizes = Int32s(kSizesShape, kSizes);
-    const Buffer* given_sizes = lists_[kSizesShape].empty() ? nullptr : &sizes;
-    if (header[0] == 2) {
-      std::vector<Buffer> inputs = {input}, outputs = {output};
-      if (!lists_[kSecondShape].empty()) inputs.push_back(Allocate(kSecondShape, width));
-      if (!lists_[kThirdShape].empty()) outputs.push_back(Allocate(kThirdShape, width));
-      return Permute(CallingThread(),
-                     {first, header[2], header[3], header[4], lists_[kSecond], lists_[kThird]},
-                     inputs, given_sizes, outputs);
-    }
-    const Tensor source = Bind(first, input);
-    const Tensor target = Bind(DecodeDescriptor(lists_[kSecond]), output);
-    if (header[0] != 1) return Reorder(CallingThread(), source, given_sizes, target);
-    const Buffer target_sizes = Int32s(kSecondShape, kMoreSizes);
-    const Buffer scratch = Allocate(kThirdShape, width);
-    Reshape(CallingThread(), source, given_sizes, target,
-            lists_[kSecondShape].empty() ? nullptr : &target_sizes,
-            lists_[kThirdShape].empty() ? nullptr : &scratch);
+    return values;
+  }
+
+  Shape NamedShape(const std::string& name) const {
+    const Ints window = call_.Array("window").value_or(Ints()),
+               channels = call_.Array("channels").value_or(Ints());
+    Require(image_.size() == 3 && window.size == 10 && channels.size == 3 && channels[2] > 0,
+            "no shape for ", name);
+    const auto out = [&](int i) {
+      return nn::MakeWindowAxis(image_[1 + i], window[i], window[2 + i], window[4 + i],
+                                window[6 + 2 * i], window[7 + 2 * i])
+          .out;
+    };
+    if (name == "x") return {image_[0], nn::Blocks(channels[0]), image_[1], image_[2], nn::kLanes};
+    if (name == "photo") return {image_[0], 1, image_[1], image_[2], channels[0]};
+    if (name == "y") return {image_[0], nn::Blocks(channels[1]), out(0), out(1), nn::kLanes};
+    if (name == "kernel") return {window[0], window[1], channels[0] / channels[2], channels[1]};
+    return {channels[1]};
   }
 
   // An empty buffer may have any other extents.
-  Buffer Allocate(List shape, int64_t width) {
-    const int64_t elements = CountElements({nullptr, lists_[shape], width});
-    Require(elements <= kMostElements, "too large for a test");
-    return {arrays_.emplace_back(Shape{elements}, width, random_).data(), lists_[shape], width};
-  }
-
-  // The values repeat to fill the shape.
-  Buffer Int32s(List shape, List list) {
-    const Buffer buffer = Allocate(shape, sizeof(int32_t));
-    const Shape& values = lists_[list];
-    for (int64_t i = 0, count = CountElements(buffer); i < count; ++i) {
-      const int32_t value = values.empty() ? 0 : static_cast<int32_t>(values[i % values.size()]);
-      std::memcpy(buffer.data + i * sizeof(value), &value, sizeof(value));
+  TypedBuffer Allocate(const std::string& type_name, std::istream& words) {
+    static const std::map<std::string, std::pair<int, int64_t>> kTypes = {
+        {"s4", {21, 0}},    {"u8", {6, 1}},   {"f16", {10, 2}},  {"f32", {kF32, 4}},
+        {"s32", {kS32, 4}}, {"f64", {12, 8}}, {"c128", {18, 16}}};
+    Require(kTypes.count(type_name), "no type is called ", type_name);
+    const auto [type, width] = kTypes.at(type_name);
+    const Shape& shape = shapes_.emplace_back(Integers(words));
+    const int64_t count = CountElements({nullptr, shape, Max(width, 1)});
+    Require(count <= kMostElements, "too large for a test");
+    char* data = arrays_.emplace_back(Shape{count}, width, random_).data();
+    std::vector<double> values;
+    for (std::string word; words >> word;) values.push_back(std::strtod(word.c_str(), nullptr));
+    // Noise would nearly always hold a NaN.
+    if (values.empty()) values = {type == kF32 ? 1. : 0.};
+    for (int64_t i = 0; i < count && (type == kF32 || type == kS32); ++i) {
+      const double value = values[i % values.size()];
+      if (type == kF32) reinterpret_cast<float*>(data)[i] = value;
+      if (type == kS32)
+        reinterpret_cast<int32_t*>(data)[i] =
+            value > INT32_MIN ? std::min<double>(value, INT32_MAX) : INT32_MIN;
     }
-    return buffer;
+    return {{data, shape, width}, type};
   }
 
-  std::vector<Shape> lists_;
+  static constexpr int64_t kMostElements = 1 << 13;
+
+  const Target* target_;
+  TestCall call_;
+  Shape image_;
   Random random_{0};
+  std::deque<Shape> shapes_;
   std::deque<Array> arrays_;
 };
 

@@ -1,9 +1,8 @@
 // Seeded reorders, reshapes and permutes against the oracle, on every instruction set.
-#include "copy.h"
+#include "move/permute/permute.h"
+#include "move/reorder.h"
+#include "move/reshape.h"
 #include "oracle.h"
-#include "permute.h"
-#include "reshape.h"
-#include "tuning.h"
 
 namespace jb::testing {
 namespace {
@@ -82,27 +81,27 @@ bool Linear(const Spec& spec) {
          (spec.rank() == 0 || !std::count(spec.run_time.begin() + 1, spec.run_time.end(), true));
 }
 
-void ExpectReorder(Pool& pool, Random& random, const Spec& from, const Spec& to) {
+void ExpectReorder(Workers& workers, Random& random, const Spec& from, const Spec& to) {
   const int64_t width = RandomWidth(random);
   const Operand source(from, width, random), target(to, width, random);
-  Reorder(pool, source.tensor(), source.sizes(), target.tensor());
+  Reorder(workers, source.tensor(), source.sizes(), target.tensor());
   Expect(target.Holds(source.Elements()), "reorder from ", source, " to ", target);
 }
 
 // Each Try function returns false if its draw was too large.
-bool TryReorder(Pool& pool, Random& random) {
+bool TryReorder(Workers& workers, Random& random) {
   Spec from = RandomLayout(random, RandomBatch(random), RandomExtents(random, 0));
   Spec to = RandomLayout(random, from.batch, from.extents);
   if (!Small(from) || !Small(to)) return false;
   if (random.OneIn(4)) AddRunTimeSizes(random, from);
   to.run_time = from.run_time;
   to.sizes = from.sizes;
-  ExpectReorder(pool, random, from, to);
+  ExpectReorder(workers, random, from, to);
   return true;
 }
 
 // Channels by pixels, in the layouts that have kernels of their own.
-bool TryImageReorder(Pool& pool, Random& random) {
+bool TryImageReorder(Workers& workers, Random& random) {
   const Shape batch = {random.Of({1, 2, 5})};
   const Shape extents = {
       random.OneIn(2) ? random.Of({3, 3, 2, 4, 8, 16, 32}) : random.Between(1, 70),
@@ -114,7 +113,7 @@ bool TryImageReorder(Pool& pool, Random& random) {
     if (block == 1) spec.order = {1, 0};
     if (block > 1) spec.blocks = {{0, block}};
   }
-  ExpectReorder(pool, random, specs[0], specs[1]);
+  ExpectReorder(workers, random, specs[0], specs[1]);
   return true;
 }
 
@@ -128,28 +127,29 @@ Shape RandomFactors(Random& random, int64_t count) {
   return Joined({count}, factors);
 }
 
-void ExpectReshape(Pool& pool, Random& random, const Spec& from, const Spec& to, int64_t longest) {
+void ExpectReshape(Workers& workers, Random& random, const Spec& from, const Spec& to,
+                   int64_t longest) {
   const int64_t width = RandomWidth(random);
   const Operand source(from, width, random), target(to, width, random);
   const Array scratch(Joined(from.batch, {longest + random.Of({0, 0, 3})}), width, random);
   const Buffer scratch_buffer = scratch.buffer();
-  Reshape(pool, source.tensor(), source.sizes(), target.tensor(), target.sizes(),
+  Reshape(workers, source.tensor(), source.sizes(), target.tensor(), target.sizes(),
           Linear(from) || Linear(to) ? nullptr : &scratch_buffer);
   Expect(target.Holds(source.Elements()), "reshape from ", source, " to ", target);
 }
 
-bool TryReshape(Pool& pool, Random& random) {
+bool TryReshape(Workers& workers, Random& random) {
   const Spec from = RandomLayout(random, RandomBatch(random), RandomExtents(random, 0));
   if (!Small(from)) return false;
   const int64_t count = Product(from.extents);
   const Spec to = RandomLayout(random, from.batch, RandomFactors(random, count));
   if (!Small(to)) return false;
-  ExpectReshape(pool, random, from, to, count);
+  ExpectReshape(workers, random, from, to, count);
   return true;
 }
 
 // Packs examples of run-time sizes into rows, and unpacks them again.
-bool TryPacking(Pool& pool, Random& random) {
+bool TryPacking(Workers& workers, Random& random) {
   const Shape extents = RandomExtents(random, 1);
   const int example_rank = random.Between(0, extents.size() - 1);
   Spec ragged = RandomLayout(random, RandomBatch(random), extents, example_rank);
@@ -175,8 +175,8 @@ bool TryPacking(Pool& pool, Random& random) {
   if (!Small(packed)) return false;
   packed.run_time[0] = true;
   for (int64_t count : counts) packed.sizes.push_back(count / row);
-  ExpectReshape(pool, random, ragged, packed, longest);
-  ExpectReshape(pool, random, packed, ragged, longest);
+  ExpectReshape(workers, random, ragged, packed, longest);
+  ExpectReshape(workers, random, packed, ragged, longest);
   return true;
 }
 
@@ -189,7 +189,7 @@ Shape RandomParts(Random& random, int64_t total) {
   return Joined(parts, {total});
 }
 
-bool TryPermute(Pool& pool, Random& random) {
+bool TryPermute(Workers& workers, Random& random) {
   Spec layout = RandomLayout(random, RandomBatch(random), RandomExtents(random, 1));
   const int axis = random.Between(0, layout.rank() - 1);
   if (random.OneIn(2)) layout.blocks = {{axis, random.Of({2, 4, 8, 8, 12, 16, 16, 32, 64})}};
@@ -212,8 +212,11 @@ bool TryPermute(Pool& pool, Random& random) {
   }
   Shape fields = layout.Fields();
   fields[2 + axis] = 0;
-  Permute(pool, {DecodeDescriptor(fields), axis, groups, inverse, sizes[0], sizes[1]}, buffers[0],
-          parts[0][0].sizes(), buffers[1]);
+  // A second call finds its plan kept.
+  for (int calls = random.Of({1, 1, 2}); calls > 0; --calls) {
+    Permute(workers, {DecodeDescriptor(fields), axis, groups, inverse, sizes[0], sizes[1]},
+            buffers[0], parts[0][0].sizes(), buffers[1]);
+  }
 
   // The elements at each index of the concatenated axis, in logical order.
   std::vector<std::vector<const char*>> slices(total);
@@ -237,32 +240,22 @@ bool TryPermute(Pool& pool, Random& random) {
   return true;
 }
 
-void RunSeeded(const char* name, int count, bool (*attempt)(Pool&, Random&)) {
-  ThreadPool pool(3);
-  const Tuning usual = ActiveTuning();
+void RunSeeded(int count, bool (*attempt)(Workers&, Random&)) {
+  ThreadPool workers(3);
   ForEachIsa([&] {
     for (int seed = 0; seed < ScaledCount(count); ++seed) {
       Random random(seed * 3 + static_cast<int>(ActiveIsa()));
-      Tuning& tuning = ActiveTuning() = usual;
-      if (random.OneIn(3)) tuning.threaded_bytes = tuning.task_bytes = 1;
-      if (random.OneIn(2)) tuning.prefetch_bytes = 0;
-      if (random.OneIn(3)) tuning.streaming_bytes = 0;
-      if (random.OneIn(3)) tuning.box_bytes = random.Of({64, 700, 4096});
-      while (!attempt(pool, random)) continue;
+      VaryTuning(random);
+      while (!attempt(workers, random)) continue;
     }
-    std::cout << ScaledCount(count) << ' ' << name << " on " << IsaName(ActiveIsa()) << std::endl;
   });
-  ActiveTuning() = usual;
 }
+
+const bool kMovesAdded = AddSuite("reorders", [] { RunSeeded(2000, TryReorder); }) &&
+                         AddSuite("permutes", [] { RunSeeded(2000, TryPermute); }) &&
+                         AddSuite("image_reorders", [] { RunSeeded(1500, TryImageReorder); }) &&
+                         AddSuite("reshapes", [] { RunSeeded(500, TryReshape); }) &&
+                         AddSuite("packings", [] { RunSeeded(500, TryPacking); });
 
 }  // namespace
 }  // namespace jb::testing
-
-int main() {
-  using namespace jb::testing;
-  RunSeeded("reorders", 2000, TryReorder);
-  RunSeeded("image reorders", 1500, TryImageReorder);
-  RunSeeded("reshapes", 500, TryReshape);
-  RunSeeded("packings", 500, TryPacking);
-  RunSeeded("permutes", 2000, TryPermute);
-}

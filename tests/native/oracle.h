@@ -7,7 +7,7 @@
 #include <sstream>
 #include <string>
 
-#include "layout.h"
+#include "layout/tensor.h"
 #include "testing.h"
 
 namespace jb::testing {

@@ -1,6 +1,7 @@
-// What native test programs share: checks, a thread pool and seeded choices.
+// What the native tests share: checks, a thread pool and seeded choices.
 #pragma once
 
+#include <algorithm>
 #include <condition_variable>
 #include <cstdint>
 #include <cstdlib>
@@ -13,22 +14,25 @@
 #include <thread>
 #include <vector>
 
-#include "isa.h"
-#include "parallel.h"
+#include "base/parallel.h"
+#include "cpu/isa.h"
+#include "cpu/tuning.h"
+#include "suites.h"
 
 namespace jb::testing {
 
-template <class... Parts>
-void Expect(bool holds, const Parts&... parts) {
+template <class... Words>
+void Expect(bool holds, const Words&... words) {
   if (holds) return;
-  ((std::cerr << "FAILED on " << IsaName(ActiveIsa()) << ": ") << ... << parts) << std::endl;
+  ((std::cerr << "FAILED on " << IsaName(ActiveIsa()) << ": ") << ... << words) << std::endl;
   std::abort();
 }
 
 template <class Body>
 void ForEachIsa(const Body& body) {
-  for (int isa = 0; isa <= static_cast<int>(SupportedIsa()); ++isa) {
-    CapIsa(static_cast<Isa>(isa));
+  for (Isa isa : kCompiledIsas) {
+    if (isa > SupportedIsa()) break;
+    CapIsa(isa);
     body();
   }
 }
@@ -39,7 +43,7 @@ inline int ScaledCount(int count) {
   return percent ? count * std::atoi(percent) / 100 : count;
 }
 
-class ThreadPool final : public Pool {
+class ThreadPool final : public Workers {
  public:
   explicit ThreadPool(int threads) : size_(threads) {
     while (threads--) workers_.emplace_back([this] { Work(); });
@@ -96,5 +100,22 @@ class Random {
  private:
   std::mt19937_64 engine_;
 };
+
+// This CPU's tuning, mostly changed so that small tensors reach every path.
+inline void VaryTuning(Random& random) {
+  static const Tuning usual = ActiveTuning();
+  Tuning tuning = usual;
+  if (random.OneIn(3)) tuning.threaded_bytes = tuning.task_bytes = tuning.thread_operations = 1;
+  if (random.OneIn(2)) tuning.prefetch_bytes = 0;
+  if (random.OneIn(3)) tuning.streaming_bytes = 0;
+  if (random.OneIn(3)) tuning.box_bytes = random.Of({64, 700, 4096});
+  if (random.OneIn(2)) {
+    for (const auto& [name, value, least, most] : kTuningFields) {
+      const int64_t low = std::min(least + random.Between(0, 40), most);
+      if (random.OneIn(3)) tuning.*value = random.Of({least, least + 1, low, most});
+    }
+  }
+  SetTuning(tuning);
+}
 
 }  // namespace jb::testing

@@ -1,0 +1,99 @@
+#include "base/parallel.h"
+
+#include <atomic>
+#include <exception>
+#include <memory>
+#include <new>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "base/integers.h"
+
+namespace jb {
+namespace internal {
+
+// Each thread starts on a contiguous share of the tasks, and then helps with the other shares. So
+// it streams through memory, and tends to read what it wrote in the call before.
+struct alignas(64) Share {
+  std::atomic<int64_t> next;
+  int64_t end;
+};
+
+struct Progress {
+  explicit Progress(const EvenCut& cut) : shares(cut.pieces()) {
+    for (int64_t i = 0; i < cut.pieces(); ++i) {
+      shares[i].next.store(cut[i].begin, std::memory_order_relaxed);
+      shares[i].end = cut[i].end;
+    }
+  }
+
+  std::vector<Share> shares;
+  std::atomic<int64_t> finished{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure;  // The first.
+};
+
+class Claims {
+ public:
+  Claims(Progress& progress, size_t thread) : progress_(progress), thread_(thread) {}
+
+  int64_t Next() {
+    for (const size_t count = progress_.shares.size(); turn_ < count; ++turn_) {
+      Share& share = progress_.shares[(thread_ + turn_) % count];
+      if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
+      const int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
+      if (task < share.end) return ++claimed_, task;
+    }
+    return -1;
+  }
+
+  // `work` is alive only while a task is unfinished.
+  void Drain(const std::function<void(int64_t, Claims&)>* work) {
+    try {
+      if (const int64_t first = Next(); first >= 0) (*work)(first, *this);
+    } catch (...) {
+      if (!progress_.failed.exchange(true)) progress_.failure = std::current_exception();
+      while (Next() >= 0) continue;
+    }
+    progress_.finished.fetch_add(claimed_, std::memory_order_release);
+  }
+
+ private:
+  Progress& progress_;
+  const size_t thread_;
+  size_t turn_ = 0;
+  int64_t claimed_ = 0;
+};
+
+int64_t NextTask(Claims& claims) { return claims.Next(); }
+
+void ShareTasks(Workers& workers, Workload workload,
+                const std::function<void(int64_t, Claims&)>& work) {
+  // Shared, because a helper may start after this call has returned.
+  const auto progress = std::make_shared<Progress>(EvenCut::Into(workload.tasks, workload.threads));
+  try {
+    for (size_t helper = 1; helper < progress->shares.size(); ++helper) {
+      workers.Schedule([progress, helper, work = &work] { Claims(*progress, helper).Drain(work); });
+    }
+  } catch (const std::bad_alloc&) {
+    // The threads that did start take over the other shares.
+  }
+  Claims(*progress, 0).Drain(&work);
+  while (progress->finished.load(std::memory_order_acquire) < workload.tasks) {
+    std::this_thread::yield();
+  }
+  if (progress->failure) std::rethrow_exception(std::exchange(progress->failure, nullptr));
+}
+
+}  // namespace internal
+
+Workers& CallingThread() {
+  static struct Alone final : Workers {
+    int64_t Threads() const override { return 1; }
+    void Schedule(std::function<void()> work) override { work(); }
+  } workers;
+  return workers;
+}
+
+}  // namespace jb

@@ -1,0 +1,133 @@
+#include "cpu/tuning.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <forward_list>
+#include <mutex>
+
+#include "base/error.h"
+
+namespace jb {
+namespace {
+
+constexpr int64_t kNever = INT64_MAX;
+
+// Larger caches count as these: the last level is then shared among so many cores that no one call
+// can count on more.
+struct Caches {
+  int64_t first = 32 << 10, last = 32 << 20;
+};
+
+Caches CachesOfThisCpu() {
+  Caches caches;
+#if defined(_SC_LEVEL3_CACHE_SIZE)
+  const auto lower = [](int64_t& bytes, int64_t reported) {
+    if (reported >= 4096) bytes = std::min(bytes, reported);
+  };
+  lower(caches.first, sysconf(_SC_LEVEL1_DCACHE_SIZE));
+  lower(caches.last, sysconf(_SC_LEVEL3_CACHE_SIZE));
+#endif
+  return caches;
+}
+
+// On Skylake servers, streaming stores are slower than prefetched plain ones at every size.
+bool StreamingPays() {
+#if defined(__x86_64__)
+  return !__builtin_cpu_is("skylake-avx512") && !__builtin_cpu_is("cascadelake") &&
+         !__builtin_cpu_is("cooperlake");
+#else
+  return false;
+#endif
+}
+
+Tuning TuningForThisCpu() {
+  const Caches caches = CachesOfThisCpu();
+  Tuning tuning;
+  tuning.box_bytes = caches.first;
+  tuning.chunk_floats = caches.first / 2 / sizeof(float);
+  tuning.prefetch_bytes = caches.last / 5;
+  tuning.streaming_bytes = StreamingPays() ? caches.last / 2 : kNever;
+  return tuning;
+}
+
+// Every tuning that has been active, the latest first.
+struct TuningHistory {
+  std::recursive_mutex mutex;
+  std::forward_list<Tuning> all = {TuningForThisCpu()};
+  std::atomic<const Tuning*> active{&all.front()};
+};
+
+TuningHistory& History() {
+  // Never destroyed, because XLA's threads may still be running at exit.
+  static TuningHistory& history = *new TuningHistory;
+  return history;
+}
+
+}  // namespace
+
+#define JB_FIELD(name, least, most) {#name, &Tuning::name, least, most}
+constexpr TuningField kTuningFields[] = {
+    JB_FIELD(huge_page_bytes, 0, kNever),
+    JB_FIELD(recycled_microseconds, 0, 1 << 30),
+    JB_FIELD(threaded_bytes, 0, kNever),
+    JB_FIELD(task_bytes, 1, kNever),
+    JB_FIELD(move_tasks_per_thread, 1, 1024),
+    JB_FIELD(examples_per_thread, 0, 1024),
+    JB_FIELD(box_bytes, 64, 1 << 24),
+    JB_FIELD(side_bytes, 1, 512),
+    JB_FIELD(prefetch_bytes, 0, kNever),
+    JB_FIELD(streaming_bytes, 0, kNever),
+    JB_FIELD(long_axis, 0, kNever),
+    JB_FIELD(transposed_groups, 1, kNever),
+    JB_FIELD(long_run_bytes, 0, kNever),
+    JB_FIELD(looped_pixels, 1, 64),
+    JB_FIELD(gather_uses, 0, kNever),
+    JB_FIELD(table_transfers, 1, 1 << 20),
+    JB_FIELD(cached_plans, 0, 1024),
+    JB_FIELD(thread_operations, 1, kNever),
+    JB_FIELD(float_sum_terms, 1, 1024),
+    JB_FIELD(band_tasks_per_thread, 1, 1024),
+    JB_FIELD(sum_tasks_per_thread, 1, 64),
+    JB_FIELD(slice_segments, 1, kMostSliceSegments),
+    JB_FIELD(chunk_floats, 1, 1 << 20),
+    JB_FIELD(least_chunk_pixels, 1, 1 << 16),
+    JB_FIELD(task_pixels, 1, 1 << 20),
+    JB_FIELD(repacking_task_pixels, 1, 1 << 20),
+    JB_FIELD(product_tasks_per_thread, 1, 1024),
+    JB_FIELD(weight_tasks_per_thread, 1, 1024),
+    JB_FIELD(gradient_segments, 1, kMostGradientSegments),
+    JB_FIELD(gradient_blocks, 1, kMostGradientBlocks),
+    JB_FIELD(gradient_pixels, 1, kMostGradientPixels),
+    JB_FIELD(gradient_tasks_per_thread, 1, 64),
+};
+static_assert(std::end(kTuningFields)[-1].name != nullptr, "a field of Tuning is not listed");
+
+const Tuning& ActiveTuning() { return *History().active.load(std::memory_order_acquire); }
+
+void SetTuning(const Tuning& tuning) {
+  for (const auto& [name, value, least, most] : kTuningFields) {
+    Require(tuning.*value >= least && tuning.*value <= most, name, " is ", tuning.*value,
+            ", outside ", least, "..", most);
+  }
+  TuningHistory& history = History();
+  const std::lock_guard lock(history.mutex);
+  history.active.store(&history.all.emplace_front(tuning), std::memory_order_release);
+}
+
+void SetTuning(const char* name, int64_t value) {
+  const std::lock_guard lock(History().mutex);
+  for (const TuningField& field : kTuningFields) {
+    if (std::strcmp(field.name, name) != 0) continue;
+    Tuning tuning = ActiveTuning();
+    tuning.*field.value = value;
+    return SetTuning(tuning);
+  }
+  std::ostringstream names;
+  for (const TuningField& field : kTuningFields) names << ' ' << field.name;
+  Refuse("no threshold is called '", name, "'; the names are", names.str());
+}
+
+}  // namespace jb

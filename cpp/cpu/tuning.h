@@ -1,0 +1,118 @@
+// Every size at which the planners and kernels change strategy.
+#pragma once
+
+#include <cstdint>
+
+namespace jb {
+
+inline constexpr int kLineBytes = 64;
+// Swizzles are cheapest within these 16-byte portions of a vector.
+inline constexpr int kGranuleBytes = 16;
+
+// These are compiled into the kernels' unrolled loops, so they cannot be overridden.
+// Loops over short runs prefetch once for this many bytes.
+inline constexpr int kPaceBytes = 8 * kLineBytes;
+// A run of this length is mostly whole lines, as streaming stores need, wherever it starts.
+inline constexpr int kStreamedRunBytes = 32 * kLineBytes;
+// How far the network kernels prefetch ahead.
+inline constexpr int64_t kLeadFloats = 32 * kLineBytes / sizeof(float);
+
+// What the arrays of the network operations have room for.
+inline constexpr int64_t kMostSliceSegments = 32;
+inline constexpr int64_t kMostGradientSegments = 16, kMostGradientBlocks = 12;
+inline constexpr int64_t kMostGradientPixels = 128;
+
+// Those without a value here follow from the CPU's caches and features, in tuning.cc.
+struct Tuning {
+  // ---- Results
+  // Results of this size and more ask for huge pages.
+  int64_t huge_page_bytes = 256 << 10;
+  // A result that comes again this soon does not ask again.
+  int64_t recycled_microseconds = 1000;
+
+  // ---- Moves
+  // Below this, waking a thread costs more than it saves.
+  int64_t threaded_bytes = 512 << 10;
+  // The least work that a thread claims at a time.
+  int64_t task_bytes = 128 << 10;
+  // The most that it claims in one move.
+  int64_t move_tasks_per_thread = 32;
+  // With fewer ragged examples, threads share the work within each.
+  int64_t examples_per_thread = 8;
+  // What one kernel call moves, and so how far it prefetches ahead.
+  int64_t box_bytes;
+  // A side of a box takes in further loops until it is this long in memory.
+  int64_t side_bytes = 256;
+  // Smaller tensors come from the cache, and prefetching them only costs time.
+  int64_t prefetch_bytes;
+  // Results of this size and more bypass the cache.
+  int64_t streaming_bytes;
+
+  // ---- Permutes
+  // A table has an entry for each index, which a longer axis makes too costly.
+  int64_t long_axis = 2048;
+  // With this many groups, a register transpose beats gathering each vector.
+  int64_t transposed_groups = 16;
+  // Runs of this length fill whole cache lines, so copying the parts in turn wastes little.
+  int64_t long_run_bytes = 512;
+  // Fewer pixels are not worth a loop, and go into the table.
+  int64_t looped_pixels = 8;
+  // Planning a vector costs about as much as running its transfers singly this many times.
+  int64_t gather_uses = 12;
+  // A longer table is built and run in pieces and never kept, so that it stays small.
+  int64_t table_transfers = 8192;
+  // The most tables that are kept.
+  int64_t cached_plans = 32;
+
+  // ---- Networks
+  // The vector operations that are worth waking a thread for.
+  int64_t thread_operations = 30'000;
+  // A sum runs in f32 for this many additions, and is then added to a total in f64.
+  int64_t float_sum_terms = 256;
+  // For depthwise convolution and pooling.
+  int64_t band_tasks_per_thread = 16;
+  // Where each task has sums of its own for every channel.
+  int64_t sum_tasks_per_thread = 4;
+
+  // ---- Convolution as a product: see nn/conv/product_plan.h
+  // The segments of a patch whose weights are packed at a time.
+  int64_t slice_segments = kMostSliceSegments;
+  // A chunk's patches stay in the first-level cache.
+  int64_t chunk_floats;
+  // Shorter chunks do not pay for a pass over the packed weights.
+  int64_t least_chunk_pixels = 56;
+  // What a task's results may take of the second-level cache.
+  int64_t task_pixels = 1024;
+  // The same where a task passes over them once for each slice or group.
+  int64_t repacking_task_pixels = 512;
+  // Where tasks can use the same packed weights.
+  int64_t product_tasks_per_thread = 8;
+  // Where there are more weights than pixels.
+  int64_t weight_tasks_per_thread = 2;
+
+  // ---- Its kernel gradient
+  // The segments that a task sums.
+  int64_t gradient_segments = kMostGradientSegments;
+  // The blocks of outputs that it sums them for.
+  int64_t gradient_blocks = kMostGradientBlocks;
+  // The pixels for which sums stay in registers.
+  int64_t gradient_pixels = kMostGradientPixels;
+  // With fewer, shares of the batch are summed apart.
+  int64_t gradient_tasks_per_thread = 3;
+};
+
+// Any values within these ranges give right results.
+struct TuningField {
+  const char* name;
+  int64_t Tuning::* value;
+  int64_t least, most;
+};
+extern const TuningField kTuningFields[sizeof(Tuning) / sizeof(int64_t)];
+
+// What it refers to never changes and is never freed, so its address stands for its values.
+const Tuning& ActiveTuning();
+// These refuse unknown names and values out of range. They may be called while kernels run.
+void SetTuning(const Tuning& tuning);
+void SetTuning(const char* name, int64_t value);
+
+}  // namespace jb

@@ -1,0 +1,102 @@
+#include "ffi/call.h"
+
+#include "base/error.h"
+#include "base/huge_pages.h"
+#include "cpu/tuning.h"
+
+namespace jb {
+namespace {
+
+constexpr int64_t kVersion = 1;
+
+}  // namespace
+
+Call::Call(const Frame& frame, Workers& workers) : frame_(frame), workers_(workers) {
+  const int64_t version = Scalar("version");
+  Require(version == kVersion, "format version ", version, " is unknown; this release reads ",
+          kVersion, ", so upgrade jax_blocked");
+  read_.reserve(frame.operand_count);
+  written_.reserve(frame.result_count);
+}
+
+int64_t Call::Scalar(const char* name) {
+  const std::optional<int64_t> value = frame_.Scalar(name);
+  if (!value) Refuse("the call lacks the int64 attribute '", name, "'");
+  ++attributes_taken_;
+  return *value;
+}
+
+Ints Call::Array(const char* name) {
+  const std::optional<Ints> values = frame_.Array(name);
+  if (!values) Refuse("the call lacks the int64 array attribute '", name, "'");
+  ++attributes_taken_;
+  return *values;
+}
+
+TypedBuffer Call::OperandAt(int64_t i) const {
+  Require(i < frame_.operand_count, "the call has ", frame_.operand_count,
+          " operands where its attributes need more");
+  return frame_.Operand(i);
+}
+
+TypedBuffer Call::ResultAt(int64_t i) const {
+  Require(i < frame_.result_count, "the call has ", frame_.result_count,
+          " results where its attributes need more");
+  return frame_.Result(i);
+}
+
+Buffer Call::Operand(std::optional<ElementType> type) {
+  return Take(OperandAt(operands_taken_++), type, read_);
+}
+
+Buffer Call::Result(std::optional<ElementType> type) {
+  return Take(ResultAt(results_taken_++), type, written_);
+}
+
+Buffer Call::Take(const TypedBuffer& given, std::optional<ElementType> type,
+                  std::vector<Memory>& taken) {
+  if (type) {
+    Require(given.type == *type, *type == kS32 ? "sizes must be int32" : "buffers must be f32",
+            ", not XLA type ", given.type);
+  } else {
+    if (!shared_type_) shared_type_ = given.type;
+    Require(given.type == *shared_type_, "the buffers' dtypes differ: XLA types ", *shared_type_,
+            " and ", given.type);
+  }
+  const Buffer& buffer = given.buffer;
+  Require(buffer.width > 0, "XLA element type ", given.type, " does not fill whole bytes");
+  if (const int64_t count = CountElements(buffer))
+    taken.push_back({buffer.data, count * buffer.width});
+  return buffer;
+}
+
+void Call::Accept() const {
+  Require(operands_taken_ == frame_.operand_count && results_taken_ == frame_.result_count,
+          "the call has ", frame_.operand_count, " operands and ", frame_.result_count,
+          " results where its attributes need ", operands_taken_, " and ", results_taken_);
+  Require(attributes_taken_ == frame_.attribute_count, "the call has ", frame_.attribute_count,
+          " attributes where its target takes ", attributes_taken_);
+  const Tuning& tuning = ActiveTuning();
+  for (const Memory& result : written_) {
+    // XLA aliases whole buffers, so equal addresses are the only overlap there can be.
+    for (const Memory& operand : read_) {
+      Require(result.data != operand.data,
+              "a result aliases an operand; call it without input_output_aliases");
+    }
+    if (result.bytes >= tuning.huge_page_bytes) {
+      AdviseHugePages(result.data, result.bytes, tuning.recycled_microseconds);
+    }
+  }
+}
+
+void RequireShape(const char* name, Ints shape, Ints batch, Ints own) {
+  const int64_t rank = batch.size + own.size;
+  Require(shape.size == rank, name, " has ", shape.size, " axes, not ", rank);
+  for (int64_t axis = 0; axis < rank; ++axis) {
+    const int64_t expected = axis < batch.size ? batch[axis] : own[axis - batch.size];
+    Require(shape[axis] == expected, "axis ", axis, " of ", name, " is ", shape[axis], ", not ",
+            expected);
+  }
+}
+
+}  // namespace jb

@@ -1,0 +1,84 @@
+// The one validation of a custom call. It knows nothing of XLA's headers, so that tests and the
+// fuzzer run the very code that XLA runs.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "base/parallel.h"
+#include "layout/buffer.h"
+
+namespace jb {
+
+// XLA's numbers for element types.
+enum ElementType : int { kS32 = 4, kF32 = 11 };
+
+// A buffer's width is 0 if its elements do not fill whole bytes.
+struct TypedBuffer {
+  Buffer buffer;
+  int type;
+};
+
+// What a call came with, unchecked.
+class Frame {
+ public:
+  virtual ~Frame() = default;
+  virtual TypedBuffer Operand(int64_t i) const = 0;
+  virtual TypedBuffer Result(int64_t i) const = 0;
+  // Nothing if the attribute is missing or has another type.
+  virtual std::optional<int64_t> Scalar(const char* name) const = 0;
+  virtual std::optional<Ints> Array(const char* name) const = 0;
+
+  int64_t operand_count = 0, result_count = 0, attribute_count = 0;
+};
+
+// Hands out a call's attributes, and its operands and results in order. Each function refuses a
+// call that does not have what is asked for.
+class Call {
+ public:
+  // Checks the version.
+  Call(const Frame& frame, Workers& workers);
+
+  Workers& workers() const { return workers_; }
+
+  // Take each attribute once.
+  int64_t Scalar(const char* name);
+  Ints Array(const char* name);
+
+  // Without a type, any that all such buffers share.
+  Buffer Operand(std::optional<ElementType> type = std::nullopt);
+  Buffer Result(std::optional<ElementType> type = std::nullopt);
+  bool HasMoreResults() const { return results_taken_ < frame_.result_count; }
+
+  // For shapes that the others follow from. These take nothing.
+  Ints OperandShape(int64_t i) const { return OperandAt(i).buffer.shape; }
+  Ints ResultShape(int64_t i) const { return ResultAt(i).buffer.shape; }
+
+  // Call it once everything has been taken, and before any result is written.
+  void Accept() const;
+  // Whether any result has elements. The extents of empty buffers are bounded by no memory.
+  bool HasWork() const { return !written_.empty(); }
+
+ private:
+  struct Memory {
+    const char* data;
+    int64_t bytes;
+  };
+
+  TypedBuffer OperandAt(int64_t i) const;
+  TypedBuffer ResultAt(int64_t i) const;
+  Buffer Take(const TypedBuffer& given, std::optional<ElementType> type,
+              std::vector<Memory>& taken);
+
+  const Frame& frame_;
+  Workers& workers_;
+  int64_t operands_taken_ = 0, results_taken_ = 0, attributes_taken_ = 0;
+  std::optional<int> shared_type_;
+  std::vector<Memory> read_, written_;  // Without empty buffers.
+};
+
+// Refuses a shape other than `batch` followed by `own`.
+void RequireShape(const char* name, Ints shape, Ints batch, Ints own);
+
+}  // namespace jb

@@ -1,0 +1,56 @@
+// The custom calls of docs/format.md.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "ffi/call.h"
+
+namespace jb {
+
+// move_handlers.cc
+void HandleReorder(Call& call);
+void HandleReshape(Call& call);
+void HandlePermute(Call& call);
+void HandleCheck(Call& call);
+// nn_handlers.cc
+void HandleConv(Call& call);
+void HandleInputGradient(Call& call);
+void HandleKernelGradient(Call& call);
+void HandleMaxPool(Call& call);
+void HandleMaxPoolGradient(Call& call);
+void HandleMoments(Call& call);
+void HandleNormalize(Call& call);
+void HandleNormalizeSums(Call& call);
+void HandleNormalizeGradient(Call& call);
+
+struct Target {
+  const char* name;
+  const char* operation;  // As errors call it.
+  void (*handler)(Call&);
+};
+
+inline constexpr Target kTargets[] = {
+    {"jax_blocked_reorder_v1", "reorder", HandleReorder},
+    {"jax_blocked_reshape_v1", "reshape", HandleReshape},
+    {"jax_blocked_permute_v1", "permute", HandlePermute},
+    {"jax_blocked_check_v1", "size check", HandleCheck},
+    {"jax_blocked_conv_v1", "conv", HandleConv},
+    {"jax_blocked_conv_input_grad_v1", "conv input gradient", HandleInputGradient},
+    {"jax_blocked_conv_kernel_grad_v1", "conv kernel gradient", HandleKernelGradient},
+    {"jax_blocked_max_pool_v1", "max_pool", HandleMaxPool},
+    {"jax_blocked_max_pool_grad_v1", "max_pool gradient", HandleMaxPoolGradient},
+    {"jax_blocked_moments_v1", "moments", HandleMoments},
+    {"jax_blocked_normalize_v1", "normalize", HandleNormalize},
+    {"jax_blocked_normalize_sums_v1", "normalize sums", HandleNormalizeSums},
+    {"jax_blocked_normalize_grad_v1", "normalize gradient", HandleNormalizeGradient},
+};
+
+struct Failure {
+  bool out_of_memory;  // Otherwise the call was refused.
+  std::string message;
+};
+
+std::optional<Failure> Execute(const Target& target, const Frame& frame, Workers& workers);
+
+}  // namespace jb

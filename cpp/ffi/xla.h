@@ -1,0 +1,27 @@
+// XLA's threads as Workers.
+#pragma once
+
+#include <functional>
+#include <utility>
+
+#include "base/parallel.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jb {
+
+namespace ffi = xla::ffi;
+
+class XlaWorkers final : public Workers {
+ public:
+  explicit XlaWorkers(ffi::ThreadPool& threads) : threads_(threads) {}
+  int64_t Threads() const override { return threads_.num_threads(); }
+  void Schedule(std::function<void()> work) override { threads_.Schedule(std::move(work)); }
+
+ private:
+  ffi::ThreadPool& threads_;
+};
+
+// The XLA FFI handler of kTargets[target].
+XLA_FFI_Handler* XlaHandler(size_t target);
+
+}  // namespace jb

@@ -1,0 +1,144 @@
+#include "move/copy/plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace jb {
+
+CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
+    : nest(BuildNest(source, target)), tuning_(ActiveTuning()), width_(target.width) {
+  ChooseSides();
+  CutSides();
+  for (const Loop& loop : nest.loops) outer.push_back({loop, kRoles});
+  for (Role role : {kCell, kRows, kColumns, kRepeats}) {
+    const Side& side = sides[role];
+    const Loop& loop = side.loop;
+    if (loop.bound != kUnbounded) bounded.push_back(role);
+    if (side.piece == loop.extent) continue;
+    outer.push_back({{CeilDiv(loop.extent, side.piece), loop.src_stride * side.piece,
+                      loop.dst_stride * side.piece, loop.bound, loop.weight * side.piece, false},
+                     role});
+  }
+  bounded.Sort([&](Role a, Role b) { return sides[a].loop.weight > sides[b].loop.weight; });
+  outer.Sort(
+      [](const OuterLoop& a, const OuterLoop& b) { return a.loop.dst_stride < b.loop.dst_stride; });
+
+  const auto finest = [](const Side& side) {
+    return side.tabled_cells > 1 ? side.tabled[0] : side.loop;
+  };
+  strides.row_src = row_src_;
+  strides.column_dst = column_dst_;
+  strides.row_dst = finest(sides[kRows]).dst_stride;
+  strides.column_src = finest(sides[kColumns]).src_stride;
+  strides.repeat_src = sides[kRepeats].loop.src_stride;
+  strides.repeat_dst = sides[kRepeats].loop.dst_stride;
+  strides.even_row_src = FillTable(sides[kRows], &Loop::src_stride, row_src_);
+  strides.even_column_dst = FillTable(sides[kColumns], &Loop::dst_stride, column_dst_);
+  strides.src_end = source.end;
+  strides.streaming = result_bytes >= tuning_.streaming_bytes;
+  if (result_bytes >= tuning_.prefetch_bytes) {
+    TraceBox(&Loop::src_stride, src_footprint);
+    TraceBox(&Loop::dst_stride, dst_footprint);
+  }
+}
+
+void CopyPlan::ChooseSides() {
+  Loops& loops = nest.loops;
+  const auto take_finest = [&](int64_t Loop::* stride) {
+    int best = -1;
+    for (int i = 0; i < loops.size(); ++i) {
+      if (!loops[i].irregular && (best < 0 || loops[i].*stride < loops[best].*stride)) best = i;
+    }
+    return best < 0 ? kSingleStep : loops.Take(best);
+  };
+  if (!loops.empty() && !loops[0].irregular && loops[0].src_stride == width_ &&
+      loops[0].dst_stride == width_) {
+    sides[kCell].loop = loops.Take(0);
+  }
+  Side &rows = sides[kRows], &columns = sides[kColumns];
+  rows.loop = take_finest(&Loop::dst_stride);
+  columns.loop = take_finest(&Loop::src_stride);
+  for (bool extended = true; extended;) {
+    // Both sides may want the same loop: the shorter needs it more.
+    extended = rows.tabled_cells * rows.loop.extent < columns.tabled_cells * columns.loop.extent
+                   ? Extend(rows, &Loop::dst_stride) || Extend(columns, &Loop::src_stride)
+                   : Extend(columns, &Loop::src_stride) || Extend(rows, &Loop::dst_stride);
+  }
+  sides[kRepeats].loop = take_finest(&Loop::dst_stride);
+}
+
+// Adds to a short side the loop that continues it in memory.
+bool CopyPlan::Extend(Side& side, int64_t Loop::* stride) {
+  const int64_t bytes = side.loop.*stride * side.loop.extent;
+  if (side.loop.bound != kUnbounded || side.loop.extent == 1) return false;
+  // An empty source has strides of 0, which would continue one another without end.
+  if (bytes == 0 || bytes >= tuning_.side_bytes) return false;
+  for (int i = 0; i < nest.loops.size(); ++i) {
+    if (nest.loops[i].irregular || nest.loops[i].*stride != bytes) continue;
+    side.tabled.push_back(side.loop);
+    side.tabled_cells *= side.loop.extent;
+    side.loop = nest.loops.Take(i);
+    return true;
+  }
+  return false;
+}
+
+void CopyPlan::CutSides() {
+  // Cuts a side into equal pieces of about `wanted` cells and whole lines, and returns their cells.
+  const auto cut = [](Side& side, int64_t wanted, int64_t cell_bytes, int64_t most) {
+    const int64_t extent = side.loop.extent, tabled_cells = side.tabled_cells;
+    side.piece = extent;
+    if (extent * tabled_cells > std::min(wanted + wanted / 2, most)) {
+      const int64_t line = kLineBytes / std::gcd(cell_bytes * tabled_cells, kLineBytes);
+      const int64_t pieces = CeilDiv(extent * tabled_cells, std::max<int64_t>(wanted, 1));
+      side.piece =
+          std::min({CeilDiv(CeilDiv(extent, pieces), line) * line, extent, most / tabled_cells});
+    }
+    return side.piece * tabled_cells;
+  };
+  const int64_t box = tuning_.box_bytes;
+  const int64_t cell_bytes = cut(sides[kCell], box / width_, width_, 2 * box) * width_;
+  int64_t cells = box / cell_bytes;
+  // A square box gives both sides the longest runs, unless one side is short enough to take whole.
+  const auto length = [](const Side& side) { return side.tabled_cells * side.loop.extent; };
+  const bool fewer_rows = length(sides[kRows]) <= length(sides[kColumns]);
+  Side &shorter = sides[fewer_rows ? kRows : kColumns],
+       &longer = sides[fewer_rows ? kColumns : kRows];
+  const int64_t edge = static_cast<int64_t>(std::sqrt(cells));
+  cells /= cut(shorter, length(shorter) <= 2 * edge ? 2 * edge : edge, cell_bytes, kMaxBoxSide);
+  cells /= cut(longer, std::min<int64_t>(cells, kMaxBoxSide), cell_bytes, kMaxBoxSide);
+  cut(sides[kRepeats], cells, kLineBytes, 2 * box);
+}
+
+// Returns the table's step, or 0 if it is uneven.
+int64_t CopyPlan::FillTable(const Side& side, int64_t Loop::* stride, int64_t* table) const {
+  int64_t size = 1;
+  table[0] = 0;
+  const auto multiply = [&](int64_t count, int64_t step) {
+    if (size == 1) {
+      for (int64_t i = 1; i < count; ++i) table[i] = i * step;
+    } else {
+      for (int64_t i = size; i < size * count; ++i) table[i] = table[i - size] + step;
+    }
+    size *= count;
+  };
+  for (const Loop& loop : side.tabled) multiply(loop.extent, loop.*stride);
+  multiply(side.piece, side.loop.*stride);
+  return side.tabled_cells == 1 ? side.loop.*stride : 0;
+}
+
+// Lists the memory that a whole box covers on one side.
+void CopyPlan::TraceBox(int64_t Loop::* stride, Footprint& footprint) const {
+  Loops loops;
+  for (const Side& side : sides) {
+    for (const Loop& loop : side.tabled) loops.push_back(loop);
+    loops.push_back(side.loop);
+    loops.back().extent = side.piece;
+  }
+  loops.Sort([&](const Loop& a, const Loop& b) { return a.*stride < b.*stride; });
+  footprint.Add(0, width_);
+  for (const Loop& loop : loops) footprint.Repeat(loop.extent, loop.*stride);
+}
+
+}  // namespace jb

@@ -1,0 +1,54 @@
+// Cuts a strided copy into boxes.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/tuning.h"
+#include "move/copy/loops.h"
+#include "move/footprint.h"
+#include "move/kernels/arguments.h"
+
+namespace jb {
+
+// The loops that a kernel runs. See Box.
+enum Role { kCell, kRows, kColumns, kRepeats, kRoles };
+
+// One side of a box: whole loops that are tabled, inside one that may be cut into pieces and end
+// early.
+struct Side {
+  Loop loop = kSingleStep;
+  SmallVector<Loop, 8> tabled;
+  int64_t tabled_cells = 1;  // The product of the tabled extents.
+  int64_t piece = 1;         // The steps of `loop` in one box.
+};
+
+struct OuterLoop {
+  Loop loop;
+  Role role;  // kRoles for a loop that no side shares.
+};
+
+class CopyPlan {
+ public:
+  CopyPlan(const View& source, const View& target, int64_t result_bytes);
+  CopyPlan(const CopyPlan&) = delete;
+
+  Nest nest;
+  Side sides[kRoles];
+  SmallVector<Role, kRoles> bounded;        // The sides that may end early, by descending weight.
+  SmallVector<OuterLoop, kMaxLoops> outer;  // The loops over boxes, innermost first.
+  BoxStrides strides;
+  Footprint src_footprint, dst_footprint;  // Of one box. Empty unless it is prefetched.
+
+ private:
+  void ChooseSides();
+  bool Extend(Side& side, int64_t Loop::* stride);
+  void CutSides();
+  int64_t FillTable(const Side& side, int64_t Loop::* stride, int64_t* table) const;
+  void TraceBox(int64_t Loop::* stride, Footprint& footprint) const;
+
+  const Tuning& tuning_;
+  const int64_t width_;
+  int64_t row_src_[kMaxBoxSide], column_dst_[kMaxBoxSide];
+};
+
+}  // namespace jb

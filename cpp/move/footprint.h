@@ -1,0 +1,46 @@
+// Lists the memory that a kernel call covers, for the call before it to prefetch.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "base/small_vector.h"
+#include "move/kernels/arguments.h"
+
+namespace jb {
+
+// Ranges beyond its capacity are left to the hardware prefetcher.
+class Footprint {
+ public:
+  static constexpr int kCapacity = 256;
+
+  void Add(uintptr_t begin, uintptr_t bytes) {
+    if (!ranges_.empty() && begin >= ranges_.back().begin &&
+        begin < ranges_.back().end + kLineBytes) {
+      ranges_.back().end = std::max(ranges_.back().end, begin + bytes);
+    } else if (ranges_.size() < kCapacity) {
+      ranges_.push_back({begin, begin + bytes});
+    }
+  }
+
+  // Becomes `count` copies of itself, `stride` bytes apart.
+  void Repeat(int64_t count, uintptr_t stride) {
+    const int size = ranges_.size();
+    if (size == 1 && stride < ranges_[0].end - ranges_[0].begin + kLineBytes) {
+      ranges_[0].end += (count - 1) * stride;
+      return;
+    }
+    for (int i = size; i < size * count && i < kCapacity; ++i) {
+      ranges_.push_back({ranges_[i - size].begin + stride, ranges_[i - size].end + stride});
+    }
+  }
+
+  Cursor At(const char* data = nullptr, int64_t offset = 0) const {
+    return {0, 0, reinterpret_cast<uintptr_t>(data) + offset, ranges_.begin(), ranges_.end()};
+  }
+
+ private:
+  SmallVector<AddressRange, kCapacity> ranges_;
+};
+
+}  // namespace jb

@@ -1,0 +1,20 @@
+// The ways to copy a box.
+#pragma once
+
+#include "move/kernels/arguments.h"
+
+namespace jb::JB_ISA {
+
+// The best of those below, with zeros for padding.
+void CopyBox(const BoxStrides& strides, const Box& box, Lookahead& lookahead);
+
+// Cell by cell. Takes any box whose rows are all present.
+void CopyCells(const BoxStrides& strides, const Box& box, Lookahead& lookahead);
+
+// In register tiles. Returns false, having done nothing, for a box that suits no tile.
+bool TransposeBox(const BoxStrides& strides, const Box& box, Lookahead& lookahead);
+
+// The same for three-channel pixels.
+bool CopyTriples(const BoxStrides& strides, const Box& box, Lookahead& lookahead);
+
+}  // namespace jb::JB_ISA

@@ -1,0 +1,164 @@
+// Copies and zeros runs of bytes, and prefetches at their pace.
+#pragma once
+
+#include <cstdint>
+
+#include "move/kernels/arguments.h"
+#include "simd/memory.h"
+
+namespace jb::JB_ISA {
+
+// Works through a Lookahead at the pace of a kernel's stores.
+class Prefetcher {
+ public:
+  JB_INLINE Prefetcher(Lookahead& lookahead, bool streaming) : lookahead_(lookahead) {
+    if (streaming) lookahead.dst = {};
+  }
+
+  // Call it for several lines at a time, best a constant number.
+  JB_INLINE void Advance(int64_t bytes) {
+    Advance(lookahead_.src, bytes);
+    Advance(lookahead_.dst, bytes);
+  }
+
+  // For a loop whose every pass writes kBytes.
+  template <int kBytes>
+  JB_INLINE void Tile() {
+    if constexpr (kBytes >= kPaceBytes) {
+      Advance(kBytes);
+    } else if (tiles_++ % (kPaceBytes / kBytes) == 0) {
+      Advance(kPaceBytes);
+    }
+  }
+
+ private:
+  JB_INLINE static void Advance(Cursor& cursor, int64_t bytes) {
+    const uintptr_t at = cursor.at, whole = (bytes + kLineBytes - 1) & -kLineBytes;
+    if (at + whole <= cursor.end) {
+      cursor.at = at + whole;
+      if (__builtin_constant_p(whole)) {
+        JB_UNROLL
+        for (uintptr_t i = 0; i < whole; i += kLineBytes) Prefetch(at + i);
+      } else {
+        for (uintptr_t i = 0; i < whole; i += kLineBytes) Prefetch(at + i);
+      }
+    } else if (cursor.next) {
+      CrossRanges(cursor, whole);
+    }
+  }
+
+  [[gnu::noinline]] static void CrossRanges(Cursor& cursor, int64_t bytes) {
+    for (uintptr_t at = cursor.at, end = cursor.end;; ++cursor.next) {
+      const uintptr_t stop = end < at + bytes ? end : at + bytes;
+      for (; at < stop; at += kLineBytes, bytes -= kLineBytes) Prefetch(at);
+      if (at < end) {
+        cursor.at = at;
+        cursor.end = end;
+        return;
+      }
+      if (cursor.next == cursor.last) break;
+      at = (cursor.base + cursor.next->begin) & -uintptr_t{kLineBytes};
+      end = cursor.base + cursor.next->end;
+    }
+    cursor = {};
+  }
+
+  Lookahead& lookahead_;
+  unsigned tiles_ = 0;
+};
+
+// Writes `bytes` >= kVectorBytes bytes, taking the vector at each offset from `read`.
+template <class Read>
+JB_INLINE void WriteShortRun(char* dst, int64_t bytes, const Read& read) {
+  const int64_t last = bytes - kVectorBytes;
+  for (int64_t at = 0; at < last; at += kVectorBytes) Store(dst + at, read(at));
+  Store(dst + last, read(last));
+}
+
+// The same for at least kPaceBytes, with aligned stores and its own prefetching.
+template <class Read>
+JB_INLINE void WriteLongRun(char* dst, int64_t bytes, bool streaming, Prefetcher& prefetcher,
+                            const Read& read) {
+  const int64_t head = -Address(dst) % kLineBytes;
+  for (int64_t at = 0; at < head; at += kVectorBytes) Store(dst + at, read(at));
+  int64_t at = head;
+  const auto write = [&](int count) JB_INLINE_LAMBDA {
+    JB_UNROLL
+    for (int i = 0; i < count; ++i, at += kVectorBytes) Store(dst + at, read(at), streaming);
+  };
+  while (at + kPaceBytes <= bytes) {
+    prefetcher.Advance(kPaceBytes);
+    write(kPaceBytes / kVectorBytes);
+  }
+  prefetcher.Advance(bytes - at + head);
+  while (at + kLineBytes <= bytes) write(kLineBytes / kVectorBytes);
+  for (; at < bytes; at += kVectorBytes) {
+    const int64_t last = Min(at, bytes - kVectorBytes);
+    Store(dst + last, read(last));
+  }
+}
+
+// Whether runs of this length are mostly whole lines, as streaming stores need.
+JB_INLINE bool SuitsStreaming(uintptr_t addresses, int64_t bytes) {
+  return bytes >= kStreamedRunBytes || (addresses | bytes) % kLineBytes == 0;
+}
+
+// Calls body(copy) with the fastest copy(dst, src) for runs of less than kPaceBytes.
+template <int kBytes = 1, class Body>
+JB_INLINE void WithShortCopier(int64_t bytes, bool streaming, const Body& body) {
+  if constexpr (kBytes < kVectorBytes) {
+    if (bytes >= 2 * kBytes) return WithShortCopier<2 * kBytes>(bytes, streaming, body);
+  }
+  if constexpr (kBytes == kVectorBytes) {
+    if (streaming) {
+      return body([=](char* dst, const char* src) JB_INLINE_LAMBDA {
+        for (int64_t at = 0; at < bytes; at += kBytes) Store(dst + at, Load(src + at), true);
+      });
+    }
+    if (bytes > 2 * kBytes) {
+      return body([=](char* dst, const char* src) JB_INLINE_LAMBDA {
+        WriteShortRun(dst, bytes, [=](int64_t at) JB_INLINE_LAMBDA { return Load(src + at); });
+      });
+    }
+  }
+  if (bytes == kBytes) {
+    body([](char* dst, const char* src) JB_INLINE_LAMBDA { CopyExactly<kBytes>(dst, src); });
+  } else if constexpr (kBytes > 1) {
+    body([=](char* dst, const char* src) JB_INLINE_LAMBDA { CopyEnds<kBytes>(dst, src, bytes); });
+  }
+}
+
+JB_INLINE void CopyLongRun(char* dst, const char* src, int64_t bytes, bool streaming,
+                           Prefetcher& prefetcher) {
+  WriteLongRun(dst, bytes, streaming, prefetcher,
+               [=](int64_t at) JB_INLINE_LAMBDA { return Load(src + at); });
+}
+
+// Calls copy(i) for each of `count` short runs, and prefetches once for every `pace` of them.
+template <class Copy>
+JB_INLINE void PacedLoop(int64_t count, int64_t bytes, int64_t pace, Prefetcher& prefetcher,
+                         const Copy& copy) {
+  for (int64_t i = 0; i < count;) {
+    const int64_t end = Min(i + pace, count);
+    prefetcher.Advance((end - i) * bytes);
+    _Pragma("GCC unroll 4") for (; i < end; ++i) copy(i);
+  }
+}
+
+JB_INLINE int64_t PaceOf(int64_t bytes) { return 2 * kPaceBytes >> (63 - __builtin_clzll(bytes)); }
+
+// The source of short runs of padding.
+alignas(kLineBytes) inline constexpr char kZeros[kPaceBytes] = {};
+
+JB_INLINE void ZeroRun(char* dst, int64_t bytes, bool streaming, Prefetcher& prefetcher) {
+  const auto zeros = [](int64_t) JB_INLINE_LAMBDA { return Bytes<>{}; };
+  if (bytes < kVectorBytes) {
+    CopyShort<kVectorBytes / 2>(dst, kZeros, bytes);
+  } else if (bytes < kPaceBytes) {
+    WriteShortRun(dst, bytes, zeros);
+  } else {
+    WriteLongRun(dst, bytes, streaming, prefetcher, zeros);
+  }
+}
+
+}  // namespace jb::JB_ISA

@@ -1,0 +1,12 @@
+#include "nn/epilogue.h"
+
+#include "base/error.h"
+
+namespace jb::nn {
+
+Activation ParseActivation(int64_t code) {
+  Require(code >= 0 && code <= 2, "activation is ", code, ", not 0, 1 or 2");
+  return static_cast<Activation>(code);
+}
+
+}  // namespace jb::nn

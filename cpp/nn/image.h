@@ -1,0 +1,20 @@
+// Images are stored as (examples, blocks, H, W, 16): a block holds 16 channels, one in each lane.
+// Padding lanes are written as zeros, and no result depends on those of an operand.
+#pragma once
+
+#include <cstdint>
+
+#include "base/integers.h"
+
+namespace jb::nn {
+
+inline constexpr int64_t kLanes = 16;
+
+static constexpr int64_t Blocks(int64_t channels) { return CeilDiv(channels, kLanes); }
+
+// How many lanes of `block` hold channels.
+static constexpr int64_t LanesOf(int64_t block, int64_t channels) {
+  return Min(kLanes, channels - block * kLanes);
+}
+
+}  // namespace jb::nn

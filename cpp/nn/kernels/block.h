@@ -1,0 +1,27 @@
+// A block of channels in registers, and its epilogue.
+#pragma once
+
+#include "nn/kernels/arguments.h"
+#include "simd/floats.h"
+
+namespace jb::JB_ISA {
+
+using namespace ::jb::nn;
+
+inline constexpr int kBlockVectors = kLanes / kVectorFloats;
+
+// The range that an activation lets through. NaN passes, as in JAX.
+struct Clamp {
+  JB_INLINE explicit Clamp(Activation activation)
+      : low(Splat(activation == Activation::kNone ? -kInfinity : 0.f)),
+        high(Splat(activation == Activation::kRelu6 ? 6.f : kInfinity)) {}
+
+  JB_INLINE Floats operator()(Floats value) const {
+    value = low > value ? low : value;
+    return high < value ? high : value;
+  }
+
+  Floats low, high;
+};
+
+}  // namespace jb::JB_ISA
