@@ -89,6 +89,7 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(cached_plans, 0, 1024),
     JB_FIELD(thread_operations, 1, kNever),
     JB_FIELD(float_sum_terms, 1, 1024),
+    JB_FIELD(float_sum_partials, 1, 1024),
     JB_FIELD(band_tasks_per_thread, 1, 1024),
     JB_FIELD(sum_tasks_per_thread, 1, 64),
     JB_FIELD(slice_segments, 1, kMostSliceSegments),

@@ -69,6 +69,8 @@ struct Tuning {
   int64_t thread_operations = 30'000;
   // A sum runs in f32 for this many additions, and is then added to a total in f64.
   int64_t float_sum_terms = 256;
+  // The same for additions of such sums, where a product kernel made them.
+  int64_t float_sum_partials = 64;
   // For depthwise convolution and pooling.
   int64_t band_tasks_per_thread = 16;
   // Where each task has sums of its own for every channel.

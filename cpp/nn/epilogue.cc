@@ -9,4 +9,9 @@ Activation ParseActivation(int64_t code) {
   return static_cast<Activation>(code);
 }
 
+float Activate(float value, Activation activation) {
+  if (activation != Activation::kNone && value < 0) return 0;
+  return activation == Activation::kRelu6 && value > 6 ? 6 : value;
+}
+
 }  // namespace jb::nn

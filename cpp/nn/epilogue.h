@@ -7,6 +7,8 @@ namespace jb::nn {
 
 enum class Activation { kNone, kRelu, kRelu6 };
 Activation ParseActivation(int64_t code);
+// For the rare sums that no kernel finishes.
+float Activate(float value, Activation activation);
 
 // activation(sum + bias). Operations take a bias for each channel or none, and kernels take whole
 // blocks of it.

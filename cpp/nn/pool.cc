@@ -1,11 +1,31 @@
 #include "nn/pool.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "cpu/kernels.h"
 #include "nn/stencil.h"
 
 namespace jb::nn {
+namespace {
+
+// The most windows that hold any one position.
+int64_t Overlap(const WindowAxis& axis) {
+  return std::min({axis.out, axis.taps, CeilDiv((axis.taps - 1) * axis.dilation + 1, axis.stride)});
+}
+
+void RouteThroughTotals(Workers& workers, const StencilPlan& plan, const float* dy, float* dx) {
+  const auto route = [&, totals = std::vector<double>()](int64_t plane) mutable {
+    totals.assign(plan.SourceFloats(), 0);
+    ActiveKernels().RouteBandToTotals(plan.stencil(),
+                                      plan.BandOf(plane, {0, plan.stencil().rows.extent}),
+                                      dy + plane * plan.TargetFloats(), totals.data());
+    std::copy(totals.begin(), totals.end(), dx + plane * plan.SourceFloats());
+  };
+  ParallelFor(workers, {plan.Threads(workers), plan.planes()}, route);
+}
+
+}  // namespace
 
 void MaxPool(Workers& workers, const Pooling& pooling, const float* x, float* y) {
   const Kernels& kernels = ActiveKernels();
@@ -22,6 +42,9 @@ void MaxPoolGradient(Workers& workers, const Pooling& pooling, const float* x, c
   const StencilPlan plan(pooling.window, Direction::kForward, pooling.examples, pooling.channels,
                          x);
   const WindowAxis& rows = pooling.window.rows;
+  if (Overlap(rows) * Overlap(pooling.window.cols) > plan.stencil().float_sum_terms) {
+    return RouteThroughTotals(workers, plan, dy, dx);
+  }
   const int64_t row_floats = pooling.window.cols.in * kLanes;
   ParallelFor(workers, {plan.Threads(workers), plan.planes()}, [&](int64_t plane) {
     float* sums = dx + plane * plan.SourceFloats();

@@ -12,7 +12,7 @@ struct Pooling {
 };
 
 void MaxPool(Workers& workers, const Pooling& pooling, const float* x, float* y);
-// Of equal values in a window, the first gets the gradient.
+// Of equal values in a window, the first gets the gradient. NaN and -inf follow lax's rule.
 void MaxPoolGradient(Workers& workers, const Pooling& pooling, const float* x, const float* dy,
                      float* dx);
 

@@ -41,7 +41,12 @@ StencilPlan::StencilPlan(const Window& window, Direction direction, int64_t exam
     }
   }
   const StencilAxis cols = PlanAxis(window.cols, direction, phases_);
-  stencil_ = {rows, cols, row_taps_.data(), phases_.data(), static_cast<int64_t>(phases_.size())};
+  stencil_ = {rows,
+              cols,
+              row_taps_.data(),
+              phases_.data(),
+              static_cast<int64_t>(phases_.size()),
+              ActiveTuning().float_sum_terms};
 }
 
 int64_t StencilPlan::Threads(const Workers& workers) const {

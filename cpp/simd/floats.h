@@ -22,4 +22,28 @@ JB_INLINE Mask FirstFloats(int64_t count) {
 
 JB_INLINE Floats Keep(Mask mask, Floats value) { return Floats(Mask(value) & mask); }
 
+JB_INLINE bool Any(Mask mask) {
+  const auto words = Vector<uint64_t>(mask);
+  uint64_t any = 0;
+  JB_UNROLL
+  for (int i = 0; i < kVectorBytes / 8; ++i) any |= words[i];
+  return any != 0;
+}
+
+// Adds an f32 sum to its totals in f64, which do not drift, and starts it again.
+JB_INLINE void Drain(Floats& sum, double* totals) {
+  using Doubles = Vector<double, 2 * kVectorBytes>;
+  Doubles wide;
+  __builtin_memcpy(&wide, totals, sizeof wide);
+  wide += __builtin_convertvector(sum, Doubles);
+  __builtin_memcpy(totals, &wide, sizeof wide);
+  sum = Floats{};
+}
+
+JB_INLINE Floats Rounded(const double* totals) {
+  Floats sum = {};
+  for (int i = 0; i < kVectorFloats; ++i) sum[i] = totals[i];
+  return sum;
+}
+
 }  // namespace jb::JB_ISA

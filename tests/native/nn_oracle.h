@@ -117,7 +117,7 @@ inline void ExpectResults(Workers& workers, const char* target, TestCall call,
   });
 }
 
-inline double Activate(double value, Activation activation) {
+inline double Activated(double value, Activation activation) {
   if (activation != Activation::kNone && value < 0) return 0;
   return activation == Activation::kRelu6 && value > 6 ? 6 : value;
 }

@@ -8,12 +8,21 @@ Random generator(6);
 int64_t Between(int64_t low, int64_t high) { return generator.Between(low, high); }
 Activation RandomActivation() { return static_cast<Activation>(Between(0, 2)); }
 
+// Whether Filled sometimes puts in a few values that are not finite.
+bool with_non_finite = false;
+
 // Small integers keep every sum exact, whatever its order.
 Values Filled(Values values) {
   uint64_t state = generator.Bits();
   for (double& value : values.all) {
     state = state * 6364136223846793005 + 1;
     value = static_cast<int>(state >> 40) % 5 - 2;
+  }
+  if (with_non_finite && values.size() && generator.OneIn(2)) {
+    for (int64_t left = generator.Of({1, 1, 3, values.size()}); left > 0; --left) {
+      const double kinds[] = {INFINITY, -INFINITY, -INFINITY, NAN};
+      values[Between(0, values.size() - 1)] = kinds[Between(0, 3)];
+    }
   }
   return values;
 }
@@ -26,19 +35,38 @@ void CheckConv(Workers& workers, const Conv& conv) {
   const Values x = Filled(InputsOf(conv)), dy = Filled(OutputsOf(conv));
   const Values kernel = Filled(KernelOf(conv)), bias = Filled(Values(Shape{conv.outputs}));
   Values y = OutputsOf(conv), dx = InputsOf(blocked), dkernel = KernelOf(conv);
-  ForEachTap(conv, [&](int64_t from, int64_t to, int64_t tap) {
-    if (from < 0) return;
+  // Calls visit(input, output, weight) for the channels that a tap connects.
+  const auto for_each_weight = [&](int64_t tap, const auto& visit) {
     for (int64_t o = 0; o < conv.outputs; ++o) {
-      const int64_t first = from * conv.inputs + o / outputs * inputs, at = to * conv.outputs + o;
-      for (int64_t i = 0; i < inputs; ++i) {
-        const int64_t weight = (tap * inputs + i) * conv.outputs + o;
-        y[at] += x[first + i] * kernel[weight];
-        dx[first + i] += dy[at] * kernel[weight];
-        dkernel[weight] += x[first + i] * dy[at];
-      }
+      const int64_t first = o / outputs * inputs;
+      for (int64_t i = 0; i < inputs; ++i)
+        visit(first + i, o, (tap * inputs + i) * conv.outputs + o);
     }
+  };
+  const int64_t pixels = x.size() / conv.inputs;
+  std::vector<bool> met(pixels * conv.Taps());
+  ForEachTap(conv, [&](int64_t from, int64_t to, int64_t tap) {
+    if (from >= 0) met[tap * pixels + from] = true;
+    for_each_weight(tap, [&](int64_t i, int64_t o, int64_t weight) {
+      const int64_t in = from * conv.inputs + i, out = to * conv.outputs + o;
+      const double value = from < 0 ? 0 : x[in];
+      y[out] += value * kernel[weight];
+      dkernel[weight] += value * dy[out];
+      if (from >= 0) dx[in] += dy[out] * kernel[weight];
+    });
   });
-  for (int64_t i = 0; i < y.size(); ++i) y[i] = Activate(y[i] + bias[i % conv.outputs], activation);
+  // lax's input gradient multiplies zeros too, unless it is the plain adjoint.
+  const auto& [rows, cols] = conv.window;
+  const bool plain =
+      conv.groups == 1 && rows.dilation * cols.dilation == 1 && rows.stride * cols.stride > 1;
+  for (size_t pair = 0; with_non_finite && !plain && pair < met.size(); ++pair) {
+    if (met[pair]) continue;
+    for_each_weight(pair / pixels, [&](int64_t i, int64_t, int64_t weight) {
+      dx[pair % pixels * conv.inputs + i] += 0 * kernel[weight];
+    });
+  }
+  for (int64_t i = 0; i < y.size(); ++i)
+    y[i] = Activated(y[i] + bias[i % conv.outputs], activation);
 
   ExpectResults(workers, "conv", With(CallOf(conv), activation), {&x, &kernel, &bias}, {&y});
   ExpectResults(workers, "conv_input_grad", CallOf(conv), {&dy, &kernel}, {&dx});
@@ -49,12 +77,14 @@ void CheckMaxPool(Workers& workers, const Conv& conv) {
   const int64_t channels = conv.inputs;
   const Values x = Filled(InputsOf(conv)), dy = Filled(OutputsOf(conv));
   Values y = OutputsOf(conv), dx = InputsOf(conv);
+  std::vector<double> current(y.size());
   std::vector<int64_t> chosen(y.size(), -1);
   ForEachTap(conv, [&](int64_t from, int64_t to, int64_t tap) {
     for (int64_t c = 0, at = to * channels; c < channels; ++c, ++at) {
       const double next = from < 0 ? -INFINITY : x[from * channels + c];
-      if (tap > 0 && y[at] >= next) continue;
-      y[at] = next;
+      if (tap == 0 || next > y[at] || std::isnan(next)) y[at] = next;
+      if (tap > 0 && current[at] >= next) continue;
+      current[at] = next;
       chosen[at] = from < 0 ? -1 : from * channels + c;
     }
   });
@@ -75,7 +105,7 @@ void CheckNormalization(Workers& workers, int64_t examples, int64_t channels, in
     const int64_t c = i % channels;
     const double centered = x[i] - center[c], value = centered * scale[c] + bias[c];
     const double passed = PassesGradient(value, activation) ? dy[i] : 0;
-    y[i] = Activate(value, activation);
+    y[i] = Activated(value, activation);
     dx[i] = passed * scale[c] + (slope[c] ? centered * slope[c] : 0) + offset[c];
     sums[c] += centered;
     squares[c] += centered * centered;
@@ -170,8 +200,9 @@ void CheckLarge() {
 
 const bool kNetworkAdded = AddSuite("large_layers", CheckLarge) && AddSuite("layers", [] {
                              ThreadPool pools[] = {ThreadPool(1), ThreadPool(2), ThreadPool(3)};
-                             for (int i = 0; i < ScaledCount(420); ++i) {
+                             for (int i = 0; i < ScaledCount(700); ++i) {
                                VaryTuning(generator);
+                               with_non_finite = generator.OneIn(2);
                                CheckRandom(pools[Between(0, 2)], i % 7);
                              }
                            });

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "nn/conv/depthwise.h"
+#include "nn/conv/non_finite.h"
 #include "nn/conv/product.h"
 
 namespace jb::nn {
@@ -12,6 +13,7 @@ namespace {
 
 void RunPass(Workers& workers, const ConvPass& pass) {
   (pass.conv.IsDepthwise() ? ConvolveDepthwise : ConvolveAsProduct)(workers, pass);
+  MendNonFinite(workers, pass);
 }
 
 }  // namespace
@@ -39,6 +41,7 @@ void KernelGradient(Workers& workers, const Conv& conv, const float* x, const fl
   if (conv.examples == 0) return void(std::fill_n(dkernel, conv.KernelFloats(), 0.f));
   (conv.IsDepthwise() ? DepthwiseKernelGradient : KernelGradientAsProduct)(workers, conv, x, dy,
                                                                            dkernel);
+  MendNonFinite(workers, conv, x, dy, dkernel);
 }
 
 }  // namespace jb::nn

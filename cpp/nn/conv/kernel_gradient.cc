@@ -7,6 +7,7 @@
 #include "nn/conv/patches.h"
 #include "nn/conv/product.h"
 #include "nn/conv/scratch.h"
+#include "nn/conv/totals.h"
 
 namespace jb::nn {
 namespace {
@@ -47,13 +48,18 @@ void SumPiece(const Tuning& tuning, const Conv& conv, const Patches& patches,
   const int64_t block = piece.outputs.begin / kLanes, blocks = Blocks(piece.outputs.end) - block;
   const int64_t pitch = blocks * kLanes, plane = patches.Pixels() * kLanes;
   const int64_t example_floats = Blocks(conv.outputs) * plane;
-  std::fill_n(scratch.matrix, piece.segment_count * kLanes * pitch, 0.f);
+  const auto for_each_sum = [&](const auto& visit) {
+    std::for_each(scratch.matrix, scratch.matrix + piece.segment_count * kLanes * pitch, visit);
+  };
+  for_each_sum([](float& sum) { sum = 0; });
+  Totals totals;
 
   // Small planes are summed several at a time, so that the sums stay in registers for longer.
   const int64_t together =
       patches.InPlace() ? Max(tuning.gradient_pixels / patches.Pixels(), 1) : 1;
   Terms segments[kMostGradientSegments], examples[kMostGradientPixels];
-  for (int64_t i = chunks.begin; i < chunks.end; i += together) {
+  for (int64_t i = chunks.begin, partials = 0; i < chunks.end; i += together, ++partials) {
+    if (partials == tuning.float_sum_partials) totals.Drain(for_each_sum), partials = 0;
     const Chunk chunk = {i / pixels.pieces(), pixels[i % pixels.pieces()]};
     const float* source =
         patches.Read(kernels, piece.segments, piece.segment_count, chunk, scratch.stage, segments);
@@ -74,6 +80,7 @@ void SumPiece(const Tuning& tuning, const Conv& conv, const Patches& patches,
       kernels.MultiplyOuter(product);
     }
   }
+  totals.Restore(for_each_sum);
 
   for (int64_t segment = 0; segment < piece.segment_count; ++segment) {
     const float* from = scratch.matrix + segment * kLanes * pitch + piece.outputs.begin % kLanes;

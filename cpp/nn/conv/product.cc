@@ -6,6 +6,7 @@
 
 #include "nn/conv/product_plan.h"
 #include "nn/conv/scratch.h"
+#include "nn/conv/totals.h"
 
 namespace jb::nn {
 namespace {
@@ -36,6 +37,17 @@ class ProductTask {
     return pass_.target + (plane * patches_.Pixels() + chunk.pixels.begin) * kLanes;
   }
 
+  template <class Visit>
+  void ForEachSum(Range channels, Range chunks, const Visit& visit) const {
+    for (int64_t i = chunks.begin; i < chunks.end; ++i) {
+      const Chunk chunk = plan_.ChunkAt(i);
+      for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
+        float* sums = TargetOf(chunk, channel / kLanes) + channel % kLanes;
+        for (int64_t pixel = 0; pixel < chunk.pixels.size(); ++pixel) visit(sums[pixel * kLanes]);
+      }
+    }
+  }
+
   void WriteGroup(int64_t group, Range channels, Range chunks, const float* weights) {
     Scratch& scratch = ThreadScratch();
     const int64_t block = channels.begin / kLanes;
@@ -46,12 +58,15 @@ class ProductTask {
     product.weights = scratch.matrix;
     product.target_plane = patches_.Pixels() * kLanes;
     product.lanes = {channels.begin - block * kLanes, channels.end - block * kLanes};
+    Totals totals;
+    const auto for_each_sum = [&](const auto& visit) { ForEachSum(channels, chunks, visit); };
     for (int64_t slice = 0; slice < slices.pieces(); ++slice) {
+      if (slice > 0 && slice % plan_.slices_per_drain == 0) totals.Drain(for_each_sum);
       const Segment* segments = patches_.Segments(group) + slices[slice].begin;
-      const bool last = slice + 1 == slices.pieces();
+      const bool finishes = slice + 1 == slices.pieces() && totals.empty();
       product.terms_count = slices[slice].size();
       product.epilogue = {slice == 0 ? bias_ + block * kLanes : nullptr,
-                          last ? pass_.epilogue.activation : Activation::kNone};
+                          finishes ? pass_.epilogue.activation : Activation::kNone};
       PackOnce(weights, segments, product.terms_count, product.lanes, scratch);
       for (int64_t i = chunks.begin; i < chunks.end; ++i) {
         const Chunk chunk = plan_.ChunkAt(i);
@@ -62,6 +77,9 @@ class ProductTask {
         kernels_.Multiply(product);
       }
     }
+    if (totals.empty()) return;
+    totals.Restore(for_each_sum);
+    for_each_sum([&](float& sum) { sum = Activate(sum, pass_.epilogue.activation); });
   }
 
   void PackOnce(const float* weights, const Segment* segments, int64_t count, Range lanes,

@@ -48,7 +48,7 @@ ProductPlan PlanProduct(const Workers& workers, const ConvPass& pass, const Patc
   const EvenCut chunks =
       EvenCut::Into(pass.conv.examples * pixels.pieces(),
                     mostly_weights && !repacks ? 1 : Max(for_cache, for_threads));
-  return {threads, tuning.slice_segments, channels, pixels, chunks};
+  return {threads, tuning.slice_segments, tuning.float_sum_partials, channels, pixels, chunks};
 }
 
 }  // namespace jb::nn

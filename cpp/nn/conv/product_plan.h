@@ -20,9 +20,10 @@ struct ProductPlan {
   EvenCut Slices(int64_t segments) const { return EvenCut::AtMost(segments, slice_segments); }
 
   int64_t threads, slice_segments;
-  EvenCut channels;  // The target's, among tasks.
-  EvenCut pixels;    // One example's, into chunks.
-  EvenCut chunks;    // Those of all examples, among tasks.
+  int64_t slices_per_drain;  // Of the target into totals.
+  EvenCut channels;          // The target's, among tasks.
+  EvenCut pixels;            // One example's, into chunks.
+  EvenCut chunks;            // Those of all examples, among tasks.
 };
 
 ProductPlan PlanProduct(const Workers& workers, const ConvPass& pass, const Patches& patches);

@@ -95,12 +95,23 @@ static constexpr Taps TapsAt(const StencilAxis& axis, const Phase& phase, int64_
           k.end - k.begin};
 }
 
-// Weights and their sums hold a block for each tap, in row-major order.
+// ConvolveBand and MaximizeBand write the target, and RouteBand adds each of its gradients to the
+// source's at the element that lax would choose. Weights and their sums hold a block for each tap,
+// in row-major order.
 struct Stencil {
   StencilAxis rows, cols;
   const Taps* row_taps;  // For each row of the target, those that meet the source.
   const Phase* phases;   // Of the columns.
   int64_t phase_count;
+  int64_t float_sum_terms;  // As in Tuning.
+};
+
+// A kernel gradient is sums + totals. CorrelateBand adds to the sums, and drains them.
+struct TapSums {
+  float* sums;
+  double* totals;
+  int64_t additions;  // To any one sum, since they were drained.
+  Range touched;      // The taps added to since then. Only long windows narrow it.
 };
 
 // Some rows of the target of one plane, of which `lanes` are channels. Kernels take whole planes.

@@ -24,4 +24,15 @@ struct Clamp {
   Floats low, high;
 };
 
+// Where a clamping activation passes its gradient on: strictly within its range, or at +inf if it
+// has no upper end. NaN passes nothing.
+struct Gate {
+  JB_INLINE explicit Gate(Activation activation)
+      : limit(Splat(activation == Activation::kRelu6 ? 6.f : __builtin_nanf(""))) {}
+
+  JB_INLINE Mask operator()(Floats value) const { return (value > 0) & ~(value >= limit); }
+
+  Floats limit;  // Nothing reaches NaN.
+};
+
 }  // namespace jb::JB_ISA

@@ -4,6 +4,11 @@
 namespace jb::JB_ISA {
 namespace {
 
+JB_INLINE bool IsLong(const Stencil& stencil) {
+  return stencil.rows.taps * stencil.cols.taps > stencil.float_sum_terms;
+}
+
+template <bool kLong>
 void ConvolveTiles(const Stencil& stencil, const Band& band, const float* weights,
                    const Epilogue& epilogue, float* target) {
   const int64_t lanes = band.lanes;
@@ -13,10 +18,22 @@ void ConvolveTiles(const Stencil& stencil, const Band& band, const float* weight
     Floats sums[kTile];
     JB_UNROLL
     for (int i = 0; i < kTile; ++i) sums[i] = Load(bias + tile.lane);
+    double totals[kLong ? kTile : 1][kVectorFloats] = {};
+    const auto drain = [&]() JB_INLINE_LAMBDA {
+      JB_UNROLL
+      for (int i = 0; i < kTile; ++i) Drain(sums[i], totals[kLong ? i : 0]);
+    };
+    int64_t terms = 0;
     tile.ForTaps([&](int64_t tap, auto each) JB_INLINE_LAMBDA {
+      if (kLong && terms++ == tile.stencil.float_sum_terms) drain(), terms = 1;
       const Floats weight = Load(weights + tap * kLanes + tile.lane);
       each([&](int i, const float* value) JB_INLINE_LAMBDA { sums[i] += weight * Load(value); });
     });
+    if constexpr (kLong) {
+      drain();
+      JB_UNROLL
+      for (int i = 0; i < kTile; ++i) sums[i] = Rounded(totals[i]);
+    }
     const Clamp clamp(activation);
     const Mask own = FirstFloats(lanes - tile.lane);
     JB_UNROLL
@@ -103,7 +120,8 @@ void ConvolveSliding(const Stencil& stencil, const Band& band, const float* weig
   for (int64_t row = band.rows.begin; row < band.rows.end; ++row) {
     const Taps taps = s.row_taps[row];
     if (taps.count < 2) {
-      ConvolveTiles(stencil, {band.source, {row, row + 1}, band.lanes}, weights, epilogue, target);
+      ConvolveTiles<false>(stencil, {band.source, {row, row + 1}, band.lanes}, weights, epilogue,
+                           target);
       continue;
     }
     SlidingRow sliding{};
@@ -124,6 +142,25 @@ void ConvolveSliding(const Stencil& stencil, const Band& band, const float* weig
   }
 }
 
+[[gnu::noinline]] void DrainTaps(TapSums& taps) {
+  for (int64_t at = taps.touched.begin * kLanes; at < taps.touched.end * kLanes;
+       at += kVectorFloats) {
+    Floats sum = Load(taps.sums + at);
+    Drain(sum, taps.totals + at);
+    Store(taps.sums + at, sum);
+  }
+  taps.additions = 0;
+}
+
+// A long window may lie mostly in padding, so that draining all its taps would take longer than
+// summing the few that meet the source.
+JB_INLINE void Touch(TapSums& taps, int64_t row_length, Taps rows, Taps cols) {
+  const int64_t begin = rows.first * row_length + cols.first;
+  const int64_t end = begin + (rows.count - 1) * row_length + cols.count;
+  if (taps.additions == 0) taps.touched = {begin, end};
+  taps.touched = {Min(taps.touched.begin, begin), Max(taps.touched.end, end)};
+}
+
 }  // namespace
 
 void ConvolveBand(const Stencil& stencil, const Band& band, const float* weights,
@@ -131,14 +168,22 @@ void ConvolveBand(const Stencil& stencil, const Band& band, const float* weights
   const StencilAxis& cols = stencil.cols;
   const bool slides = stencil.rows.taps <= 3 && cols.taps == 3 && cols.step == 1 &&
                       cols.advance <= 2 && cols.source_step == 1;
-  const auto convolve = !slides             ? ConvolveTiles
+  const auto convolve = !slides ? (IsLong(stencil) ? ConvolveTiles<true> : ConvolveTiles<false>)
                         : cols.advance == 1 ? ConvolveSliding<1>
                                             : ConvolveSliding<2>;
   convolve(stencil, band, weights, epilogue, target);
 }
 
-void CorrelateBand(const Stencil& stencil, const Band& band, const float* dy, float* sums) {
-  ForTiles(stencil, band, dy, [=](const auto& tile) JB_INLINE_LAMBDA {
+void CorrelateBand(const Stencil& stencil, const Band& band, const float* dy, TapSums& taps) {
+  float* const sums = taps.sums;
+  const bool is_long = IsLong(stencil);
+  ForTiles(stencil, band, dy, [=, &taps](const auto& tile) JB_INLINE_LAMBDA {
+    if (tile.rows.count == 0 || tile.cols.count == 0) return;
+    if (tile.lane == 0) {
+      if (taps.additions == tile.stencil.float_sum_terms) DrainTaps(taps);
+      if (is_long) Touch(taps, tile.stencil.cols.taps, tile.rows, tile.cols);
+      ++taps.additions;
+    }
     Floats factors[kTile];
     JB_UNROLL
     for (int i = 0; i < kTile; ++i) {

@@ -73,6 +73,7 @@ void NormalizePixels(const ChannelBlock& block, int64_t pixels, const float* x, 
 void PullBackPixels(const ChannelBlock& block, int64_t pixels, const float* x, const float* dy,
                     float* dx, float* result) {
   const Channels channels(block);
+  const Gate gate(block.activation);
   const bool clamps = block.activation != Activation::kNone;
   Sums sums;
   for (int64_t at = 0; at < pixels * kLanes; at += kLanes) {
@@ -85,7 +86,7 @@ void PullBackPixels(const ChannelBlock& block, int64_t pixels, const float* x, c
       Floats gradient = Load(dy + at + v * kVectorFloats);
       if (clamps) {
         const Floats value = centered * channels.scale[v] + channels.bias[v];
-        gradient = Keep((value > channels.clamp.low) & (value < channels.clamp.high), gradient);
+        gradient = Keep(gate(value), gradient);
       }
       sums.Add(v, gradient, centered);
       if (!dx) continue;

@@ -36,19 +36,12 @@ template <int kPixels, int kBlocks>
   };
 
   Floats sums[kPixels][kVectors];
-  if (p.epilogue.bias) {
+  JB_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    const float* bias = p.epilogue.bias;
+    const Floats start = bias ? Load(bias + block * kLanes + v * kVectorFloats) : Floats{};
     JB_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Floats bias = Load(p.epilogue.bias + block * kLanes + v * kVectorFloats);
-      JB_UNROLL
-      for (int i = 0; i < kPixels; ++i) sums[i][v] = bias;
-    }
-  } else {
-    JB_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      JB_UNROLL
-      for (int i = 0; i < kPixels; ++i) sums[i][v] = Load(at(i, v));
-    }
+    for (int i = 0; i < kPixels; ++i) sums[i][v] = start;
   }
 
   const Terms* terms = p.terms;
@@ -82,6 +75,14 @@ template <int kPixels, int kBlocks>
     target_ahead = kPixels * kLanes;
   } while (++terms != last_terms);
 
+  // Starting from the target's sums would round every term to their size.
+  if (!p.epilogue.bias) {
+    JB_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      JB_UNROLL
+      for (int i = 0; i < kPixels; ++i) sums[i][v] += Load(at(i, v));
+    }
+  }
   if (p.epilogue.activation != Activation::kNone) {
     const Clamp clamp(p.epilogue.activation);
     JB_UNROLL
