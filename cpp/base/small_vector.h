@@ -21,7 +21,11 @@ class SmallVector {
     return *this;
   }
 
-  int size() const { return size_; }
+  int size() const {
+    // Compilers cannot see this across calls, and then find paths that index past the items.
+    if (size_ > kCapacity) __builtin_unreachable();
+    return size_;
+  }
   bool empty() const { return size_ == 0; }
   T* begin() { return items_; }
   T* end() { return items_ + size_; }

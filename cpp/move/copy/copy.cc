@@ -109,7 +109,7 @@ void BoxWalk::RunBoxes(Range boxes) const {
 
 // Cuts a region where its axes end, into regions that a kernel can take.
 void BoxWalk::Clip(int depth, Region region, int64_t* index, Lookahead& lookahead) const {
-  if (depth == plan_.bounded.size()) return Emit(region, lookahead);
+  if (depth >= plan_.bounded.size()) return Emit(region, lookahead);
   const Role role = plan_.bounded[depth];
   const Loop& loop = plan_.sides[role].loop;
   const int64_t start = index[loop.bound], count = region.count[role];

@@ -19,8 +19,8 @@ TransferPlan::TransferPlan(const Kernels& kernels, const Tuning& tuning, Transfe
   pieces_ = CeilDiv(table_.unit_bytes, tuning_.box_bytes);
   piece_bytes_ = CeilDiv(table_.unit_bytes, pieces_);
   ChooseStretches();
-  ChooseBundlees();
-  if (prefetching_) TraceBundlees();
+  ChooseBundles();
+  if (prefetching_) TraceBundles();
   if (!gather_.empty()) streaming_ = streaming_ && gather_.FillsLines();
 }
 
@@ -38,7 +38,7 @@ void TransferPlan::ChooseStretches() {
   stretches_ = CeilDiv(table_.pixels, stretch_pixels_);
 }
 
-void TransferPlan::ChooseBundlees() {
+void TransferPlan::ChooseBundles() {
   const int64_t count = table_.transfers.size(), unit = table_.unit_bytes;
   // Cutting contiguous pixels apart would fetch them in scattered pieces.
   const bool keep_pixels =
@@ -48,7 +48,7 @@ void TransferPlan::ChooseBundlees() {
   for (int64_t begin = 0, end; begin < count; begin = end) {
     end = std::min(begin + bundle_transfers, count);
     if (!gather_.empty()) end = gather_.NextSeam(end);
-    bundlees_.push_back(
+    bundles_.push_back(
         {begin, end, gather_.empty() ? Gather{} : gather_.Between(begin, end), {}, {}});
   }
 }
@@ -95,12 +95,12 @@ std::vector<TransferPlan::ByteRun> TransferPlan::OverStretch(
   return joined;
 }
 
-void TransferPlan::TraceBundlees() {
+void TransferPlan::TraceBundles() {
   const auto before = [](const ByteRun& a, const ByteRun& b) {
     return std::tie(a.place.buffer, a.place.offset) < std::tie(b.place.buffer, b.place.offset);
   };
   std::vector<ByteRun> previous;
-  for (Bundle& bundle : bundlees_) {
+  for (Bundle& bundle : bundles_) {
     std::vector<ByteRun> sources, fresh, targets;
     for (int64_t i = bundle.begin; i < bundle.end; ++i) {
       AddRun(table_.transfers[i].from, sources);
@@ -116,7 +116,7 @@ void TransferPlan::TraceBundlees() {
 }
 
 void TransferPlan::Run(Workers& workers, const std::vector<char*>& buffers) const {
-  const int64_t items = table_.outers * stretches_ * bundlees_.size() * pieces_;
+  const int64_t items = table_.outers * stretches_ * bundles_.size() * pieces_;
   const int64_t bytes = table_.outers * table_.pixels * table_.transfers.size() * table_.unit_bytes;
   const Workload workload = WorkloadOfMove(workers, items, bytes);
   const EvenCut cut = EvenCut::Into(items, workload.tasks);
@@ -125,14 +125,14 @@ void TransferPlan::Run(Workers& workers, const std::vector<char*>& buffers) cons
 
 void TransferPlan::RunItems(Range items, const std::vector<char*>& buffers) const {
   const auto [begin, end] = items;
-  const int64_t bundlees = bundlees_.size(), stretch = begin / pieces_ / bundlees;
-  Item next = {stretch / stretches_, stretch % stretches_, begin / pieces_ % bundlees,
+  const int64_t bundles = bundles_.size(), stretch = begin / pieces_ / bundles;
+  Item next = {stretch / stretches_, stretch % stretches_, begin / pieces_ % bundles,
                begin % pieces_};
   std::vector<char*> origins(buffers.size());
   for (int64_t i = begin; i < end; ++i) {
     const Item item = next;
     if (++next.piece == pieces_) next.piece = 0, ++next.bundle;
-    if (next.bundle == bundlees) next.bundle = 0, ++next.stretch;
+    if (next.bundle == bundles) next.bundle = 0, ++next.stretch;
     if (next.stretch == stretches_) next.stretch = 0, ++next.outer;
     if (i == begin || (item.bundle == 0 && item.piece == 0)) {
       for (size_t b = 0; b < buffers.size(); ++b) {
@@ -142,8 +142,8 @@ void TransferPlan::RunItems(Range items, const std::vector<char*>& buffers) cons
     }
     Footprint sources, targets;
     if (prefetching_ && next.outer < table_.outers) {
-      Trace(bundlees_[next.bundle].sources, next, buffers, sources);
-      Trace(bundlees_[next.bundle].targets, next, buffers, targets);
+      Trace(bundles_[next.bundle].sources, next, buffers, sources);
+      Trace(bundles_[next.bundle].targets, next, buffers, targets);
     }
     Lookahead lookahead = {sources.At(), targets.At()};
     RunItem(item, origins.data(), lookahead);
@@ -163,7 +163,7 @@ void TransferPlan::Trace(const std::vector<ByteRun>& runs, const Item& item,
 }
 
 void TransferPlan::RunItem(const Item& item, char* const* origins, Lookahead& lookahead) const {
-  const Bundle& bundle = bundlees_[item.bundle];
+  const Bundle& bundle = bundles_[item.bundle];
   const int64_t first = item.stretch * stretch_pixels_;
   Stretch stretch = {origins, 0, std::min(stretch_pixels_, table_.pixels - first), streaming_};
   if (!gather_.empty()) {

@@ -15,7 +15,7 @@
 
 namespace jb {
 
-// Cuts the work into items of about one box: stretches of pixels by bundlees of transfers, or where
+// Cuts the work into items of about one box: stretches of pixels by bundles of transfers, or where
 // a single unit is longer than that, pieces of it. A plan holds no address, so it can be reused.
 class TransferPlan {
  public:
@@ -43,8 +43,8 @@ class TransferPlan {
   };
 
   void ChooseStretches();
-  void ChooseBundlees();
-  void TraceBundlees();
+  void ChooseBundles();
+  void TraceBundles();
   void AddRun(const Place& place, std::vector<ByteRun>& runs) const;
   std::vector<ByteRun> OverStretch(const std::vector<ByteRun>& runs) const;
 
@@ -60,7 +60,7 @@ class TransferPlan {
   const bool prefetching_;
   bool streaming_;
   int64_t stretch_pixels_, stretches_, piece_bytes_, pieces_;
-  std::vector<Bundle> bundlees_;
+  std::vector<Bundle> bundles_;
 };
 
 }  // namespace jb

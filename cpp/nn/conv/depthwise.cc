@@ -1,6 +1,7 @@
 #include "nn/conv/depthwise.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "cpu/kernels.h"
@@ -42,14 +43,15 @@ void DepthwiseKernelGradient(Workers& workers, const Conv& conv, const float* x,
       EvenCut::Into(conv.examples, threads * ActiveTuning().sum_tasks_per_thread);
   std::vector<float> sums(shares.pieces() * size);
   const auto sum_share = [&, totals = std::vector<double>()](int64_t task) mutable {
-    totals.assign(taps * kLanes, 0);
-    TapSums own = {&sums[task * taps * kLanes], totals.data(), 0, {0, taps}};
+    totals.resize(taps * kLanes);
+    TapSums own = {&sums[task * taps * kLanes], totals.data(), 0, {0, taps}, false};
     for (auto [example, end] = shares[task / blocks]; example < end; ++example) {
       const int64_t plane = example * blocks + task % blocks;
       kernels.CorrelateBand(plan.stencil(), plan.BandOf(plane, {0, conv.window.rows.out}),
                             dy + plane * plan.TargetFloats(), own);
     }
-    for (int64_t i = 0; i < taps * kLanes; ++i) own.sums[i] += totals[i];
+    if (!own.drained) return;
+    for (int64_t i = 0; i < taps * kLanes; ++i) own.sums[i] += std::exchange(totals[i], 0);
   };
   ParallelFor(workers, {threads, shares.pieces() * blocks}, sum_share);
   for (int64_t share = 1; share < shares.pieces(); ++share) {

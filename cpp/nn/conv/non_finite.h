@@ -1,4 +1,4 @@
-// Puts non-finite values just where lax has them on a CPU.
+// Puts non-finite values where lax's convolution has them on a CPU.
 //
 // lax multiplies the zeros of padding, and those that a stride inserts, so 0 * inf gives NaN. The
 // one exception is the input gradient with one group, no dilation and a stride, which multiplies

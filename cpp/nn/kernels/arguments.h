@@ -112,6 +112,7 @@ struct TapSums {
   double* totals;
   int64_t additions;  // To any one sum, since they were drained.
   Range touched;      // The taps added to since then. Only long windows narrow it.
+  bool drained;
 };
 
 // Some rows of the target of one plane, of which `lanes` are channels. Kernels take whole planes.

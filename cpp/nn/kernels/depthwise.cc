@@ -150,6 +150,7 @@ void ConvolveSliding(const Stencil& stencil, const Band& band, const float* weig
     Store(taps.sums + at, sum);
   }
   taps.additions = 0;
+  taps.drained = true;
 }
 
 // A long window may lie mostly in padding, so that draining all its taps would take longer than
