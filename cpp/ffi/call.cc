@@ -15,18 +15,17 @@ Call::Call(const Frame& frame, Workers& workers) : frame_(frame), workers_(worke
   const int64_t version = Scalar("version");
   Require(version == kVersion, "format version ", version, " is unknown; this release reads ",
           kVersion, ", so upgrade jax_blocked");
-  read_.reserve(frame.operand_count);
-  written_.reserve(frame.result_count);
+  memory_.resize(frame.operand_count + frame.result_count);
 }
 
-int64_t Call::Scalar(const char* name) {
+int64_t Call::Scalar(std::string_view name) {
   const std::optional<int64_t> value = frame_.Scalar(name);
   if (!value) Refuse("the call lacks the int64 attribute '", name, "'");
   ++attributes_taken_;
   return *value;
 }
 
-Ints Call::Array(const char* name) {
+Ints Call::Array(std::string_view name) {
   const std::optional<Ints> values = frame_.Array(name);
   if (!values) Refuse("the call lacks the int64 array attribute '", name, "'");
   ++attributes_taken_;
@@ -46,15 +45,16 @@ TypedBuffer Call::ResultAt(int64_t i) const {
 }
 
 Buffer Call::Operand(std::optional<ElementType> type) {
-  return Take(OperandAt(operands_taken_++), type, read_);
+  const int64_t i = operands_taken_++;
+  return Take(OperandAt(i), type, i);
 }
 
 Buffer Call::Result(std::optional<ElementType> type) {
-  return Take(ResultAt(results_taken_++), type, written_);
+  const int64_t i = results_taken_++;
+  return Take(ResultAt(i), type, frame_.operand_count + i);
 }
 
-Buffer Call::Take(const TypedBuffer& given, std::optional<ElementType> type,
-                  std::vector<Memory>& taken) {
+Buffer Call::Take(const TypedBuffer& given, std::optional<ElementType> type, int64_t position) {
   if (type) {
     Require(given.type == *type, *type == kS32 ? "sizes must be int32" : "buffers must be f32",
             ", not XLA type ", given.type);
@@ -65,22 +65,24 @@ Buffer Call::Take(const TypedBuffer& given, std::optional<ElementType> type,
   }
   const Buffer& buffer = given.buffer;
   Require(buffer.width > 0, "XLA element type ", given.type, " does not fill whole bytes");
-  if (const int64_t count = CountElements(buffer))
-    taken.push_back({buffer.data, count * buffer.width});
+  memory_[position] = {buffer.data, CountElements(buffer) * buffer.width};
   return buffer;
 }
 
-void Call::Accept() const {
+void Call::Accept() {
   Require(operands_taken_ == frame_.operand_count && results_taken_ == frame_.result_count,
           "the call has ", frame_.operand_count, " operands and ", frame_.result_count,
           " results where its attributes need ", operands_taken_, " and ", results_taken_);
   Require(attributes_taken_ == frame_.attribute_count, "the call has ", frame_.attribute_count,
           " attributes where its target takes ", attributes_taken_);
   const Tuning& tuning = ActiveTuning();
-  for (const Memory& result : written_) {
+  for (size_t i = frame_.operand_count; i < memory_.size(); ++i) {
+    const Memory result = memory_[i];
+    if (result.bytes == 0) continue;
+    has_work_ = true;
     // XLA aliases whole buffers, so equal addresses are the only overlap there can be.
-    for (const Memory& operand : read_) {
-      Require(result.data != operand.data,
+    for (int64_t j = 0; j < frame_.operand_count; ++j) {
+      Require(result.data != memory_[j].data || memory_[j].bytes == 0,
               "a result aliases an operand; call it without input_output_aliases");
     }
     if (result.bytes >= tuning.huge_page_bytes) {

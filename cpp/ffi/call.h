@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "base/parallel.h"
@@ -27,8 +28,8 @@ class Frame {
   virtual TypedBuffer Operand(int64_t i) const = 0;
   virtual TypedBuffer Result(int64_t i) const = 0;
   // Nothing if the attribute is missing or has another type.
-  virtual std::optional<int64_t> Scalar(const char* name) const = 0;
-  virtual std::optional<Ints> Array(const char* name) const = 0;
+  virtual std::optional<int64_t> Scalar(std::string_view name) const = 0;
+  virtual std::optional<Ints> Array(std::string_view name) const = 0;
 
   int64_t operand_count = 0, result_count = 0, attribute_count = 0;
 };
@@ -43,8 +44,8 @@ class Call {
   Workers& workers() const { return workers_; }
 
   // Take each attribute once.
-  int64_t Scalar(const char* name);
-  Ints Array(const char* name);
+  int64_t Scalar(std::string_view name);
+  Ints Array(std::string_view name);
 
   // Without a type, any that all such buffers share.
   Buffer Operand(std::optional<ElementType> type = std::nullopt);
@@ -56,9 +57,10 @@ class Call {
   Ints ResultShape(int64_t i) const { return ResultAt(i).buffer.shape; }
 
   // Call it once everything has been taken, and before any result is written.
-  void Accept() const;
-  // Whether any result has elements. The extents of empty buffers are bounded by no memory.
-  bool HasWork() const { return !written_.empty(); }
+  void Accept();
+  // Whether any result of an accepted call has elements. The extents of empty buffers are bounded
+  // by no memory.
+  bool HasWork() const { return has_work_; }
 
  private:
   struct Memory {
@@ -68,14 +70,14 @@ class Call {
 
   TypedBuffer OperandAt(int64_t i) const;
   TypedBuffer ResultAt(int64_t i) const;
-  Buffer Take(const TypedBuffer& given, std::optional<ElementType> type,
-              std::vector<Memory>& taken);
+  Buffer Take(const TypedBuffer& given, std::optional<ElementType> type, int64_t position);
 
   const Frame& frame_;
   Workers& workers_;
   int64_t operands_taken_ = 0, results_taken_ = 0, attributes_taken_ = 0;
   std::optional<int> shared_type_;
-  std::vector<Memory> read_, written_;  // Without empty buffers.
+  bool has_work_ = false;
+  std::vector<Memory> memory_;  // The operands', then the results'.
 };
 
 // Refuses a shape other than `batch` followed by `own`.

@@ -3,6 +3,7 @@
 
 #include <iterator>
 
+#include "base/error.h"
 #include "ffi/targets.h"
 
 namespace jb {
@@ -23,68 +24,79 @@ int64_t WidthOf(ffi::DataType type) {
   return 0;
 }
 
-Ints ToInts(ffi::Span<const int64_t> values) { return Ints(values.begin(), values.size()); }
-
-TypedBuffer ToBuffer(const ffi::AnyBuffer& buffer) {
-  const ffi::DataType type = buffer.element_type();
-  return {{static_cast<char*>(buffer.untyped_data()), ToInts(buffer.dimensions()), WidthOf(type)},
-          static_cast<int>(type)};
-}
-
+// It reads the C structures, since XLA's wrappers would add a third to the cost of a tiny call.
 class XlaFrame final : public Frame {
  public:
-  XlaFrame(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
-      : operands_(operands), results_(results), attributes_(attributes) {
-    operand_count = operands.size();
-    result_count = results.size();
-    attribute_count = attributes.size();
+  explicit XlaFrame(const XLA_FFI_CallFrame& frame) : frame_(frame) {
+    operand_count = frame.args.size;
+    result_count = frame.rets.size;
+    attribute_count = frame.attrs.size;
   }
 
   TypedBuffer Operand(int64_t i) const override {
-    return ToBuffer(operands_.get<ffi::AnyBuffer>(i).value());
+    Require(frame_.args.types[i] == XLA_FFI_ArgType_BUFFER, "an operand is not a buffer");
+    return ToBuffer(frame_.args.args[i]);
   }
   TypedBuffer Result(int64_t i) const override {
-    return ToBuffer(*results_.get<ffi::AnyBuffer>(i).value());
+    Require(frame_.rets.types[i] == XLA_FFI_RetType_BUFFER, "a result is not a buffer");
+    return ToBuffer(frame_.rets.rets[i]);
   }
-  std::optional<int64_t> Scalar(const char* name) const override {
-    const auto value = attributes_.get<int64_t>(name);
-    return value.has_value() ? std::optional(*value) : std::nullopt;
+  std::optional<int64_t> Scalar(std::string_view name) const override {
+    const auto* scalar = Find<XLA_FFI_Scalar>(name, XLA_FFI_AttrType_SCALAR);
+    if (!scalar) return std::nullopt;
+    return *static_cast<const int64_t*>(scalar->value);
   }
-  std::optional<Ints> Array(const char* name) const override {
-    const auto values = attributes_.get<ffi::Span<const int64_t>>(name);
-    return values.has_value() ? std::optional(ToInts(*values)) : std::nullopt;
+  std::optional<Ints> Array(std::string_view name) const override {
+    const auto* array = Find<XLA_FFI_Array>(name, XLA_FFI_AttrType_ARRAY);
+    if (!array) return std::nullopt;
+    return Ints(static_cast<const int64_t*>(array->data), array->size);
   }
 
  private:
-  ffi::RemainingArgs operands_;
-  ffi::RemainingRets results_;
-  ffi::Dictionary attributes_;
+  static TypedBuffer ToBuffer(const void* raw) {
+    const auto& buffer = *static_cast<const XLA_FFI_Buffer*>(raw);
+    const int64_t width = WidthOf(static_cast<ffi::DataType>(buffer.dtype));
+    return {{static_cast<char*>(buffer.data), Ints(buffer.dims, buffer.rank), width}, buffer.dtype};
+  }
+
+  // Null unless there is such an attribute of int64.
+  template <class Attribute>
+  const Attribute* Find(std::string_view name, XLA_FFI_AttrType type) const {
+    const XLA_FFI_Attrs& all = frame_.attrs;
+    for (int64_t i = 0; i < all.size; ++i) {
+      if (all.types[i] != type || name != std::string_view(all.names[i]->ptr, all.names[i]->len))
+        continue;
+      const auto* attribute = static_cast<const Attribute*>(all.attrs[i]);
+      return attribute->dtype == XLA_FFI_DataType_S64 ? attribute : nullptr;
+    }
+    return nullptr;
+  }
+
+  const XLA_FFI_CallFrame& frame_;
 };
 
-const ffi::Ffi* BindTarget(const Target& target) {
-  const auto handle = [&target](ffi::ThreadPool threads, ffi::RemainingArgs operands,
-                                ffi::RemainingRets results, ffi::Dictionary attributes) {
+XLA_FFI_Error* RunTarget(const Target& target, XLA_FFI_CallFrame* frame) {
+  // XLA's own handler answers questions about versions and checks the frame. It then calls back on
+  // this thread, but has no way to pass the frame on.
+  thread_local std::pair<const Target*, const XLA_FFI_CallFrame*> current;
+  const auto handle = [](ffi::ThreadPool threads, ffi::RemainingArgs, ffi::RemainingRets) {
     XlaWorkers workers(threads);
-    auto failure = Execute(target, XlaFrame(operands, results, attributes), workers);
+    auto failure = Execute(*current.first, XlaFrame(*current.second), workers);
     if (!failure) return ffi::Error::Success();
     using Code = ffi::ErrorCode;
     return ffi::Error(failure->out_of_memory ? Code::kResourceExhausted : Code::kInvalidArgument,
                       std::move(failure->message));
   };
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
-      .RemainingArgs()
-      .RemainingRets()
-      .Attrs()
-      .To(handle)
-      .release();
+  static const ffi::Ffi* const handler =
+      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().To(handle).release();
+  current = {&target, frame};
+  return handler->Call(frame);
 }
 
 // XLA takes plain functions, so each target needs its own.
 template <size_t kTarget>
 XLA_FFI_Error* Enter(XLA_FFI_CallFrame* frame) {
-  static const ffi::Ffi* const handler = BindTarget(kTargets[kTarget]);
-  return handler->Call(frame);
+  return RunTarget(kTargets[kTarget], frame);
 }
 
 template <size_t... kEach>

@@ -6,7 +6,6 @@ namespace {
 
 // Its sums in f32 are 1% off after a million terms.
 constexpr double kTenth = 0.1f, kTolerance = 1e-5;
-constexpr int64_t kTerms = 1 << 16;
 
 Values All(Values values, double value) {
   std::fill(values.all.begin(), values.all.end(), value);
@@ -53,22 +52,23 @@ void CheckAroundOne(Workers& workers, int64_t height, int64_t width) {
 
 void CheckLongSums() {
   ThreadPool workers(2);
+  const int64_t side = Min(ScaledCount(512), 256), terms = side * side;
   const WindowAxis one = Unpadded(1, 1);
   for (const auto& [height, width] :
-       {std::pair<int64_t, int64_t>{kTerms, 1}, {1, kTerms}, {256, 256}}) {
+       {std::pair<int64_t, int64_t>{terms, 1}, {1, terms}, {side, side}}) {
     CheckAroundOne(workers, height, width);
     const Window whole = {Unpadded(height, height), Unpadded(width, width)};
     const Window pointwise = {Unpadded(height, 1), Unpadded(width, 1)};
     for (int64_t outputs : {1, 2}) {  // Depthwise, and a product.
       CheckForward(workers, {whole, 1, 1, outputs, 1, false});
-      CheckKernelGradient(workers, {pointwise, 1, 1, outputs, 1, false}, kTerms);
+      CheckKernelGradient(workers, {pointwise, 1, 1, outputs, 1, false}, terms);
     }
   }
   for (int64_t outputs : {1, 2}) {
-    CheckKernelGradient(workers, {{one, one}, kTerms, 1, outputs, 1, false}, kTerms);
+    CheckKernelGradient(workers, {{one, one}, terms, 1, outputs, 1, false}, terms);
   }
-  CheckForward(workers, {{one, one}, 1, 16 * kTerms, 2, 1, false});
-  CheckBackward(workers, {{one, one}, 1, 2, 16 * kTerms, 1, false});
+  CheckForward(workers, {{one, one}, 1, 16 * terms, 2, 1, false});
+  CheckBackward(workers, {{one, one}, 1, 2, 16 * terms, 1, false});
 }
 
 const bool kLongSumsAdded = AddSuite("long_sums", CheckLongSums);

@@ -10,9 +10,9 @@ namespace {
 struct Suite {
   const char* name;
   void (*run)();
-  const Suite* next;
+  Suite* next;
 };
-const Suite* suites = nullptr;
+Suite *suites = nullptr, **last_next = &suites;
 
 void PrintIsas(const char* title, bool supported) {
   std::printf("%s:", title);
@@ -26,7 +26,8 @@ void PrintIsas(const char* title, bool supported) {
 }  // namespace
 
 bool jb::testing::AddSuite(const char* name, void (*run)()) {
-  suites = new Suite{name, run, suites};
+  *last_next = new Suite{name, run, nullptr};
+  last_next = &(*last_next)->next;
   return true;
 }
 

@@ -29,12 +29,12 @@ struct TestCall final : Frame {
 
   TypedBuffer Operand(int64_t i) const override { return operands.at(i); }
   TypedBuffer Result(int64_t i) const override { return results.at(i); }
-  std::optional<int64_t> Scalar(const char* name) const override {
-    const auto found = scalars.find(name);
+  std::optional<int64_t> Scalar(std::string_view name) const override {
+    const auto found = scalars.find(std::string(name));
     return found == scalars.end() ? std::nullopt : std::optional(found->second);
   }
-  std::optional<Ints> Array(const char* name) const override {
-    const auto found = arrays.find(name);
+  std::optional<Ints> Array(std::string_view name) const override {
+    const auto found = arrays.find(std::string(name));
     return found == arrays.end() ? std::nullopt : std::optional(Ints(found->second));
   }
 

@@ -121,15 +121,17 @@ void BuildTable(const PartStorage& storage, int64_t groups, const std::vector<Pa
 std::vector<int64_t> KeyOf(const Kernels& kernels, const Tuning& tuning, const PartStorage& storage,
                            int64_t groups, const std::vector<Part>& inputs,
                            const std::vector<Part>& outputs) {
-  std::vector<int64_t> key = {groups,
-                              storage.outers,
-                              storage.block_stride,
-                              storage.unit_bytes,
-                              storage.digits.size(),
-                              static_cast<int64_t>(inputs.size()),
-                              reinterpret_cast<intptr_t>(&kernels),
-                              reinterpret_cast<intptr_t>(&tuning)};
-  key.reserve(key.size() + 2 * storage.digits.size() + inputs.size() + outputs.size());
+  const std::initializer_list<int64_t> fixed = {groups,
+                                                storage.outers,
+                                                storage.block_stride,
+                                                storage.unit_bytes,
+                                                storage.digits.size(),
+                                                static_cast<int64_t>(inputs.size()),
+                                                reinterpret_cast<intptr_t>(&kernels),
+                                                reinterpret_cast<intptr_t>(&tuning)};
+  std::vector<int64_t> key;
+  key.reserve(fixed.size() + 2 * storage.digits.size() + inputs.size() + outputs.size());
+  key.assign(fixed);
   for (const Digit& digit : storage.digits) {
     key.push_back(digit.extent);
     key.push_back(digit.stride);
