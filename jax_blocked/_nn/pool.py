@@ -14,7 +14,7 @@ from jax import lax
 
 from jax_blocked._array.tensor import Tensor, accumulator, divided_by_count, pack_like
 from jax_blocked._layout.arguments import as_flag
-from jax_blocked._layout.shapes import Shape, ceil_div
+from jax_blocked._layout.shapes import Shape
 from jax_blocked._moves.padding import clear_padding
 from jax_blocked._nn.conv import Conv, InputGradient
 from jax_blocked._nn.image import as_image, floating_dtype, image_form, in_layout, stored
@@ -142,34 +142,33 @@ def _reduce(x: jax.Array, identity: Any, combine: Any, window: Window) -> jax.Ar
 def _window_sums(x: jax.Array, window: Window) -> jax.Array:
     if math.prod(window.shape) <= _LONGEST_PLAIN_SUM or 0 in window.result_size or 0 in x.shape:
         return _reduce(x, 0, lax.add, window)
-    # One spatial axis at a time, each while it is the first.
-    for axis in (0, 1):
-        x = jnp.swapaxes(_sums_along_height(x, window, axis), 2, 3)
-    return x
+    return _long_sums(_long_sums(x, window, 0), window, 1)
 
 
-def _sums_along_height(x: jax.Array, window: Window, axis: int) -> jax.Array:
-    taps, stride, (low, high) = window.shape[axis], window.strides[axis], window.padding[axis]
-    if taps <= _LONGEST_PLAIN_SUM:
-        size = x.shape[2], x.shape[3]
-        column = Window(size, (taps, 1), (stride, 1), (1, 1), ((low, high), (0, 0)))
-        return _reduce(x, 0, lax.add, column)
+def _long_sums(x: jax.Array, window: Window, spatial_axis: int) -> jax.Array:
+    """Sums in pairs, in a few passes. It subtracts nothing, so an infinity stays in its windows."""
+    axis, (low, _) = spatial_axis + 2, window.padding[spatial_axis]
+    taps, count = window.shape[spatial_axis], window.result_size[spatial_axis]
+    stride = taps if count == 1 else window.strides[spatial_axis]
+    length, widths = (count - 1) * stride + taps, [(0, 0, 0)] * x.ndim
+    widths[axis] = low, length - low - x.shape[axis], 0
+    x = lax.pad(x, jnp.zeros((), x.dtype), widths)
 
-    def padded(x: jax.Array, axis: int, low: Any, high: Any) -> jax.Array:
-        widths = [(low, high, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)]
-        return lax.pad(x, jnp.zeros((), x.dtype), widths)
+    # No window starts or ends within a run of this length.
+    run = math.gcd(taps, stride)
+    x = x.reshape(*x.shape[:axis], length // run, run, *x.shape[axis + 1 :]).sum(axis + 1)
+    taps, stride = taps // run, stride // run
 
-    # Cut into stretches of a window's length, a window is one's tail and the next one's head.
-    # That takes linear time and subtracts nothing, so an infinity stays within its windows.
-    starts = (window.result_size[axis] - 1) * stride + 1
-    stretches = ceil_div(starts, taps) + 1
-    x = padded(x, 2, low, stretches * taps - low - x.shape[2])
-    cut = x.reshape(*x.shape[:2], stretches, taps, *x.shape[3:])
-    tails = lax.cumsum(cut, 3, reverse=True).reshape(x.shape)
-    heads = padded(lax.cumsum(cut, 3), 3, 1, -1).reshape(x.shape)
-    return lax.slice_in_dim(tails, 0, starts, stride, 2) + lax.slice_in_dim(
-        heads, taps, taps + starts, stride, 2
-    )
+    # Each bit of `taps` adds the sums of as many neighbours as it is worth.
+    terms = []
+    for width in (1 << bit for bit in range(taps.bit_length())):
+        if width > 1:
+            half = width // 2
+            x = lax.slice_in_dim(x, 0, -half, 1, axis) + lax.slice_in_dim(x, half, None, 1, axis)
+        if taps & width:
+            start = taps % width
+            terms.append(lax.slice_in_dim(x, start, start + (count - 1) * stride + 1, stride, axis))
+    return sum(terms[1:], terms[0])
 
 
 @dataclasses.dataclass(frozen=True)

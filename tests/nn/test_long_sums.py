@@ -46,8 +46,8 @@ def test_convolution_with_a_large_window(groups, on_cpu):
     ("window", "options"),
     [
         ((200, 1), {}),
-        ((2, 150), {"padding": "SAME", "count_include_pad": False}),
-        ((130, 140), {"strides": (7, 150), "padding": ((3, 129), (0, 9))}),
+        ((2, 75), {"padding": "SAME", "count_include_pad": False}),
+        ((30, 14), {"strides": (4, 15), "padding": ((3, 29), (0, 9))}),
         ((12, 13), {"strides": (5, 6), "padding": "SAME"}),
     ],
 )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
+from jax import lax
 from nn_support import dense_conv, dirty_image, integers, with_gradients
 from support import results
 
@@ -105,7 +106,7 @@ def test_pools(name, options):
 def test_batch_norm_with_running_statistics(activation):
     def normalize(module, x, mean, scale, bias, **options):
         norm = module.BatchNorm(3, use_running_average=True, **options, rngs=nnx.Rngs(0))
-        norm.mean[...], norm.scale[...], norm.bias[...] = mean, scale, bias
+        norm.mean[...], norm.scale[...], norm.bias[...] = lax.stop_gradient(mean), scale, bias
         return norm(x)
 
     def dense(*arguments):
