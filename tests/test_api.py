@@ -29,6 +29,7 @@ CALLABLES = {
 
 
 @pytest.mark.parametrize("name", CALLABLES)
+@pytest.mark.any_jax
 def test_docstring(name, on_cpu):
     member = CALLABLES[name]
     text = inspect.getdoc(member)

@@ -38,11 +38,14 @@ def test_reference_covers_the_api():
     assert [name for name in jb.__all__ if not re.search(rf"`(jb\.)?{name}\b", reference)] == []
 
 
+@pytest.mark.any_jax
 def test_demo(capsys):
     demo.main()
     assert "Checked against NumPy" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+@pytest.mark.any_jax
 def test_ragged_example_compiles_once():
     output = run_python(ROOT / "examples" / "ragged.py", "--batches", 5)
     assert re.search(r"jax_blocked +1 ", output) and re.search(r"exact shapes +5 ", output)

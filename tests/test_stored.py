@@ -36,6 +36,8 @@ def assert_is_the_stored_model(model):
 
 
 @pytest.mark.parametrize("name", ["treedefs", "functions"])
+@pytest.mark.slow
+@pytest.mark.any_jax
 def test_pickles_import_what_they_need(name):
     path = FIXTURES / f"{name}_v1.pickle"
     program = f"import pickle; print(pickle.load(open({str(path)!r}, 'rb')))"

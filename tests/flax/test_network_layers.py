@@ -223,6 +223,7 @@ def test_strided_same_padding_of_a_symbolic_image():
 
 
 @pytest.mark.slow
+@pytest.mark.any_jax
 def test_the_example_learns_and_agrees_with_flax(capsys):
     shufflenet.main(["--steps", "40", "--units", "1"])
     output = capsys.readouterr().out
@@ -232,6 +233,7 @@ def test_the_example_learns_and_agrees_with_flax(capsys):
     assert float(re.search(r"Flax's gradient: (\S+)", output)[1]) < 1e-3
 
 
+@pytest.mark.any_jax
 def test_the_example_never_leaves_its_layout():
     model = nnx.eval_shape(lambda: shufflenet.ShuffleNetV2(shufflenet.BLOCKED, rngs=nnx.Rngs(0)))
     images = jax.ShapeDtypeStruct((2, 224, 224, 3), jnp.float32)

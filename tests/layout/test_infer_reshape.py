@@ -134,6 +134,7 @@ def test_bounds_against_brute_force(count):
 
 
 @pytest.mark.slow
+@pytest.mark.any_jax
 def test_onnx_reshape_node_cases():
     with warnings.catch_warnings(action="ignore"):  # ONNX builds every operator's cases.
         cases = onnx_cases.collect_testcases("Reshape")

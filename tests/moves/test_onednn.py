@@ -13,10 +13,13 @@ import jax_blocked as jb
 from benchmarks import onednn
 from examples import onednn_exchange
 
-pytestmark = pytest.mark.skipif(
-    not (os.environ.get("ONEDNN_LIBRARY") or ctypes.util.find_library("dnnl")),
-    reason="needs oneDNN 3.x; set ONEDNN_LIBRARY",
-)
+pytestmark = [
+    pytest.mark.any_jax,
+    pytest.mark.skipif(
+        not (os.environ.get("ONEDNN_LIBRARY") or ctypes.util.find_library("dnnl")),
+        reason="needs oneDNN 3.x; set ONEDNN_LIBRARY",
+    ),
+]
 
 
 def values(shape, dtype):

@@ -75,6 +75,7 @@ def test_a_padded_axis_past_2_to_the_31_lowers(size, call):
 
 
 @pytest.mark.slow
+@pytest.mark.any_jax
 def test_a_padded_axis_past_2_to_the_31_has_its_value(on_cpu):
     size = 2**31 + 3
 

@@ -63,6 +63,7 @@ def test_forward_mode(lowering):
 
 
 @pytest.mark.parametrize("outer", ["forward", "reverse"])
+@pytest.mark.slow
 def test_second_order(outer):
     def transform(f):
         if outer == "forward":

@@ -23,6 +23,7 @@ def stored(name):
 
 
 @pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.slow
 def test_symbolic_program_in_a_new_process(tmp_path, portable):
     with jb.portable() if portable else contextlib.nullcontext():
         shape = spec("b, 12, h, w", constraints=["b <= 32"])

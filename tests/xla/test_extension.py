@@ -16,12 +16,14 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses CPU affini
 
 @linux_only
 @pytest.mark.parametrize("cores", ["one", "all"])
+@pytest.mark.slow
 def test_concurrent_calls(cores):
     assert "all agree" in run_python(PROGRAMS / "stress.py", cores)
 
 
 @linux_only
 @pytest.mark.slow
+@pytest.mark.any_jax
 def test_memory_is_flat():
     growth_kb = int(run_python(PROGRAMS / "many_calls.py").split()[-1])
     assert growth_kb < 2000  # A leak of one 32-byte chunk a call would be 3,125.
@@ -164,6 +166,8 @@ def test_direct_calls_that_disagree_get_an_error(on_cpu, name, change):
         direct_call(name, **{**VALID[name], **change})
 
 
+@pytest.mark.slow
+@pytest.mark.any_jax
 def test_isa_cap_and_lazy_flax():
     code = "import sys, jax_blocked as jb; print(jb.isa(), 'flax' in sys.modules)"
     assert run_python("-c", code, JAX_BLOCKED_ISA=" Baseline ").split()[-2:] == [
@@ -179,6 +183,8 @@ def test_isa_cap_and_lazy_flax():
         ("pass", {"JAX_BLOCKED_ISA": "sse9"}, "'sse9'; use baseline, avx2 or avx512"),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.any_jax
 def test_import_errors(prelude, env, message):
     with pytest.raises(AssertionError, match=message):
         run_python("-c", f"import sys; {prelude}; import jax_blocked", **env)

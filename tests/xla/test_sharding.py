@@ -77,6 +77,7 @@ def test_eager_calls_run_on_local_shards(kind):
 @pytest.mark.parametrize(
     "spec", [P(), P(None, "x"), P("x", "y"), P(("x", "y")), P(None, None, "y", "x")], ids=str
 )
+@pytest.mark.slow
 def test_every_other_sharding_gives_right_values(lowering, kind, spec):
     x = jax.device_put(X, NamedSharding(mesh_of(kind, (2, 2)), spec))
 
@@ -95,6 +96,7 @@ def test_every_other_sharding_gives_right_values(lowering, kind, spec):
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.slow
 def test_sharded_ragged_batch(lowering, mode, shared):
     mesh = mesh_of(AxisType.Auto if mode == "auto" else AxisType.Explicit)
     lengths = np.int32(5) if shared else np.arange(8, dtype=np.int32)
@@ -143,6 +145,7 @@ def test_a_sharded_inner_axis_can_become_the_batch(kind):
     assert_same_bits(run_without_collectives(lambda x: jb.transpose(x, (1, 0, 2, 3)), x), X)
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -155,6 +158,7 @@ def test_two_processes():
             process.kill()
 
 
+@pytest.mark.slow
 def test_persistent_cache_hits_on_a_second_run(tmp_path):
     script = ROOT / "tests" / "programs" / "cached.py"
     assert "hits=0 misses=1" in run_python(script, tmp_path)
