@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/even_cut.h"
 #include "base/integers.h"
 
 namespace jb {
@@ -49,7 +50,7 @@ class Claims {
   }
 
   // `work` is alive only while a task is unfinished.
-  void Drain(const std::function<void(int64_t, Claims&)>* work) {
+  void RunAll(const std::function<void(int64_t, Claims&)>* work) {
     try {
       if (const int64_t first = Next(); first >= 0) (*work)(first, *this);
     } catch (...) {
@@ -74,12 +75,13 @@ void ShareTasks(Workers& workers, Workload workload,
   const auto progress = std::make_shared<Progress>(EvenCut::Into(workload.tasks, workload.threads));
   try {
     for (size_t helper = 1; helper < progress->shares.size(); ++helper) {
-      workers.Schedule([progress, helper, work = &work] { Claims(*progress, helper).Drain(work); });
+      workers.Schedule(
+          [progress, helper, work = &work] { Claims(*progress, helper).RunAll(work); });
     }
   } catch (const std::bad_alloc&) {
     // The threads that did start take over the other shares.
   }
-  Claims(*progress, 0).Drain(&work);
+  Claims(*progress, 0).RunAll(&work);
   while (progress->finished.load(std::memory_order_acquire) < workload.tasks) {
     std::this_thread::yield();
   }

@@ -18,7 +18,7 @@ constexpr int64_t kNever = INT64_MAX;
 // Larger caches count as these: the last level is then shared among so many cores that no one call
 // can count on more.
 struct Caches {
-  int64_t first = 32 << 10, last = 32 << 20;
+  int64_t first = 32 << 10, second = 512 << 10, last = 32 << 20;
 };
 
 Caches CachesOfThisCpu() {
@@ -28,6 +28,7 @@ Caches CachesOfThisCpu() {
     if (reported >= 4096) bytes = std::min(bytes, reported);
   };
   lower(caches.first, sysconf(_SC_LEVEL1_DCACHE_SIZE));
+  lower(caches.second, sysconf(_SC_LEVEL2_CACHE_SIZE));
   lower(caches.last, sysconf(_SC_LEVEL3_CACHE_SIZE));
 #endif
   return caches;
@@ -48,6 +49,8 @@ Tuning TuningForThisCpu() {
   Tuning tuning;
   tuning.box_bytes = caches.first;
   tuning.chunk_floats = caches.first / 2 / sizeof(float);
+  tuning.task_pixels = caches.second / (8 * kLineBytes);
+  tuning.repacking_task_pixels = tuning.task_pixels / 2;
   tuning.prefetch_bytes = caches.last / 5;
   tuning.streaming_bytes = StreamingPays() ? caches.last / 2 : kNever;
   return tuning;
@@ -85,11 +88,15 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(long_run_bytes, 0, kNever),
     JB_FIELD(looped_pixels, 1, 64),
     JB_FIELD(gather_uses, 0, kNever),
+    JB_FIELD(stretches_per_box, 1, 1024),
+    JB_FIELD(stretch_steps, 1, 1024),
+    JB_FIELD(joinable_runs, 0, 1024),
     JB_FIELD(table_transfers, 1, 1 << 20),
     JB_FIELD(cached_plans, 0, 1024),
     JB_FIELD(thread_operations, 1, kNever),
     JB_FIELD(float_sum_terms, 1, 1024),
     JB_FIELD(float_sum_partials, 1, 1024),
+    JB_FIELD(stencil_pixel_operations, 0, 1024),
     JB_FIELD(band_tasks_per_thread, 1, 1024),
     JB_FIELD(sum_tasks_per_thread, 1, 64),
     JB_FIELD(slice_segments, 1, kMostSliceSegments),

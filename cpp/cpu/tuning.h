@@ -16,8 +16,17 @@ inline constexpr int kPaceBytes = 8 * kLineBytes;
 inline constexpr int kStreamedRunBytes = 32 * kLineBytes;
 // How far the network kernels prefetch ahead.
 inline constexpr int64_t kLeadFloats = 32 * kLineBytes / sizeof(float);
+// The same for the kernel gradient's patches, and in rows for a dense image.
+inline constexpr int64_t kGradientLeadFloats = 16 * kLineBytes / sizeof(float), kLeadRows = 4;
+// A box with fewer rows than this loops over its columns inside.
+inline constexpr int64_t kLoopedRows = 4;
+// The widest register tile of a convolution. Planners cut at multiples of it.
+inline constexpr int kWidestTileBlocks = 2, kWidestTilePixels = 14;
 
-// What the arrays of the network operations have room for.
+// What arrays have room for. Address ranges beyond these are left to the hardware prefetcher.
+inline constexpr int kMostPrefetchedRanges = 256;
+// Each thread's scratch, which stays in the second-level cache.
+inline constexpr int64_t kMatrixFloats = 64 * 1024, kStageFloats = 32 * 1024;
 inline constexpr int64_t kMostSliceSegments = 32;
 inline constexpr int64_t kMostGradientSegments = 16, kMostGradientBlocks = 12;
 inline constexpr int64_t kMostGradientPixels = 128;
@@ -59,6 +68,12 @@ struct Tuning {
   int64_t looped_pixels = 8;
   // Planning a vector costs about as much as running its transfers singly this many times.
   int64_t gather_uses = 12;
+  // A stretch of long pixels takes this fraction of a box, so that shared lines stay in the cache.
+  int64_t stretches_per_box = 4;
+  // The fewest gather steps in a stretch.
+  int64_t stretch_steps = 8;
+  // How many of the latest runs a transfer's prefetch may join.
+  int64_t joinable_runs = 16;
   // A longer table is built and run in pieces and never kept, so that it stays small.
   int64_t table_transfers = 8192;
   // The most tables that are kept.
@@ -71,6 +86,8 @@ struct Tuning {
   int64_t float_sum_terms = 256;
   // The same for additions of such sums, where a product kernel made them.
   int64_t float_sum_partials = 64;
+  // What a stencil's load and store of one vector cost, in those operations.
+  int64_t stencil_pixel_operations = 8;
   // For depthwise convolution and pooling.
   int64_t band_tasks_per_thread = 16;
   // Where each task has sums of its own for every channel.
@@ -84,9 +101,9 @@ struct Tuning {
   // Shorter chunks do not pay for a pass over the packed weights.
   int64_t least_chunk_pixels = 56;
   // What a task's results may take of the second-level cache.
-  int64_t task_pixels = 1024;
+  int64_t task_pixels;
   // The same where a task passes over them once for each slice or group.
-  int64_t repacking_task_pixels = 512;
+  int64_t repacking_task_pixels;
   // Where tasks can use the same packed weights.
   int64_t product_tasks_per_thread = 8;
   // Where there are more weights than pixels.

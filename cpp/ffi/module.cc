@@ -13,8 +13,8 @@ namespace nb = nanobind;
 NB_MODULE(_native, module) {
   module.def("targets", [] {
     nb::dict targets;
-    for (size_t i = 0; i < std::size(jb::kTargets); ++i) {
-      targets[jb::kTargets[i].name] = nb::capsule(reinterpret_cast<void*>(jb::XlaHandler(i)));
+    for (size_t i = 0; i < std::size(jb::kCallTargets); ++i) {
+      targets[jb::kCallTargets[i].name] = nb::capsule(reinterpret_cast<void*>(jb::XlaHandler(i)));
     }
     return targets;
   });

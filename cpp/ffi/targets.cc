@@ -5,7 +5,7 @@
 
 namespace jb {
 
-std::optional<Failure> Execute(const Target& target, const Frame& frame, Workers& workers) {
+std::optional<Failure> Execute(const CallTarget& target, const Frame& frame, Workers& workers) {
   const auto describe = [&](const char* problem) {
     return std::string("jax_blocked ") + target.operation + ": " + problem;
   };

@@ -24,13 +24,13 @@ void HandleNormalize(Call& call);
 void HandleNormalizeSums(Call& call);
 void HandleNormalizeGradient(Call& call);
 
-struct Target {
+struct CallTarget {
   const char* name;
   const char* operation;  // As errors call it.
   void (*handler)(Call&);
 };
 
-inline constexpr Target kTargets[] = {
+inline constexpr CallTarget kCallTargets[] = {
     {"jax_blocked_reorder_v1", "reorder", HandleReorder},
     {"jax_blocked_reshape_v1", "reshape", HandleReshape},
     {"jax_blocked_permute_v1", "permute", HandlePermute},
@@ -51,6 +51,6 @@ struct Failure {
   std::string message;
 };
 
-std::optional<Failure> Execute(const Target& target, const Frame& frame, Workers& workers);
+std::optional<Failure> Execute(const CallTarget& target, const Frame& frame, Workers& workers);
 
 }  // namespace jb

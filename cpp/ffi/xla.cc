@@ -75,10 +75,10 @@ class XlaFrame final : public Frame {
   const XLA_FFI_CallFrame& frame_;
 };
 
-XLA_FFI_Error* RunTarget(const Target& target, XLA_FFI_CallFrame* frame) {
+XLA_FFI_Error* RunTarget(const CallTarget& target, XLA_FFI_CallFrame* frame) {
   // XLA's own handler answers questions about versions and checks the frame. It then calls back on
   // this thread, but has no way to pass the frame on.
-  thread_local std::pair<const Target*, const XLA_FFI_CallFrame*> current;
+  thread_local std::pair<const CallTarget*, const XLA_FFI_CallFrame*> current;
   const auto handle = [](ffi::ThreadPool threads, ffi::RemainingArgs, ffi::RemainingRets) {
     XlaWorkers workers(threads);
     auto failure = Execute(*current.first, XlaFrame(*current.second), workers);
@@ -96,7 +96,7 @@ XLA_FFI_Error* RunTarget(const Target& target, XLA_FFI_CallFrame* frame) {
 // XLA takes plain functions, so each target needs its own.
 template <size_t kTarget>
 XLA_FFI_Error* Enter(XLA_FFI_CallFrame* frame) {
-  return RunTarget(kTargets[kTarget], frame);
+  return RunTarget(kCallTargets[kTarget], frame);
 }
 
 template <size_t... kEach>
@@ -108,7 +108,7 @@ XLA_FFI_Handler* EntryOf(size_t target, std::index_sequence<kEach...>) {
 }  // namespace
 
 XLA_FFI_Handler* XlaHandler(size_t target) {
-  return EntryOf(target, std::make_index_sequence<std::size(kTargets)>());
+  return EntryOf(target, std::make_index_sequence<std::size(kCallTargets)>());
 }
 
 }  // namespace jb

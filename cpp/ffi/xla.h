@@ -21,7 +21,7 @@ class XlaWorkers final : public Workers {
   ffi::ThreadPool& threads_;
 };
 
-// The XLA FFI handler of kTargets[target].
+// The XLA FFI handler of kCallTargets[target].
 XLA_FFI_Handler* XlaHandler(size_t target);
 
 }  // namespace jb

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "base/even_cut.h"
 #include "base/parallel.h"
 #include "cpu/workload.h"
 #include "layout/tensor.h"

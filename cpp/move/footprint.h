@@ -12,13 +12,11 @@ namespace jb {
 // Ranges beyond its capacity are left to the hardware prefetcher.
 class Footprint {
  public:
-  static constexpr int kCapacity = 256;
-
   void Add(uintptr_t begin, uintptr_t bytes) {
     if (!ranges_.empty() && begin >= ranges_.back().begin &&
         begin < ranges_.back().end + kLineBytes) {
       ranges_.back().end = std::max(ranges_.back().end, begin + bytes);
-    } else if (ranges_.size() < kCapacity) {
+    } else if (ranges_.size() < kMostPrefetchedRanges) {
       ranges_.push_back({begin, begin + bytes});
     }
   }
@@ -30,7 +28,7 @@ class Footprint {
       ranges_[0].end += (count - 1) * stride;
       return;
     }
-    for (int i = size; i < size * count && i < kCapacity; ++i) {
+    for (int i = size; i < size * count && i < kMostPrefetchedRanges; ++i) {
       ranges_.push_back({ranges_[i - size].begin + stride, ranges_[i - size].end + stride});
     }
   }
@@ -40,7 +38,7 @@ class Footprint {
   }
 
  private:
-  SmallVector<AddressRange, kCapacity> ranges_;
+  SmallVector<AddressRange, kMostPrefetchedRanges> ranges_;
 };
 
 }  // namespace jb

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/even_cut.h"
 #include "cpu/kernels.h"
 #include "cpu/workload.h"
 #include "nn/kernels/arguments.h"

@@ -51,7 +51,8 @@ StencilPlan::StencilPlan(const Window& window, Direction direction, int64_t exam
 
 int64_t StencilPlan::Threads(const Workers& workers) const {
   const double taps = stencil_.rows.taps * stencil_.cols.taps;
-  return ThreadsFor(workers, planes_ * TargetFloats() / kLanes * (taps + 8));
+  return ThreadsFor(workers, planes_ * TargetFloats() / kLanes *
+                                 (taps + ActiveTuning().stencil_pixel_operations));
 }
 
 }  // namespace jb::nn

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "base/even_cut.h"
 #include "base/parallel.h"
 #include "cpu/workload.h"
 #include "nn/kernels/arguments.h"

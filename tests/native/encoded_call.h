@@ -7,8 +7,7 @@
 //   out TYPE 2 5              a result
 //   alias 0                   the last result lies in this operand's memory
 //   image 2 5 7               N, H and W. From these and the attributes `window` and `channels`,
-//   the
-//                             words x, photo, y, kernel and bias stand for the right shapes' ends
+//                             x, photo, y, kernel and bias stand for the right shapes' ends
 #pragma once
 
 #include <cstdlib>
@@ -119,7 +118,7 @@ class EncodedCall {
 
   static constexpr int64_t kMostElements = 1 << 13;
 
-  const Target* target_;
+  const CallTarget* target_;
   TestCall call_;
   Shape image_;
   Random random_{0};

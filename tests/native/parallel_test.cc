@@ -4,6 +4,7 @@
 #include <future>
 
 #include "base/error.h"
+#include "base/even_cut.h"
 #include "base/integers.h"
 #include "testing.h"
 

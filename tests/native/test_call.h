@@ -17,11 +17,11 @@ struct TestCall final : Frame {
     return Execute(Prepare(target), *this, workers);
   }
 
-  const Target& Prepare(const std::string& target) {
+  const CallTarget& Prepare(const std::string& target) {
     operand_count = operands.size();
     result_count = results.size();
     attribute_count = scalars.size() + arrays.size();
-    for (const Target& known : kTargets) {
+    for (const CallTarget& known : kCallTargets) {
       if (known.name == "jax_blocked_" + target + "_v1") return known;
     }
     Refuse("no target is called ", target);

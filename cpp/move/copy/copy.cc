@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/even_cut.h"
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
 #include "cpu/workload.h"
@@ -56,7 +57,7 @@ void BoxWalk::Run(Workers& workers) const {
 // Also gives the box's first index along each axis.
 Region BoxWalk::Locate(const Position& position, int64_t* index) const {
   Region region = {};
-  for (int role = 0; role < kRoles; ++role) region.count[role] = plan_.sides[role].piece;
+  for (int role = 0; role < kRoles; ++role) region.count[role] = plan_.sides[role].steps;
   std::fill_n(index, plan_.nest.bounds.size(), 0);
   for (int i = 0; i < plan_.outer.size(); ++i) {
     const auto& [loop, role] = plan_.outer[i];
@@ -68,7 +69,7 @@ Region BoxWalk::Locate(const Position& position, int64_t* index) const {
     if (loop.bound != kUnbounded) index[loop.bound] += step * loop.weight;
     if (role != kRoles) {
       const Side& side = plan_.sides[role];
-      region.count[role] = std::min(side.piece, side.loop.extent - step * side.piece);
+      region.count[role] = std::min(side.steps, side.loop.extent - step * side.steps);
     }
   }
   region.exists = true;

@@ -15,9 +15,9 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
     const Side& side = sides[role];
     const Loop& loop = side.loop;
     if (loop.bound != kUnbounded) bounded.push_back(role);
-    if (side.piece == loop.extent) continue;
-    outer.push_back({{CeilDiv(loop.extent, side.piece), loop.src_stride * side.piece,
-                      loop.dst_stride * side.piece, loop.bound, loop.weight * side.piece, false},
+    if (side.steps == loop.extent) continue;
+    outer.push_back({{CeilDiv(loop.extent, side.steps), loop.src_stride * side.steps,
+                      loop.dst_stride * side.steps, loop.bound, loop.weight * side.steps, false},
                      role});
   }
   bounded.Sort([&](Role a, Role b) { return sides[a].loop.weight > sides[b].loop.weight; });
@@ -88,14 +88,14 @@ void CopyPlan::CutSides() {
   // Cuts a side into equal pieces of about `wanted` cells and whole lines, and returns their cells.
   const auto cut = [](Side& side, int64_t wanted, int64_t cell_bytes, int64_t most) {
     const int64_t extent = side.loop.extent, tabled_cells = side.tabled_cells;
-    side.piece = extent;
+    side.steps = extent;
     if (extent * tabled_cells > std::min(wanted + wanted / 2, most)) {
       const int64_t line = kLineBytes / std::gcd(cell_bytes * tabled_cells, kLineBytes);
       const int64_t pieces = CeilDiv(extent * tabled_cells, std::max<int64_t>(wanted, 1));
-      side.piece =
+      side.steps =
           std::min({CeilDiv(CeilDiv(extent, pieces), line) * line, extent, most / tabled_cells});
     }
-    return side.piece * tabled_cells;
+    return side.steps * tabled_cells;
   };
   const int64_t box = tuning_.box_bytes;
   const int64_t cell_bytes = cut(sides[kCell], box / width_, width_, 2 * box) * width_;
@@ -124,7 +124,7 @@ int64_t CopyPlan::FillTable(const Side& side, int64_t Loop::* stride, int64_t* t
     size *= count;
   };
   for (const Loop& loop : side.tabled) multiply(loop.extent, loop.*stride);
-  multiply(side.piece, side.loop.*stride);
+  multiply(side.steps, side.loop.*stride);
   return side.tabled_cells == 1 ? side.loop.*stride : 0;
 }
 
@@ -134,7 +134,7 @@ void CopyPlan::TraceBox(int64_t Loop::* stride, Footprint& footprint) const {
   for (const Side& side : sides) {
     for (const Loop& loop : side.tabled) loops.push_back(loop);
     loops.push_back(side.loop);
-    loops.back().extent = side.piece;
+    loops.back().extent = side.steps;
   }
   loops.Sort([&](const Loop& a, const Loop& b) { return a.*stride < b.*stride; });
   footprint.Add(0, width_);

@@ -19,7 +19,7 @@ struct Side {
   Loop loop = kSingleStep;
   SmallVector<Loop, 8> tabled;
   int64_t tabled_cells = 1;  // The product of the tabled extents.
-  int64_t piece = 1;         // The steps of `loop` in one box.
+  int64_t steps = 1;         // Those of `loop` in one box.
 };
 
 struct OuterLoop {

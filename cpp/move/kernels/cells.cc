@@ -13,7 +13,7 @@ template <class Copy>
   Prefetcher prefetcher(lookahead, streaming);
   const int64_t bytes = box.cell_bytes, pace = PaceOf(Min(bytes, kPaceBytes));
   // Rows go inside, unless they are too few to pay for a loop.
-  const bool rows_inside = box.rows >= 4 || box.rows >= box.columns || streaming;
+  const bool rows_inside = box.rows >= kLoopedRows || box.rows >= box.columns || streaming;
   for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
     const char* src = box.src + repeat * s.repeat_src;
     char* dst = box.dst + repeat * s.repeat_dst;

@@ -4,6 +4,7 @@
 #include <iterator>
 #include <tuple>
 
+#include "base/even_cut.h"
 #include "cpu/isa.h"
 #include "cpu/workload.h"
 
@@ -29,9 +30,9 @@ void TransferPlan::ChooseStretches() {
   const int64_t pixel_bytes = std::min<int64_t>(table_.transfers[0].to.pixel_stride,
                                                 table_.transfers.size() * table_.unit_bytes);
   // Vectors that share a line, or a source, must find it still in the cache.
-  const int64_t live =
-      pixel_bytes > kLineBytes ? 4 : std::max<int64_t>(gather_.most_picks(), 2) * 2;
-  const int64_t step = gather_.empty() ? 1 : 8 * gather_.step_pixels();
+  const int64_t live = pixel_bytes > kLineBytes ? tuning_.stretches_per_box
+                                                : std::max<int64_t>(gather_.most_picks(), 2) * 2;
+  const int64_t step = gather_.empty() ? 1 : tuning_.stretch_steps * gather_.step_pixels();
   const int64_t stretches =
       std::max<int64_t>(table_.pixels / std::max(box / live / pixel_bytes, step), 1);
   stretch_pixels_ = std::min(CeilDiv(table_.pixels / stretches, step) * step, table_.pixels);
@@ -61,7 +62,8 @@ void TransferPlan::AddRun(const Place& place, std::vector<ByteRun>& runs) const 
     added.bytes = place.pixel_stride;
   }
   // A shuffle takes turns among its groups, so the run to lengthen is among the latest.
-  for (auto old = runs.rbegin(); old != runs.rend() && old - runs.rbegin() < 16; ++old) {
+  for (auto old = runs.rbegin(); old != runs.rend() && old - runs.rbegin() < tuning_.joinable_runs;
+       ++old) {
     const int64_t offset = added.place.offset - old->place.offset;
     if (old->place.buffer == place.buffer && offset >= 0 && offset <= old->bytes) {
       old->bytes = std::max(old->bytes, offset + added.bytes);
@@ -81,7 +83,7 @@ std::vector<TransferPlan::ByteRun> TransferPlan::OverStretch(
     if (last && last->place.buffer == place.buffer &&
         last->place.offset + last->bytes == place.offset) {
       last->bytes += bytes;
-    } else if (joined.size() < Footprint::kCapacity) {
+    } else if (joined.size() < kMostPrefetchedRanges) {
       joined.push_back({place, bytes});
     }
   };

@@ -41,7 +41,7 @@ void KernelGradient(Workers& workers, const Conv& conv, const float* x, const fl
   if (conv.examples == 0) return void(std::fill_n(dkernel, conv.KernelFloats(), 0.f));
   (conv.IsDepthwise() ? DepthwiseKernelGradient : KernelGradientAsProduct)(workers, conv, x, dy,
                                                                            dkernel);
-  MendNonFinite(workers, conv, x, dy, dkernel);
+  MendNonFinite(workers, conv, dy, dkernel);
 }
 
 }  // namespace jb::nn

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/even_cut.h"
 #include "cpu/kernels.h"
 #include "nn/stencil.h"
 

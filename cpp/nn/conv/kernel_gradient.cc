@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/even_cut.h"
 #include "cpu/workload.h"
 #include "nn/conv/patches.h"
 #include "nn/conv/product.h"

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "cpu/workload.h"
 #include "nn/image.h"
@@ -10,11 +11,11 @@ namespace jb::nn {
 namespace {
 
 // On the bits, and without leaving early, so that it vectorizes.
-bool AllFinite(const float* values, int64_t count, int64_t stride = 1) {
+bool AllFinite(const float* values, int64_t count) {
   uint32_t carries = 0;
   for (int64_t i = 0; i < count; ++i) {
     uint32_t bits;
-    std::memcpy(&bits, values + i * stride, sizeof bits);
+    std::memcpy(&bits, values + i, sizeof bits);
     carries |= (bits & 0x7f800000) + 0x00800000;
   }
   return carries >> 31 == 0;
@@ -39,10 +40,13 @@ int64_t SourceOf(const WindowAxis& axis, Direction direction, int64_t position, 
              : -1;
 }
 
+Range TapsWithin(const WindowAxis& axis, int64_t out) {
+  return StepsWithin(out * axis.stride - axis.pad, axis.dilation, axis.taps, axis.in);
+}
+
 bool HasWindowInPadding(const WindowAxis& axis) {
   for (int64_t out = 0; out < axis.out; ++out) {
-    if (!StepsWithin(out * axis.stride - axis.pad, axis.dilation, axis.taps, axis.in).size())
-      return true;
+    if (TapsWithin(axis, out).size() == 0) return true;
   }
   return false;
 }
@@ -130,23 +134,25 @@ class ChannelOfPass {
   const int64_t depth_, first_source_;  // The source's channels in this one's group.
 };
 
-// One element of a depthwise kernel gradient, by the definition.
-double SumOverPixels(const Conv& conv, const float* x, const float* dy, int64_t channel,
-                     int64_t tap) {
+// The taps that meet the input at every pixel of `channel` where dy is not finite.
+std::pair<Range, Range> TapsClearOfPadding(const Conv& conv, const float* dy, int64_t channel) {
   const auto& [rows, cols] = conv.window;
-  double sum = 0;
+  const auto narrow = [](Range& taps, const WindowAxis& axis, int64_t out) {
+    const Range met = TapsWithin(axis, out);
+    taps = {Max(taps.begin, met.begin), Min(taps.end, met.end)};
+  };
+  Range row_taps = {0, rows.taps}, col_taps = {0, cols.taps};
   for (int64_t example = 0; example < conv.examples; ++example) {
     for (int64_t row = 0; row < rows.out; ++row) {
-      const int64_t r = SourceOf(rows, Direction::kForward, row, tap / cols.taps);
+      const float* line = dy + Outputs(conv).At(example, channel, row, 0);
       for (int64_t col = 0; col < cols.out; ++col) {
-        const int64_t c = SourceOf(cols, Direction::kForward, col, tap % cols.taps);
-        const double value = r < 0 || c < 0 ? 0 : x[Inputs(conv).At(example, channel, r, c)];
-        sum += value * dy[Outputs(conv).At(example, channel, row, col)];
-        if (std::isnan(sum)) return sum;
+        if (std::isfinite(line[col * kLanes])) continue;
+        narrow(row_taps, rows, row);
+        narrow(col_taps, cols, col);
       }
     }
   }
-  return sum;
+  return {row_taps, col_taps};
 }
 
 // Tasks take whole blocks, so that they share no cache line.
@@ -172,23 +178,21 @@ void MendNonFinite(Workers& workers, const ConvPass& pass) {
   });
 }
 
-void MendNonFinite(Workers& workers, const Conv& conv, const float* x, const float* dy,
-                   float* dkernel) {
+void MendNonFinite(Workers& workers, const Conv& conv, const float* dy, float* dkernel) {
   if (!conv.IsDepthwise()) return;
   // This saves a pass over dy: a non-finite value shows in the result if its window meets x at all.
   const auto& [rows, cols] = conv.window;
   if (AllFinite(dkernel, conv.KernelFloats()) && !HasWindowInPadding(rows) &&
       !HasWindowInPadding(cols))
     return;
-  const Image outputs = Outputs(conv);
+  // The sums lack only the products with the padding's zeros, each of which is 0 or NaN.
   ForEachChannel(workers, conv, conv.outputs, [&](int64_t channel) {
-    bool finite = true;
-    for (int64_t example = 0; finite && example < conv.examples; ++example) {
-      finite = AllFinite(dy + outputs.At(example, channel, 0, 0), outputs.height * outputs.width,
-                         kLanes);
-    }
-    for (int64_t tap = 0; !finite && tap < conv.Taps(); ++tap) {
-      dkernel[tap * conv.outputs + channel] = SumOverPixels(conv, x, dy, channel, tap);
+    const auto [row_taps, col_taps] = TapsClearOfPadding(conv, dy, channel);
+    for (int64_t tap = 0; tap < conv.Taps(); ++tap) {
+      const int64_t row = tap / conv.window.cols.taps, col = tap % conv.window.cols.taps;
+      const bool clear = row >= row_taps.begin && row < row_taps.end && col >= col_taps.begin &&
+                         col < col_taps.end;
+      if (!clear) dkernel[tap * conv.outputs + channel] = NAN;
     }
   });
 }

@@ -12,7 +12,6 @@ namespace jb::nn {
 
 // Call them on what the kernels wrote.
 void MendNonFinite(Workers& workers, const ConvPass& pass);
-void MendNonFinite(Workers& workers, const Conv& conv, const float* x, const float* dy,
-                   float* dkernel);
+void MendNonFinite(Workers& workers, const Conv& conv, const float* dy, float* dkernel);
 
 }  // namespace jb::nn

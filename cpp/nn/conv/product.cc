@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/even_cut.h"
 #include "nn/conv/product_plan.h"
 #include "nn/conv/scratch.h"
 #include "nn/conv/totals.h"

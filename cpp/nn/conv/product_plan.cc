@@ -1,15 +1,15 @@
 #include "nn/conv/product_plan.h"
 
+#include "base/even_cut.h"
 #include "cpu/workload.h"
-#include "nn/conv/scratch.h"
 
 namespace jb::nn {
 namespace {
 
 // Cuts fall at whole register tiles of the widest instruction set.
-constexpr int64_t kWidestTileChannels = 2 * kLanes, kWidestTilePixels = 14;
-static_assert(kMostSliceSegments * kLanes * kWidestTileChannels <= Scratch::kMatrixFloats);
-static_assert(kMostSliceSegments * kLanes * kWidestTilePixels <= Scratch::kStageFloats);
+constexpr int64_t kWidestTileChannels = kWidestTileBlocks * kLanes;
+static_assert(kMostSliceSegments * kLanes * kWidestTileChannels <= kMatrixFloats);
+static_assert(kMostSliceSegments * kLanes * kWidestTilePixels <= kStageFloats);
 
 }  // namespace
 
@@ -27,8 +27,7 @@ ProductPlan PlanProduct(const Workers& workers, const ConvPass& pass, const Patc
   const bool grouped = pass.conv.groups > 1;
   const int64_t depth = (grouped ? tuning.slice_segments : slices[0].size()) * kLanes;
 
-  EvenCut channels =
-      EvenCut::AtMost(channel_count, Scratch::kMatrixFloats / depth, kWidestTileChannels);
+  EvenCut channels = EvenCut::AtMost(channel_count, kMatrixFloats / depth, kWidestTileChannels);
   if (mostly_weights && threads > 1) {
     const int64_t round = threads * tuning.weight_tasks_per_thread;
     channels = EvenCut::Into(channel_count, CeilDiv(channels.pieces(), round) * round,
@@ -36,7 +35,7 @@ ProductPlan PlanProduct(const Workers& workers, const ConvPass& pass, const Patc
   }
 
   int64_t chunk_pixels = Max(tuning.chunk_floats / depth, tuning.least_chunk_pixels);
-  if (!patches.InPlace()) chunk_pixels = Min(chunk_pixels, Scratch::kStageFloats / depth);
+  if (!patches.InPlace()) chunk_pixels = Min(chunk_pixels, kStageFloats / depth);
   const EvenCut pixels = EvenCut::AtMost(patches.Pixels(), chunk_pixels, kWidestTilePixels);
 
   // Where tasks cannot share packed weights, there are no more than caches and threads need.

@@ -1,6 +1,7 @@
 // How the product of a convolution's patches and weights is cut to fit caches and threads.
 #pragma once
 
+#include "base/even_cut.h"
 #include "base/integers.h"
 #include "nn/conv/patches.h"
 

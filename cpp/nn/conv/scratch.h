@@ -8,17 +8,13 @@
 
 namespace jb::nn {
 
-// Sized to stay in the second-level cache.
 struct alignas(64) Scratch {
-  static constexpr int64_t kMatrixFloats = 64 * 1024, kStageFloats = 32 * 1024;
-
   float matrix[kMatrixFloats];  // Packed weights, or the sums of their gradient.
   float stage[kStageFloats];    // A chunk of patches.
 };
 
-static_assert(kMostGradientSegments * kMostGradientBlocks * kLanes * kLanes <=
-              Scratch::kMatrixFloats);
-static_assert(kMostGradientSegments * kMostGradientPixels * kLanes <= Scratch::kStageFloats);
+static_assert(kMostGradientSegments * kMostGradientBlocks * kLanes * kLanes <= kMatrixFloats);
+static_assert(kMostGradientSegments * kMostGradientPixels * kLanes <= kStageFloats);
 
 inline Scratch& ThreadScratch() {
   thread_local std::unique_ptr<Scratch> scratch;

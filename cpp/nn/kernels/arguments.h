@@ -27,8 +27,7 @@ struct Product {
   Epilogue epilogue;
   float* target;
   int64_t target_plane, pixels;
-  // Counted from the target's first block. Lanes before keep their values, and lanes after become
-  // 0.
+  // Counted from the target's first block. Earlier lanes keep their values; later ones become 0.
   Range lanes;
 };
 

@@ -51,7 +51,7 @@ struct SlidingRow {
 };
 
 // Keeps the weights in registers and loads each source column once, adding it to all the sums that
-// it is v of.
+// it is a term of.
 template <int kRows, int kAdvance>
 JB_INLINE void Slide(const Stencil& stencil, const SlidingRow& row, int lane, Floats bias,
                      Clamp clamp, Mask own) {
@@ -162,6 +162,21 @@ JB_INLINE void Touch(TapSums& taps, int64_t row_length, Taps rows, Taps cols) {
   taps.touched = {Min(taps.touched.begin, begin), Max(taps.touched.end, end)};
 }
 
+template <class Tile>
+JB_INLINE void CorrelateTile(const Tile& tile, const float* dy, float* sums) {
+  Floats factors[kTile];
+  JB_UNROLL
+  for (int i = 0; i < kTile; ++i) {
+    factors[i] = i < tile.count ? Load(dy + tile.Offset(i)) : Floats{};
+  }
+  tile.ForTaps([&](int64_t tap, auto each) JB_INLINE_LAMBDA {
+    Floats sum = {};
+    each([&](int i, const float* value) JB_INLINE_LAMBDA { sum += factors[i] * Load(value); });
+    float* total = sums + tap * kLanes + tile.lane;
+    Store(total, Load(total) + sum);
+  });
+}
+
 }  // namespace
 
 void ConvolveBand(const Stencil& stencil, const Band& band, const float* weights,
@@ -177,26 +192,27 @@ void ConvolveBand(const Stencil& stencil, const Band& band, const float* weights
 
 void CorrelateBand(const Stencil& stencil, const Band& band, const float* dy, TapSums& taps) {
   float* const sums = taps.sums;
+  const int64_t row_tiles = CeilDiv(stencil.cols.extent, kTile), most = stencil.float_sum_terms;
   const bool is_long = IsLong(stencil);
-  ForTiles(stencil, band, dy, [=, &taps](const auto& tile) JB_INLINE_LAMBDA {
-    if (tile.rows.count == 0 || tile.cols.count == 0) return;
-    if (tile.lane == 0) {
-      if (taps.additions == tile.stencil.float_sum_terms) DrainTaps(taps);
-      if (is_long) Touch(taps, tile.stencil.cols.taps, tile.rows, tile.cols);
-      ++taps.additions;
-    }
-    Floats factors[kTile];
-    JB_UNROLL
-    for (int i = 0; i < kTile; ++i) {
-      factors[i] = i < tile.count ? Load(dy + tile.Offset(i)) : Floats{};
-    }
-    tile.ForTaps([&](int64_t tap, auto each) JB_INLINE_LAMBDA {
-      Floats sum = {};
-      each([&](int i, const float* value) JB_INLINE_LAMBDA { sum += factors[i] * Load(value); });
-      float* total = sums + tap * kLanes + tile.lane;
-      Store(total, Load(total) + sum);
+  if (is_long || row_tiles > most || stencil.cols.advance > stencil.cols.source_extent) {
+    return ForTiles(stencil, band, dy, [=, &taps](const auto& tile) JB_INLINE_LAMBDA {
+      if (tile.rows.count == 0 || tile.cols.count == 0) return;
+      if (tile.lane == 0) {
+        if (taps.additions == most) DrainTaps(taps);
+        if (is_long) Touch(taps, tile.stencil.cols.taps, tile.rows, tile.cols);
+        ++taps.additions;
+      }
+      CorrelateTile(tile, dy, sums);
     });
-  });
+  }
+  // Counting whole rows keeps that bookkeeping out of the usual layers' inner loop.
+  for (int64_t row = band.rows.begin, rows; row < band.rows.end; row += rows) {
+    if (taps.additions + row_tiles > most) DrainTaps(taps);
+    rows = Min(band.rows.end - row, (most - taps.additions) / row_tiles);
+    taps.additions += rows * row_tiles;
+    ForTiles(stencil, {band.source, {row, row + rows}, band.lanes}, dy,
+             [=](const auto& tile) JB_INLINE_LAMBDA { CorrelateTile(tile, dy, sums); });
+  }
 }
 
 }  // namespace jb::JB_ISA

@@ -6,7 +6,8 @@ namespace {
 
 // A tile's sums, one row of vectors and one broadcast fill the registers.
 #if defined(__AVX512F__)
-constexpr int kPanelBlocks = 2, kTilePixels = 14, kOuterBlocks = 3, kOuterRows = 8;
+constexpr int kPanelBlocks = kWidestTileBlocks, kTilePixels = kWidestTilePixels;
+constexpr int kOuterBlocks = 3, kOuterRows = 8;
 #elif defined(__AVX2__) || defined(__aarch64__)
 constexpr int kPanelBlocks = 1, kTilePixels = 6, kOuterBlocks = 1, kOuterRows = 6;
 #else
@@ -129,7 +130,7 @@ template <int kRows, int kBlocks>
         vectors[v] =
             Load(gradient + v / kBlockVectors * plane + v % kBlockVectors * kVectorFloats + at);
       }
-      Prefetch(scalars, at + 16 * kLanes);
+      Prefetch(scalars, at + kGradientLeadFloats);
       JB_UNROLL
       for (int i = 0; i < kRows; ++i) {
         const Floats scalar = Splat(scalars[at + i]);

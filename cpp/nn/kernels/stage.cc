@@ -42,7 +42,7 @@ JB_INLINE void StageDenseRow(const Staging& s, const float* line, Range cols, fl
   int64_t at = s.dense_start + cols.begin * s.dense_step;
   for (int64_t col = cols.begin; col < cols.end; ++col, to += kLanes, at += s.dense_step) {
     if (at >= 0 && at + kLanes <= s.row_floats) {
-      Prefetch<kSecondLevel>(line, at + 4 * s.row_floats);
+      Prefetch<kSecondLevel>(line, at + kLeadRows * s.row_floats);
       CopyPixel(to, line + at);
     } else {
       ClearPixel(to);

@@ -1,0 +1,37 @@
+// Cuts work into pieces. For planners only: its methods would be shared between instruction sets.
+#pragma once
+
+#include "base/integers.h"
+
+namespace jb {
+
+// Cuts [0, count) at multiples of `unit` into pieces that are as equal as can be, and never empty.
+class EvenCut {
+ public:
+  // Fewer pieces if there are not enough units.
+  static EvenCut Into(int64_t count, int64_t pieces, int64_t unit = 1) {
+    return EvenCut(count, pieces, unit);
+  }
+  // The fewest pieces of at most `longest`, or of one unit if that is longer.
+  static EvenCut AtMost(int64_t count, int64_t longest, int64_t unit = 1) {
+    return EvenCut(count, CeilDiv(CeilDiv(count, unit), Max(longest / unit, 1)), unit);
+  }
+
+  int64_t pieces() const { return pieces_; }
+  Range operator[](int64_t piece) const { return {Start(piece), Min(Start(piece + 1), count_)}; }
+
+ private:
+  EvenCut(int64_t count, int64_t pieces, int64_t unit) : count_(count), unit_(unit) {
+    const int64_t units = CeilDiv(count, unit);
+    pieces_ = Min(pieces, units);
+    units_each_ = pieces_ > 1 ? units / pieces_ : units;
+    longer_pieces_ = units - units_each_ * pieces_;
+  }
+  int64_t Start(int64_t piece) const {
+    return (piece * units_each_ + Min(piece, longer_pieces_)) * unit_;
+  }
+
+  int64_t count_, unit_, pieces_, units_each_, longer_pieces_;
+};
+
+}  // namespace jb
