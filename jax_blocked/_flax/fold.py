@@ -9,6 +9,7 @@ from jax import lax
 from jax_blocked._array.tensor import accumulator
 from jax_blocked._flax.batch_norm import BatchNorm
 from jax_blocked._flax.conv import Conv
+from jax_blocked._flax.layer import refuse_unsupported
 from jax_blocked._layout.errors import ShapeError
 
 _KEPT_OPTIONS = (
@@ -98,9 +99,10 @@ def _require_foldable(conv: Conv, norm: BatchNorm) -> None:
             )
     if any(_has_hooks(v) for v in (conv.kernel, conv.bias) if v is not None):
         raise TypeError(
-            "fold_batch_norm: a variable of the Conv has its own get_value or on_get_value, which "
-            "would act on the folded values again. Fold a Conv that holds the values it gives."
+            "fold_batch_norm: a variable of the Conv has its own get_value, __getitem__ or hook, "
+            "which would act on the folded values again. Fold a Conv that holds what it gives."
         )
+    refuse_unsupported(nnx.BatchNorm, {"promote_dtype": norm.promote_dtype}, ["promote_dtype"])
     if activation := getattr(conv, "activation", None):
         raise TypeError(
             f"fold_batch_norm: the Conv's {activation} comes before the normalization, which "
@@ -114,5 +116,6 @@ def _require_foldable(conv: Conv, norm: BatchNorm) -> None:
 
 
 def _has_hooks(variable: Any) -> bool:
-    own_getter = type(variable).get_value is not nnx.Variable.get_value
-    return own_getter or "on_get_value" in variable.get_metadata()
+    getters = ("get_value", "__getitem__")
+    own = any(getattr(type(variable), name) is not getattr(nnx.Variable, name) for name in getters)
+    return own or "on_get_value" in variable.get_metadata()

@@ -63,11 +63,12 @@ def _map(self: BlockedArray, fn: Callable[[jax.Array], Any]) -> BlockedArray:
     # No constant is safe for every `fn`, and an infinite derivative in the padding would put NaN
     # into the gradient of whatever `fn` closes over. The example's first element is safe.
     first = (slice(None),) * form.batch_ndim + (slice(1),) * (data.ndim - form.batch_ndim)
-    data = _fill_padding(clear_padding(data, form), form, lambda: lax.stop_gradient(data[first]))
+    cleared = clear_padding(data, form, ends_chain=True)
+    filled = _fill_padding(cleared, form, lambda: lax.stop_gradient(data[first]))
     mapped = _on_scalars(fn)
     for _ in range(data.ndim):
         mapped = jax.vmap(mapped)
-    return pack(clear_padding(mapped(data), form), form)
+    return pack(clear_padding(mapped(filled), form, ends_chain=True), form)
 
 
 def _on_scalars(fn: Callable[[jax.Array], Any]) -> Callable[[jax.Array], jax.Array]:

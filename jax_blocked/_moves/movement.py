@@ -18,7 +18,7 @@ from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import make_layout, spread
 from jax_blocked._layout.limits import MAX_OWNED_AXES
 from jax_blocked._layout.shapes import Shape, require_countable
-from jax_blocked._xla.bits import is_under_a_byte, keeping_bits, require_paddable
+from jax_blocked._xla.bits import is_under_a_byte, keeping_bits
 from jax_blocked._xla.portable import is_portable
 from jax_blocked._xla.primitive import Arrays, Site, define_primitive, mapped_axis_first
 from jax_blocked._xla.sharding import align, may_be_sharded, result_aval
@@ -49,6 +49,11 @@ class Movement(abc.ABC):
     def passes(self) -> int:
         """How often the data is copied: 0 for a view."""
         return 1
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each element stays where it is, so that any axis may be sharded."""
+        return False
 
     @property
     def common_batch(self) -> int:
@@ -89,7 +94,9 @@ class Movement(abc.ABC):
         return _jit_both_lowerings(self)
 
     def _bind(self, portable: bool, *operands: jax.Array) -> Arrays:
-        aligned = align(operands, len(self.batch_shape(operands[0])), self.common_batch)
+        aligned: Arrays = operands
+        if not self.is_elementwise:
+            aligned = align(operands, len(self.batch_shape(operands[0])), self.common_batch)
         results = self.primitive.bind(*aligned, move=self, portable=portable)
         return results if self.primitive.multiple_results else [results]
 
@@ -127,8 +134,6 @@ class Copy(Movement):
             return [lax.reshape(xs[0], self.results(xs[0])[0].shape)]
         if site.native and self._has_kernels(xs[0].dtype):
             return self.native(xs, sizes)
-        if any(form.padded_extents != form.extents for form in self.targets):
-            require_paddable(xs[0].dtype, self.name)
         if site.native:
             sizes = self.checked(sizes)
         return keeping_bits(lambda xs: self.portable(xs, sizes), xs, site.on_cpu)
@@ -173,6 +178,8 @@ def define_move(name: str, *, multiple_results: bool = False) -> Primitive:
 
 
 def _abstract_eval(avals: Sequence[Any], move: Movement) -> list[Any]:
+    if move.is_elementwise:
+        return [avals[0]]
     batch = move.batch_shape(avals[0])
     for form in move.sources + move.targets:
         require_countable(batch + form.stored_shape, move.name)

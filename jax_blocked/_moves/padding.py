@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import jet
 
 from jax_blocked._layout.form import Form
+from jax_blocked._layout.shapes import Shape
 from jax_blocked._moves.movement import OneToOne, define_move
+from jax_blocked._xla.bits import is_under_a_byte
 from jax_blocked._xla.blocking import zero_padding, zero_unless
 from jax_blocked._xla.primitive import Arrays, Site
 
@@ -17,15 +21,15 @@ from jax_blocked._xla.primitive import Arrays, Site
 CRASHING_RANK = 7
 
 
-def clear_padding(data: jax.Array, form: Form, sizes: jax.Array | None = None) -> jax.Array:
+def clear_padding(
+    data: jax.Array, form: Form, sizes: jax.Array | None = None, *, ends_chain: bool = False
+) -> jax.Array:
     """The stored array with zeros in its padding. Its cotangent gets zeros there too.
 
     It also keeps a product on one side apart from a sum on the other, so use it even where `form`
-    has no padding.
+    has no padding. With padding or `ends_chain`, XLA computes the result once for all consumers.
     """
-    if not form.has_padding and not isinstance(data, jax.core.Tracer):
-        return data
-    move = ClearPadding(form.trailing(form.batch_ndim))
+    move = ClearPadding(form.trailing(form.batch_ndim), ends_chain)
     return move(data, *([] if sizes is None else [sizes]))[0]
 
 
@@ -36,6 +40,7 @@ class ClearPadding(OneToOne):
     primitive = define_move("blocked_clear_padding")
 
     source: Form
+    ends_chain: bool
 
     @property
     def target(self) -> Form:  # type: ignore[override]
@@ -45,16 +50,42 @@ class ClearPadding(OneToOne):
     def passes(self) -> int:
         return 0  # XLA fuses it into its neighbours.
 
+    @property
+    def is_elementwise(self) -> bool:
+        return not self.source.bounded  # Sizes have to be sharded as the batch is.
+
+    def __call__(self, *operands: jax.Array, portable: bool | None = None) -> Arrays:
+        if self.source.has_padding or isinstance(operands[0], jax.core.Tracer):
+            return super().__call__(*operands, portable=portable)
+        return operands
+
     def transposed(self) -> ClearPadding:
         return self
 
     def lower(self, site: Site, xs: Arrays, sizes: Arrays) -> Arrays:
-        [x] = xs
-        may_crash = (
-            site.on_cpu and x.ndim >= CRASHING_RANK and jnp.issubdtype(x.dtype, jnp.floating)
-        )
-        if self.source.has_padding or not may_crash:
-            return [zero_padding(x, self.source, *sizes)]
-        # A select that keeps everything. XLA does not see through it, but LLVM does.
-        longest = max(range(x.ndim), key=lambda a: x.shape[a] if type(x.shape[a]) is int else 0)
-        return [zero_unless(lax.broadcasted_iota(jnp.uint8, x.shape, longest) | 1 != 0, x)]
+        x = zero_padding(xs[0], self.source, *sizes)
+        separates = self.source.has_padding or self.ends_chain or x.ndim >= CRASHING_RANK
+        if not (site.on_cpu and separates) or x.ndim < 2 or is_under_a_byte(x.dtype):
+            return [x]
+        return [zero_unless(_opaque_truth(x.shape), x)]
+
+
+def _opaque_truth(shape: Shape) -> jax.Array:
+    """A mask that is true everywhere, which LLVM sees and XLA does not.
+
+    It varies along two axes, so it is no broadcast. XLA takes a select by a broadcast for free, and
+    copies it, with the whole chain of operations before it, into each of its consumers.
+    """
+    axes = sorted(range(len(shape)), key=lambda axis: shape[axis] != 1)[-2:]
+    first, second = (lax.broadcasted_iota(jnp.uint8, shape, axis) for axis in axes)
+    return (first | second | 1) != 0
+
+
+def _jet(primals: Arrays, series: Any, *, move: ClearPadding, portable: bool) -> tuple[Any, Any]:
+    """Keeps Taylor-mode differentiation open to arithmetic, which is otherwise all `lax`."""
+    x, *sizes = primals
+    first, *terms = (move(term, *sizes, portable=portable)[0] for term in (x, *series[0]))
+    return first, terms
+
+
+jet.jet_rules[ClearPadding.primitive] = _jet  # type: ignore[assignment]

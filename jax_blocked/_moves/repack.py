@@ -11,6 +11,7 @@ from jax import lax
 
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.shapes import Dim, Shape
+from jax_blocked._xla.blocking import zero_unless
 
 
 class _Rows(NamedTuple):
@@ -54,7 +55,7 @@ def repack(x: jax.Array, source: Form, target: Form, sizes: Sequence[jax.Array])
         rest, index = jnp.divmod(rest, jnp.maximum(size, 1)[example])
         found, stride = found + index * stride, stride * extent
     rows = jnp.take(x.reshape(-1, row), found, axis=0, mode="clip")
-    return jnp.where(present[..., None], rows, jnp.zeros((), x.dtype))
+    return zero_unless(present[..., None], rows)
 
 
 def _example_of(position: jax.Array, ends: jax.Array) -> jax.Array:

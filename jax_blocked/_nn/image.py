@@ -12,7 +12,7 @@ from jax_blocked._layout.layout import Layout, describe
 from jax_blocked._layout.shapes import Dim, Shape
 from jax_blocked._moves.reorder import reorder
 from jax_blocked._nn.operation import Slot
-from jax_blocked._xla.blocking import block
+from jax_blocked._xla.blocking import block, require_paddable
 
 LANES = 16
 LAYOUT = Layout("nChw16c", axes="nhwc")
@@ -58,6 +58,7 @@ def floating_dtype(operation: str, *arrays: Any) -> Any:
         raise TypeError(
             f"{operation}: expected real floating-point arrays, got {dtype}; use astype"
         )
+    require_paddable(dtype)
     return dtype
 
 

@@ -16,14 +16,6 @@ def is_under_a_byte(dtype: Any) -> bool:
     return dtype != jnp.bool_ and jax.dtypes.itemsize_bits(dtype) < 8
 
 
-def require_paddable(dtype: Any, operation: str) -> None:
-    if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits == 6:
-        raise TypeError(
-            f"{operation}: XLA cannot pad {dtype}. Use sizes that fill whole blocks, or move a "
-            "wider dtype and convert it with astype."
-        )
-
-
 def keeping_bits(move: Move, xs: Arrays, on_cpu: bool) -> Arrays:
     """`move(xs)`, on a stand-in where XLA would change the elements or abort."""
     dtype = xs[0].dtype

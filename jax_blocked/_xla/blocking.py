@@ -1,6 +1,7 @@
 """Blocking and masking in plain array operations, for use in lowerings."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,25 +36,36 @@ def zero_padding(x: jax.Array, form: Form, sizes: jax.Array | None = None) -> ja
     axes = [a for a in range(form.ndim) if a in form.bounded or form.shape[a] % form.blocks[a] != 0]
     if not axes:
         return x
-    present = functools.reduce(lax.bitwise_and, (_present(x, form, a, sizes) for a in axes))
+    present = functools.reduce(jnp.logical_and, (_present(x, form, a, sizes) for a in axes))
     return zero_unless(present, x)
 
 
 def zero_unless(present: jax.Array, x: jax.Array) -> jax.Array:
-    return jnp.where(present, x, np.zeros((), x.dtype))  # Zero bits, even with no 0.0.
+    return jnp.where(present, x, _zero(x.dtype))
+
+
+def require_paddable(dtype: Any) -> None:
+    if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits == 6:
+        raise TypeError(
+            f"XLA cannot pad {dtype}. Use a wider dtype, and convert with astype only where the "
+            "array is dense or fills its blocks."
+        )
+
+
+def _zero(dtype: Any) -> Any:
+    """Zero bits, even in a dtype with no 0.0."""
+    require_paddable(dtype)
+    return (jnp if jnp.issubdtype(dtype, jax.dtypes.extended) else np).zeros((), dtype)
 
 
 def _present(x: jax.Array, form: Form, axis: int, sizes: jax.Array | None) -> jax.Array:
-    """Whether each stored element lies within `axis`.
-
-    The mask has the whole shape of `x`. XLA takes a select by a broadcast mask for free, and copies
-    it, with the whole chain of operations before it, into each of its consumers.
-    """
+    """Whether each stored element lies within `axis`, in a shape that broadcasts."""
     first, padded = x.ndim - len(form.stored_shape), form.padded_extents[axis]
     dtype = jnp.int64 if isinstance(padded, int) and padded > MAX_SIZE else jnp.int32
     index = jnp.zeros((), dtype)
     for digit in form.digits(axis):
-        within = lax.broadcasted_iota(dtype, x.shape, first + digit)
+        shape = [size if i == first + digit else 1 for i, size in enumerate(x.shape)]
+        within = lax.broadcasted_iota(dtype, shape, first + digit)
         index = index * jnp.asarray(form.stored_shape[digit], dtype) + within
     if axis not in form.bounded:
         return index < jnp.asarray(form.shape[axis], dtype)
@@ -73,4 +85,4 @@ def _behind(batch: Shape, permutation: list[int]) -> list[int]:
 def _pad(x: jax.Array, batch: Shape, widths: list[tuple[int, int, int]]) -> jax.Array:
     if all(high == 0 for _, high, _ in widths):
         return x
-    return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * len(batch) + widths)
+    return lax.pad(x, _zero(x.dtype), [(0, 0, 0)] * len(batch) + widths)

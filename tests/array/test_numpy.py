@@ -33,7 +33,9 @@ def test_functions_give_the_value(call):
 
 
 def test_sum_and_mean_trace():
-    found = jax.jit(lambda xb: (np.sum(xb, 1), np.mean(xb), xb.mean(dtype=jnp.bfloat16)))
+    found = jax.jit(
+        lambda xb: (np.sum(xb, 1, None, None), np.mean(xb, out=None), xb.mean(dtype=jnp.bfloat16))
+    )
     sums, mean, narrow = found(dirty(X, "aBc4b"))
     np.testing.assert_array_equal(sums, X.sum(1))
     np.testing.assert_allclose(mean, X.mean(), 1e-6)
@@ -42,7 +44,7 @@ def test_sum_and_mean_trace():
         dirty(X, "aBc4b").sum(out=np.empty(()))
 
 
-@pytest.mark.parametrize("call", [np.sum, np.mean, np.max, np.all])
+@pytest.mark.parametrize("call", [np.sum, np.mean, np.max, np.all, np.std, np.nanmean, np.argmin])
 def test_reductions_refuse_run_time_sizes(call):
     with pytest.raises(jb.ShapeError, match="run-time sizes"):
         call(jb.with_sizes(X, {1: 2}))
@@ -60,5 +62,8 @@ def test_reductions_refuse_run_time_sizes(call):
 )
 def test_densifying_works_eagerly_and_names_the_way_out_under_jit(call):
     np.testing.assert_allclose(call(dirty(X, "aBc4b")), call(X), 1e-6)
-    with pytest.raises(TypeError, match=r"traced BlockedArray.*\.to_dense\(\).*ToDense"):
+    with pytest.raises(TypeError, match=r"BlockedArray.* while tracing.*\.to_dense\(\).*ToDense"):
         jax.jit(call)(dirty(X, "aBc4b"))
+    closed_over = dirty(X, "aBc4b")
+    with pytest.raises(TypeError, match="ToDense"):
+        jax.jit(lambda: call(closed_over))()

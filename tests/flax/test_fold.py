@@ -54,12 +54,17 @@ def test_subclasses(module, which):
         jbx.fold_batch_norm(*pair)
 
 
-def test_variables_that_change_what_is_read_are_refused():
-    class Doubled(nnx.Param):
-        def get_value(self, **options):
-            return 2 * super().get_value(**options)
+@pytest.mark.parametrize("getter", ["get_value", "__getitem__"])
+def test_variables_that_change_what_is_read_are_refused(getter):
+    def doubled(self, *args, **options):
+        return 2 * getattr(nnx.Param, getter)(self, *args, **options)
 
     conv, norm = layers()
-    conv.kernel = Doubled(conv.kernel[...])
+    conv.kernel = type("Doubled", (nnx.Param,), {getter: doubled})(conv.kernel[...])
     with pytest.raises(TypeError, match="own get_value"):
         jbx.fold_batch_norm(conv, norm)
+
+
+def test_a_norm_with_its_own_promotion_is_refused():
+    with pytest.raises(TypeError, match="promote_dtype"):
+        jbx.fold_batch_norm(*layers(nnx, norm={"promote_dtype": lambda arrays, dtype: arrays}))

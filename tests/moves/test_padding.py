@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from jax.experimental import jet
 from nn_support import assert_close, integers, with_gradients
 
 import jax_blocked as jb
@@ -41,9 +42,11 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(
+    ("name", "channels"), [*((name, 24) for name in STEPS), ("add", 8), ("map", 16)]
+)
 @pytest.mark.parametrize("backward", [False, True])
-def test_a_chain_of_padded_steps_needs_constant_memory(name, backward, on_cpu):
+def test_a_chain_needs_constant_memory(name, channels, backward, on_cpu):
     def chain(x, kernel):
         for _ in range(10):
             x = STEPS[name](x, jb.nn.conv(x, kernel))
@@ -52,9 +55,31 @@ def test_a_chain_of_padded_steps_needs_constant_memory(name, backward, on_cpu):
     def pulled_back(x, kernel):
         return jax.vjp(lambda x: chain(x, kernel), x)[1](x)
 
-    x = jb.to_blocked(np.ones((2, 8, 8, 24), np.float32), jb.nn.LAYOUT)
-    lowered = jax.jit(pulled_back if backward else chain).lower(x, integers(1, 1, 24, 24))
+    x = jb.to_blocked(np.ones((2, 8, 8, channels), np.float32), jb.nn.LAYOUT)
+    lowered = jax.jit(pulled_back if backward else chain).lower(
+        x, integers(1, 1, channels, channels)
+    )
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 4 * x.data.nbytes
+
+
+@pytest.mark.parametrize("channels", [20, 32])
+def test_arithmetic_keeps_weak_types_any_sharding_and_taylor_mode(channels, on_cpu):
+    x = jb.to_blocked(jnp.full((2, 2, 2, channels), 2.0), jb.nn.LAYOUT)
+    assert jax.eval_shape(lambda x: (x + 1) * x.astype(jnp.bfloat16), x).dtype == jnp.bfloat16
+
+    def taylor(x):
+        return jet.jet(lambda s: (x * s * s).sum(), (1.0,), ((1.0, 0.0),))
+
+    np.testing.assert_allclose(
+        np.hstack(jax.tree.leaves(jax.jit(taylor)(x))) / channels, [16, 32, 32], 1e-5
+    )
+
+    explicit = (jax.sharding.AxisType.Explicit,) * 2
+    mesh = jax.make_mesh((2, 2), ("a", "b"), explicit, devices=jax.devices("cpu"))
+    sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("a", "b")))
+    doubled = jax.jit(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: x * 2, x))(sharded)
+    assert doubled.data.addressable_shards[0].data.shape[:2] == (1, 1)
+    assert_close(doubled, np.full(x.shape, 8, np.float32))
 
 
 @pytest.mark.parametrize("size", [2**31 + 1, 2**36 + 1])

@@ -25,6 +25,11 @@ def test_types_under_a_byte(dtype):
     [
         lambda x: jb.to_blocked(x, "aB3b"),
         lambda x: jb.reshape(x, (4, 6), layout="aB4b"),
+        lambda x: jb.to_blocked(x.astype(np.float32), "aB3b").astype(x.dtype),
+        lambda x: jb.from_buffer(x, (20,), "A8a").to_dense(),
+        lambda x: jb.with_sizes(x, {1: 2}).to_dense(),
+        lambda x: jb.with_sizes(x, {1: 2}).reshape(-1),
+        lambda x: jb.nn.avg_pool(x.reshape(2, 3, 4), 2),
         lambda x: jb.split(jb.to_blocked(x, "aB4b"), [1], 1),
     ],
 )
