@@ -74,7 +74,6 @@ TuningHistory& History() {
 #define JB_FIELD(name, least, most) {#name, &Tuning::name, least, most}
 constexpr TuningField kTuningFields[] = {
     JB_FIELD(huge_page_bytes, 0, kNever),
-    JB_FIELD(recycled_microseconds, 0, 1 << 30),
     JB_FIELD(threaded_bytes, 0, kNever),
     JB_FIELD(task_bytes, 1, kNever),
     JB_FIELD(move_tasks_per_thread, 1, 1024),

@@ -34,10 +34,9 @@ inline constexpr int64_t kMostGradientPixels = 128;
 // Those without a value here follow from the CPU's caches and features, in tuning.cc.
 struct Tuning {
   // ---- Results
-  // Results of this size and more ask for huge pages.
-  int64_t huge_page_bytes = 256 << 10;
-  // A result that comes again this soon does not ask again.
-  int64_t recycled_microseconds = 1000;
+  // Results of this size and more ask for huge pages. Each that stays alive may then take a memory
+  // mapping of its own, of which a process has about 65,000.
+  int64_t huge_page_bytes = 2 << 20;
 
   // ---- Moves
   // Below this, waking a thread costs more than it saves.

@@ -85,9 +85,7 @@ void Call::Accept() {
       Require(result.data != memory_[j].data || memory_[j].bytes == 0,
               "a result aliases an operand; call it without input_output_aliases");
     }
-    if (result.bytes >= tuning.huge_page_bytes) {
-      AdviseHugePages(result.data, result.bytes, tuning.recycled_microseconds);
-    }
+    if (result.bytes >= tuning.huge_page_bytes) AdviseHugePages(result.data, result.bytes);
   }
 }
 
