@@ -5,6 +5,11 @@
 
 #include "base/error.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <xmmintrin.h>
+#endif
+
 namespace jb {
 namespace {
 
@@ -17,7 +22,11 @@ std::atomic<Isa>& Active() {
 
 Isa SupportedIsa() {
 #if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Isa::kBaseline;
+  unsigned a, b, features, d;  // Clang 14 cannot ask for F16C by name.
+  __cpuid(1, a, b, features, d);
+  if (!__builtin_cpu_supports("avx2") || !(features & bit_FMA) || !(features & bit_F16C)) {
+    return Isa::kBaseline;
+  }
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   return avx512 ? Isa::kAvx512 : Isa::kAvx2;
@@ -44,8 +53,22 @@ Isa ParseIsa(std::string_view name) {
 
 void FenceStreamingStores() {
 #if defined(__x86_64__)
-  __builtin_ia32_sfence();
+  _mm_sfence();
 #endif
 }
+
+#if defined(__x86_64__)
+KeepSubnormals::KeepSubnormals() : before_(_mm_getcsr()) { _mm_setcsr(before_ & ~0x8040); }
+KeepSubnormals::~KeepSubnormals() { _mm_setcsr(before_); }
+#elif defined(__aarch64__)
+KeepSubnormals::KeepSubnormals() {
+  asm volatile("mrs %0, fpcr" : "=r"(before_));
+  asm volatile("msr fpcr, %0" : : "r"(before_ & ~(uint64_t{1} << 24)) : "memory");
+}
+KeepSubnormals::~KeepSubnormals() { asm volatile("msr fpcr, %0" : : "r"(before_) : "memory"); }
+#else
+KeepSubnormals::KeepSubnormals() : before_(0) {}
+KeepSubnormals::~KeepSubnormals() = default;
+#endif
 
 }  // namespace jb

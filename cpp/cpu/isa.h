@@ -1,6 +1,7 @@
 // The instruction sets that kernels are compiled for, and the choice among them.
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 
 namespace jb {
@@ -23,5 +24,16 @@ Isa ParseIsa(std::string_view name);
 
 // Makes this thread's streaming stores visible to others.
 void FenceStreamingStores();
+
+// XLA's threads treat subnormal floats as zeros. While this lives, this thread does not.
+class KeepSubnormals {
+ public:
+  KeepSubnormals();
+  KeepSubnormals(const KeepSubnormals&) = delete;
+  ~KeepSubnormals();
+
+ private:
+  uint64_t before_;
+};
 
 }  // namespace jb

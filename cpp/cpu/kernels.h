@@ -5,14 +5,34 @@
 
 namespace jb {
 
+// The types that kernels convert between.
+enum class Number { kF32, kBf16, kF16, kS8, kU8 };
+inline constexpr int kNumbers = 5;
+static constexpr bool IsInteger(Number type) { return type >= Number::kS8; }
+static constexpr int WidthOf(Number type) {
+  return type == Number::kF32 ? 4 : IsInteger(type) ? 1 : 2;
+}
+
+// What a load takes, and how far a swizzle can move it.
+enum class Swizzle {
+  kBytesInGranules,  // A whole vector, whose bytes stay within their 16-byte granules.
+  kBytesOfGranule,   // 16 bytes, which can go anywhere.
+  kWords32,          // A whole vector of 4-byte words.
+  kWords16,          // A whole vector of 2-byte words.
+};
+inline constexpr int kSwizzles = 4;
+
+struct SwizzleSupport {
+  int vector_bytes;      // 0 without any.
+  int costs[kSwizzles];  // 0 for the last ones, which the instruction set lacks.
+};
+
 // Defined, with what each kernel does, in move/kernels/arguments.h and nn/kernels/arguments.h.
 struct Box;
 struct BoxStrides;
-struct Gather;
-struct GatherSupport;
 struct Lookahead;
-struct Stretch;
-struct Transfer;
+struct NumberRuns;
+struct Strips;
 namespace nn {
 struct Band;
 struct ChannelBlock;
@@ -28,10 +48,10 @@ struct TapSums;
 // X(result, name, parameters...) for each function that jb::<instruction set> defines.
 #define JB_KERNELS(X)                                                                          \
   X(void, CopyBox, const BoxStrides&, const Box&, Lookahead&)                                  \
-  X(void, TransferUnits, const Transfer*, int64_t count, const Stretch&, int64_t first_byte,   \
-    int64_t bytes, Lookahead&)                                                                 \
-  X(GatherSupport, SupportedGather, void)                                                      \
-  X(void, RunGather, const Gather&, const Stretch&, Lookahead&)                                \
+  X(void, StreamRun, char* dst, const char* src, int64_t bytes) \
+  X(SwizzleSupport, SupportedSwizzles, void) \
+  X(void, FillStrips, const Strips&, Lookahead&) \
+  X(void, ConvertNumbers, const NumberRuns&, Lookahead&) \
   X(void, Pack, const nn::Packing&)                                                            \
   X(void, Stage, const nn::Staging&)                                                           \
   X(void, Multiply, const nn::Product&)                                                        \

@@ -12,8 +12,8 @@ inline constexpr int kGranuleBytes = 16;
 // These are compiled into the kernels' unrolled loops, so they cannot be overridden.
 // Loops over short runs prefetch once for this many bytes.
 inline constexpr int kPaceBytes = 8 * kLineBytes;
-// A run of this length is mostly whole lines, as streaming stores need, wherever it starts.
-inline constexpr int kStreamedRunBytes = 32 * kLineBytes;
+// A gather makes each vector for this many steps at once.
+inline constexpr int kGatheredSteps = 8;
 // How far the network kernels prefetch ahead.
 inline constexpr int64_t kLeadFloats = 32 * kLineBytes / sizeof(float);
 // The same for the kernel gradient's patches, and in rows for a dense image.
@@ -25,6 +25,8 @@ inline constexpr int kWidestTileBlocks = 2, kWidestTilePixels = 14;
 
 // What arrays have room for. Address ranges beyond these are left to the hardware prefetcher.
 inline constexpr int kMostPrefetchedRanges = 256;
+// Where a kernel call writes what is then streamed.
+inline constexpr int64_t kStageBytes = 64 << 10;
 // Each thread's scratch, which stays in the second-level cache.
 inline constexpr int64_t kMatrixFloats = 64 * 1024, kStageFloats = 32 * 1024;
 inline constexpr int64_t kMostSliceSegments = 32;
@@ -55,28 +57,36 @@ struct Tuning {
   int64_t prefetch_bytes;
   // Results of this size and more bypass the cache.
   int64_t streaming_bytes;
+  // Shorter runs have too few whole lines for that.
+  int64_t streamed_run_bytes = 512;
+  // A conversion hands the copy engine this much at a time.
+  int64_t converted_bytes = 128 << 10;
+  // Shorter runs of one scale are converted together, from an array of scales.
+  int64_t scaled_run = 32;
 
-  // ---- Permutes
-  // A table has an entry for each index, which a longer axis makes too costly.
-  int64_t long_axis = 2048;
-  // With this many groups, a register transpose beats gathering each vector.
-  int64_t transposed_groups = 16;
-  // Runs of this length fill whole cache lines, so copying the parts in turn wastes little.
+  // ---- Gathers
+  // A smaller copy is not worth looking up a plan, however badly it suits the tiles.
+  int64_t gathered_copy_bytes = 2 << 10;
+  // The most transfers of a table, before those that continue one another are joined.
+  int64_t table_transfers = 16 << 10;
+  // Runs of this length fill whole cache lines, so writing them in separate passes wastes little.
   int64_t long_run_bytes = 512;
-  // Fewer pixels are not worth a loop, and go into the table.
-  int64_t looped_pixels = 8;
-  // Planning a vector costs about as much as running its transfers singly this many times.
-  int64_t gather_uses = 12;
-  // A stretch of long pixels takes this fraction of a box, so that shared lines stay in the cache.
-  int64_t stretches_per_box = 4;
-  // The fewest gather steps in a stretch.
-  int64_t stretch_steps = 8;
-  // How many of the latest runs a transfer's prefetch may join.
-  int64_t joinable_runs = 16;
-  // A longer table is built and run in pieces and never kept, so that it stays small.
-  int64_t table_transfers = 8192;
-  // The most tables that are kept.
-  int64_t cached_plans = 32;
+  // A loop of fewer steps, or over fewer bytes, goes into the table.
+  int64_t looped_steps = 8;
+  int64_t looped_bytes = 256;
+  // The longest strip of several transfers.
+  int64_t strip_bytes = 4 << 10;
+  // Longer transfers are copied as runs.
+  int64_t gathered_run_bytes = 128;
+  // What a run costs beyond its stores, in picks.
+  int64_t run_cost = 5;
+  // A strip that runs less often is not worth planning vectors for.
+  int64_t gather_uses = 4;
+  // The size of an item of several strips.
+  int64_t boxes_per_item = 2;
+  // The most plans that are kept, and the memory that they may take.
+  int64_t cached_plans = 256;
+  int64_t cached_plan_bytes = 32 << 20;
 
   // ---- Networks
   // The vector operations that are worth waking a thread for.

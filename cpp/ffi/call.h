@@ -13,7 +13,7 @@
 namespace jb {
 
 // XLA's numbers for element types.
-enum ElementType : int { kS32 = 4, kF32 = 11 };
+enum ElementType : int { kS8 = 2, kS32 = 4, kU8 = 6, kF16 = 10, kF32 = 11, kBf16 = 16 };
 
 // A buffer's width is 0 if its elements do not fill whole bytes.
 struct TypedBuffer {
@@ -52,9 +52,11 @@ class Call {
   Buffer Result(std::optional<ElementType> type = std::nullopt);
   bool HasMoreResults() const { return results_taken_ < frame_.result_count; }
 
-  // For shapes that the others follow from. These take nothing.
+  // For shapes and types that the others follow from. These take nothing.
   Ints OperandShape(int64_t i) const { return OperandAt(i).buffer.shape; }
   Ints ResultShape(int64_t i) const { return ResultAt(i).buffer.shape; }
+  ElementType OperandType(int64_t i) const { return ElementType(OperandAt(i).type); }
+  ElementType ResultType(int64_t i) const { return ElementType(ResultAt(i).type); }
 
   // Call it once everything has been taken, and before any result is written.
   void Accept();

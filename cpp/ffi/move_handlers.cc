@@ -2,11 +2,15 @@
 #include <optional>
 #include <vector>
 
+#include "base/error.h"
 #include "ffi/targets.h"
 #include "layout/sizes.h"
-#include "move/permute/permute.h"
+#include "move/convert.h"
+#include "move/permute.h"
+#include "move/pixel_shuffle.h"
 #include "move/reorder.h"
 #include "move/reshape.h"
+#include "move/slice.h"
 
 namespace jb {
 namespace {
@@ -17,14 +21,22 @@ std::optional<Buffer> TakeSizes(Call& call, const Descriptor& descriptor) {
 
 const Buffer* OrNull(const std::optional<Buffer>& buffer) { return buffer ? &*buffer : nullptr; }
 
-Tensor TakeSource(Call& call) {
+Tensor TakeSource(Call& call, std::optional<ElementType> type = std::nullopt) {
   const Descriptor descriptor = DecodeDescriptor(call.Array("source"));
-  return Bind(descriptor, call.Operand());
+  return Bind(descriptor, call.Operand(type));
 }
 
-Tensor TakeTarget(Call& call) {
+Tensor TakeTarget(Call& call, std::optional<ElementType> type = std::nullopt) {
   const Descriptor descriptor = DecodeDescriptor(call.Array("target"));
-  return Bind(descriptor, call.Result());
+  return Bind(descriptor, call.Result(type));
+}
+
+Number NumberOf(ElementType type) {
+  constexpr ElementType kTypes[kNumbers] = {kF32, kBf16, kF16, kS8, kU8};
+  for (int i = 0; i < kNumbers; ++i) {
+    if (kTypes[i] == type) return Number(i);
+  }
+  Refuse("XLA type ", int{type}, " is none of f32, bf16, f16, s8 and u8");
 }
 
 }  // namespace
@@ -59,6 +71,40 @@ void HandlePermute(Call& call) {
   const auto sizes = TakeSizes(call, attributes.layout);
   call.Accept();
   Permute(call.workers(), attributes, inputs, OrNull(sizes), outputs);
+}
+
+void HandleConvert(Call& call) {
+  enum Mode { kCast, kQuantize, kDequantize };
+  const int64_t mode = call.Scalar("mode");
+  const ElementType from = call.OperandType(0), to = call.ResultType(0);
+  Require(mode == kCast || mode == (IsInteger(NumberOf(to)) ? kQuantize : kDequantize), "mode ",
+          mode, " cannot give XLA type ", int{to});
+  const Tensor source = TakeSource(call, from), target = TakeTarget(call, to);
+  const auto take_scales = [&] {
+    return mode == kCast ? std::nullopt : std::optional(call.Operand(kF32));
+  };
+  const auto scale = take_scales(), zero_point = take_scales();
+  const auto sizes = TakeSizes(call, source.descriptor);
+  call.Accept();
+  Convert(call.workers(), {NumberOf(from), NumberOf(to), OrNull(scale), OrNull(zero_point)}, source,
+          OrNull(sizes), target);
+}
+
+void HandleSlice(Call& call) {
+  const Tensor source = TakeSource(call), target = TakeTarget(call);
+  const Ints ranges = call.Array("ranges");
+  const auto sizes = TakeSizes(call, source.descriptor);
+  call.Accept();
+  Slice(call.workers(), source, OrNull(sizes), ranges, target);
+}
+
+void HandlePixelShuffle(Call& call) {
+  const Tensor source = TakeSource(call), target = TakeTarget(call);
+  const PixelShuffleAttributes attributes = {call.Array("axes"), call.Scalar("factor"),
+                                             call.Scalar("mode"), call.Scalar("inverse")};
+  const auto sizes = TakeSizes(call, source.descriptor);
+  call.Accept();
+  PixelShuffle(call.workers(), attributes, source, OrNull(sizes), target);
 }
 
 void HandleCheck(Call& call) {

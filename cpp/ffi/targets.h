@@ -12,6 +12,9 @@ namespace jb {
 void HandleReorder(Call& call);
 void HandleReshape(Call& call);
 void HandlePermute(Call& call);
+void HandleConvert(Call& call);
+void HandleSlice(Call& call);
+void HandlePixelShuffle(Call& call);
 void HandleCheck(Call& call);
 // nn_handlers.cc
 void HandleConv(Call& call);
@@ -34,6 +37,9 @@ inline constexpr CallTarget kCallTargets[] = {
     {"jax_blocked_reorder_v1", "reorder", HandleReorder},
     {"jax_blocked_reshape_v1", "reshape", HandleReshape},
     {"jax_blocked_permute_v1", "permute", HandlePermute},
+    {"jax_blocked_convert_v1", "convert", HandleConvert},
+    {"jax_blocked_slice_v1", "slice", HandleSlice},
+    {"jax_blocked_pixel_shuffle_v1", "pixel shuffle", HandlePixelShuffle},
     {"jax_blocked_check_v1", "size check", HandleCheck},
     {"jax_blocked_conv_v1", "conv", HandleConv},
     {"jax_blocked_conv_input_grad_v1", "conv input gradient", HandleInputGradient},

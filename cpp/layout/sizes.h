@@ -16,7 +16,13 @@ class Sizes {
   // `operand` is int32, or null for a tensor without run-time axes. Only a reshape has example
   // axes.
   Sizes(const Tensor& tensor, const Buffer* operand, bool allow_example_axes = false);
+  // For two tensors with the same run-time axes.
+  Sizes(const Tensor& source, const Buffer* operand, const Tensor& target) : Sizes(source, operand) {
+    if (operand) Sizes(target, operand);
+  }
 
+  // The run-time axes, as numbered in a view.
+  const SmallVector<int, kMaxRank>& axes() const { return axes_; }
   // Whether examples differ in their sizes.
   bool ragged() const { return ragged_; }
   // Of all batch indices together.
@@ -30,7 +36,7 @@ class Sizes {
 
  private:
   const int32_t* values_ = nullptr;
-  SmallVector<int, kMaxRank> axes_;  // As numbered in a view.
+  SmallVector<int, kMaxRank> axes_;
   int example_rank_ = 0;
   int64_t examples_ = 0;
   bool ragged_ = false;
@@ -48,6 +54,18 @@ void ForEachExample(Workers& workers, int64_t examples, int64_t total_bytes, con
   const EvenCut cut = EvenCut::Into(examples, workload.tasks);
   ParallelFor(workers, workload, [&](int64_t task) {
     for (int64_t i = cut[task].begin; i < cut[task].end; ++i) visit(i, CallingThread());
+  });
+}
+
+// Calls visit(select, first example, workers) for each ragged example, or once for all that are
+// alike. select(view) gives those examples of a view.
+template <class Visit>
+void ForEachShape(Workers& workers, const Sizes& sizes, int64_t total_bytes, const Visit& visit) {
+  if (!sizes.ragged()) {
+    return visit([&](const View& view) { return sizes.Shared(view); }, 0, workers);
+  }
+  ForEachExample(workers, sizes.examples(), total_bytes, [&](int64_t example, Workers& helpers) {
+    visit([&](const View& view) { return sizes.Example(view, example); }, example, helpers);
   });
 }
 

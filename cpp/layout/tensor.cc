@@ -1,11 +1,11 @@
 #include "layout/tensor.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace jb {
-namespace {
 
-// Gives the digits row-major strides.
 void PackDigits(View& view) {
   int64_t stride = view.width;
   for (int i = view.digits.size() - 1; i >= 0; --i) {
@@ -14,7 +14,32 @@ void PackDigits(View& view) {
   }
 }
 
-}  // namespace
+int64_t BlockOf(const View& view, int axis) {
+  int64_t block = 1;
+  for (const Digit& digit : view.digits) {
+    if (digit.axis == axis) block = Max(block, digit.weight);
+  }
+  return block;
+}
+
+int64_t BytesOf(const View& view) {
+  int64_t bytes = view.width;
+  for (const Digit& digit : view.digits) bytes += (digit.extent - 1) * digit.stride;
+  return HasSlots(view) ? bytes : 0;
+}
+
+bool HasSlots(const View& view) {
+  return std::all_of(view.axes.begin(), view.axes.end(),
+                     [](const Axis& axis) { return axis.capacity > 0; });
+}
+
+void Narrow(View& view, int axis, int64_t first, Axis extent) {
+  view.data += OffsetAlong(view, axis, first);
+  view.axes[axis] = extent;
+  Digit& outermost = *std::find_if(view.digits.begin(), view.digits.end(),
+                                   [&](const Digit& digit) { return digit.axis == axis; });
+  outermost.extent = CeilDiv(extent.capacity, outermost.weight);
+}
 
 int64_t OffsetAlong(const View& view, int axis, int64_t index) {
   int64_t offset = 0;
@@ -86,11 +111,27 @@ Tensor Bind(const Descriptor& descriptor, const Buffer& buffer) {
   return tensor;
 }
 
-void RequireSameBatchAndWidth(const Tensor& a, const Tensor& b) {
+void RequireSameBatch(const Tensor& a, const Tensor& b) {
   Require(a.batch_shape == b.batch_shape, "the batch shapes ", a.batch_shape, " and ",
           b.batch_shape, " differ");
-  Require(a.view.width == b.view.width, "the element widths ", a.view.width, " and ", b.view.width,
-          " differ");
+}
+
+void RequireSameAxes(const Tensor& source, const Tensor& target) {
+  RequireSameBatch(source, target);
+  const int rank = source.descriptor.rank();
+  Require(rank == target.descriptor.rank(), "the source has ", rank, " axes and the target ",
+          target.descriptor.rank());
+  for (int axis = 0; axis < rank; ++axis) {
+    const bool run_time = source.descriptor.sizes[axis] == kRunTimeSize;
+    Require(run_time == (target.descriptor.sizes[axis] == kRunTimeSize), "axis ", axis,
+            " has a run-time size on one side only");
+  }
+}
+
+void RequireSameSize(const Tensor& source, const Tensor& target, int axis) {
+  const int64_t from = source.view.axes[axis + 1].size, to = target.view.axes[axis + 1].size;
+  Require(from == to || source.descriptor.sizes[axis] == kRunTimeSize, "axis ", axis,
+          " has the size ", from, " in the source and ", to, " in the target");
 }
 
 }  // namespace jb

@@ -36,6 +36,17 @@ struct View {
 // The bytes that `index` along `axis` adds to an element's address.
 int64_t OffsetAlong(const View& view, int axis, int64_t index);
 
+// The product of the blocks of `axis`.
+int64_t BlockOf(const View& view, int axis);
+// From the first slot to the end of the last.
+int64_t BytesOf(const View& view);
+bool HasSlots(const View& view);
+
+// Keeps the indices of `axis` from `first` on, which starts a block.
+void Narrow(View& view, int axis, int64_t first, Axis extent);
+// Gives the digits row-major strides.
+void PackDigits(View& view);
+
 // A row-major view of `data` with the sizes of `like` and no padding.
 View RowMajorLike(const View& like, char* data, const char* end);
 
@@ -47,6 +58,10 @@ struct Tensor {
   View view;  // A run-time axis has its capacity as its size.
 };
 Tensor Bind(const Descriptor& descriptor, const Buffer& buffer);
-void RequireSameBatchAndWidth(const Tensor& a, const Tensor& b);
+void RequireSameBatch(const Tensor& a, const Tensor& b);
+// Refuses tensors that differ in their batch, their rank or which axes have run-time sizes.
+void RequireSameAxes(const Tensor& source, const Tensor& target);
+// Refuses a static axis whose sizes differ.
+void RequireSameSize(const Tensor& source, const Tensor& target, int axis);
 
 }  // namespace jb

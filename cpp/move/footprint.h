@@ -33,8 +33,19 @@ class Footprint {
     }
   }
 
-  Cursor At(const char* data = nullptr, int64_t offset = 0) const {
-    return {0, 0, reinterpret_cast<uintptr_t>(data) + offset, ranges_.begin(), ranges_.end()};
+  int64_t bytes() const {
+    int64_t bytes = 0;
+    for (const AddressRange& range : ranges_) bytes += range.end - range.begin;
+    return bytes;
+  }
+
+  // For a kernel call that writes `written` bytes.
+  Cursor Paced(int64_t written) const {
+    if (ranges_.empty()) return {};
+    const int64_t own = bytes();
+    const bool even = own < written + written / 8 && own > written / 2;
+    return {0, 0, 0, ranges_.begin(), ranges_.end(),
+            even ? kEvenPace : CeilDiv(own * kEvenPace, written)};
   }
 
  private:

@@ -125,7 +125,7 @@ Lines ScratchLines(const Buffer& scratch, const Tensor& source, int64_t longest)
 
 void Reshape(Workers& workers, const Tensor& source, const Buffer* source_sizes,
              const Tensor& target, const Buffer* target_sizes, const Buffer* scratch) {
-  RequireSameBatchAndWidth(source, target);
+  RequireSameBatch(source, target);
   const Sequence from(source, source_sizes), to(target, target_sizes);
   const int64_t batch = source.view.axes[0].size;
   const int64_t distinct = from.ragged() || to.ragged() ? batch : std::min<int64_t>(batch, 1);

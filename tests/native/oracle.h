@@ -140,6 +140,28 @@ class Operand {
     }
   }
 
+  // Calls visit(address, batch index, logical index) for the same elements.
+  template <class Visit>
+  void ForEachIndex(const Visit& visit) const {
+    std::vector<Shape> along(spec_.rank());
+    for (int axis = 0; axis < spec_.rank(); ++axis) {
+      ForEachElement(axis, [&](const char*, int64_t i) { along[axis].push_back(i); });
+    }
+    Shape index(spec_.rank());
+    size_t count = 0;
+    ForEachElement(-1, [&](const char* address, int64_t) {
+      for (int axis = 0; axis < spec_.rank(); ++axis) index[axis] = along[axis][count];
+      ++count;
+      visit(address, (address - data_.data()) / ExampleBytes(), index);
+    });
+  }
+
+  const char* At(int64_t example, const Shape& index) const {
+    int64_t offset = 0;
+    for (int axis = 0; axis < spec_.rank(); ++axis) offset += spec_.Offset(axis, index[axis]);
+    return data_.data() + example * ExampleBytes() + offset * width_;
+  }
+
   std::vector<const char*> Elements() const {
     std::vector<const char*> elements;
     ForEachElement(-1, [&](const char* address, int64_t) { elements.push_back(address); });
@@ -165,6 +187,7 @@ class Operand {
   }
 
  private:
+  int64_t ExampleBytes() const { return data_.bytes() / Product(spec_.batch); }
   int64_t RunTimeAxes() const {
     return std::count(spec_.run_time.begin(), spec_.run_time.end(), true);
   }

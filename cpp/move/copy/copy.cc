@@ -7,6 +7,7 @@
 #include "cpu/kernels.h"
 #include "cpu/workload.h"
 #include "move/copy/plan.h"
+#include "move/gather/gather.h"
 
 namespace jb {
 namespace {
@@ -22,14 +23,17 @@ struct Region {
 // The step of each outer loop.
 using Position = SmallVector<int64_t, kMaxLoops>;
 
+int64_t SlotBytes(const View& view) {
+  int64_t bytes = view.width;
+  for (const Axis& axis : view.axes) bytes *= axis.capacity;
+  return bytes;
+}
+
 // Visits the boxes of a plan in the order of the target's addresses.
 class BoxWalk {
  public:
-  BoxWalk(const View& source, const View& target, bool padding_only, int64_t result_bytes)
-      : source_(source),
-        target_(target),
-        padding_only_(padding_only),
-        plan_(source, target, result_bytes) {}
+  BoxWalk(const CopyPlan& plan, const View& source, const View& target, bool padding_only)
+      : plan_(plan), source_(source), target_(target), padding_only_(padding_only) {}
 
   void Run(Workers& workers) const;
 
@@ -38,18 +42,18 @@ class BoxWalk {
   void RunBoxes(Range boxes) const;
   void Clip(int depth, Region region, int64_t* index, Lookahead& lookahead) const;
   void Emit(const Region& region, Lookahead& lookahead) const;
+  void Stream(const Region& region, int depth, char* dst, const char* src) const;
 
   const Kernels& kernels_ = ActiveKernels();
+  const CopyPlan& plan_;
   const View &source_, &target_;
   const bool padding_only_;
-  const CopyPlan plan_;
 };
 
 void BoxWalk::Run(Workers& workers) const {
-  int64_t boxes = 1, bytes = target_.width;
-  for (const OuterLoop& outer : plan_.outer) boxes *= outer.loop.extent;
-  for (const Axis& axis : target_.axes) bytes *= axis.capacity;
-  const Workload workload = WorkloadOfMove(workers, boxes, bytes);
+  int64_t boxes = 1;
+  for (const RoleLoop& outer : plan_.outer) boxes *= outer.loop.extent;
+  const Workload workload = WorkloadOfMove(workers, boxes, SlotBytes(target_));
   const EvenCut cut = EvenCut::Into(boxes, workload.tasks);
   ParallelFor(workers, workload, [&](int64_t task) { RunBoxes(cut[task]); });
 }
@@ -62,10 +66,8 @@ Region BoxWalk::Locate(const Position& position, int64_t* index) const {
   for (int i = 0; i < plan_.outer.size(); ++i) {
     const auto& [loop, role] = plan_.outer[i];
     const int64_t step = position[i];
-    region.src += loop.irregular ? OffsetAlong(source_, loop.bound, step * loop.weight)
-                                 : step * loop.src_stride;
-    region.dst += loop.irregular ? OffsetAlong(target_, loop.bound, step * loop.weight)
-                                 : step * loop.dst_stride;
+    region.src += step * loop.src_stride;
+    region.dst += step * loop.dst_stride;
     if (loop.bound != kUnbounded) index[loop.bound] += step * loop.weight;
     if (role != kRoles) {
       const Side& side = plan_.sides[role];
@@ -100,12 +102,14 @@ void BoxWalk::RunBoxes(Range boxes) const {
     // This thread will most likely take the next range too.
     if (carry < position.size()) {
       next = Locate(position, indices[(box + 1) % 2]);
-      if (!next.empty) lookahead.src = plan_.src_footprint.At(source_.data, next.src);
-      if (next.exists) lookahead.dst = plan_.dst_footprint.At(target_.data, next.dst);
+      if (!next.empty) lookahead.src = plan_.lookahead.src;
+      if (next.exists) lookahead.dst = plan_.lookahead.dst;
+      lookahead.src.base = reinterpret_cast<uintptr_t>(source_.data) + next.src;
+      lookahead.dst.base = reinterpret_cast<uintptr_t>(target_.data) + next.dst;
     }
     if (region.exists) Clip(0, region, indices[box % 2], lookahead);
   }
-  if (plan_.strides.streaming) FenceStreamingStores();
+  if (plan_.strides.streaming || !plan_.staged.empty()) FenceStreamingStores();
 }
 
 // Cuts a region where its axes end, into regions that a kernel can take.
@@ -157,25 +161,49 @@ void BoxWalk::Emit(const Region& region, Lookahead& lookahead) const {
   box.present_rows = region.empty ? 0 : region.present[kRows] * plan_.sides[kRows].tabled_cells;
   box.columns = region.count[kColumns] * plan_.sides[kColumns].tabled_cells;
   box.repeats = region.count[kRepeats];
+  if (plan_.staged.empty()) return kernels_.CopyBox(plan_.strides, box, lookahead);
+  alignas(kLineBytes) char stage[kStageBytes];
+  box.dst = stage;
   kernels_.CopyBox(plan_.strides, box, lookahead);
+  Stream(region, plan_.staged.size(), target_.data + region.dst, stage);
 }
 
-bool HasSlots(const View& view) {
-  return std::all_of(view.axes.begin(), view.axes.end(),
-                     [](const Axis& axis) { return axis.capacity > 0; });
+// Runs the first `depth` of the staged loops.
+void BoxWalk::Stream(const Region& region, int depth, char* dst, const char* src) const {
+  const auto extent_of = [&](const RoleLoop& staged) {
+    return staged.role == kRoles ? staged.loop.extent : region.count[staged.role];
+  };
+  int64_t run = target_.width;
+  int joined = 0;
+  for (; joined < depth; run *= extent_of(plan_.staged[joined++])) {
+    const Loop& loop = plan_.staged[joined].loop;
+    if (loop.dst_stride != run || loop.stage_stride != run) break;
+  }
+  if (joined == depth) return kernels_.StreamRun(dst, src, run);
+  const RoleLoop& last = plan_.staged[depth - 1];
+  for (int64_t i = 0; i < extent_of(last); ++i) {
+    Stream(region, depth - 1, dst + i * last.loop.dst_stride, src + i * last.loop.stage_stride);
+  }
 }
 
 }  // namespace
 
 void Copy(Workers& workers, const View& source, const View& target, int64_t result_bytes) {
   if (!HasSlots(target)) return;
-  BoxWalk(source, target, false, result_bytes).Run(workers);
+  if (BlocksNest(source, target)) {
+    const CopyPlan plan(source, target, result_bytes);
+    if (SlotBytes(target) < ActiveTuning().gathered_copy_bytes || !plan.HasAwkwardCells()) {
+      return BoxWalk(plan, source, target, false).Run(workers);
+    }
+  }
+  Gather(workers, Mapping(source, target, result_bytes));
 }
 
 void ZeroPadding(Workers& workers, const View& target) {
   const bool padded = std::any_of(target.axes.begin(), target.axes.end(),
                                   [](const Axis& axis) { return axis.size < axis.capacity; });
-  if (padded && HasSlots(target)) BoxWalk(target, target, true, 0).Run(workers);
+  if (!padded || !HasSlots(target)) return;
+  BoxWalk(CopyPlan(target, target, 0), target, target, true).Run(workers);
 }
 
 }  // namespace jb

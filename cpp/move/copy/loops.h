@@ -15,11 +15,10 @@ struct Loop {
   // The axis whose size cuts this loop short, and what one step adds to that axis's index.
   int bound;
   int64_t weight;
-  // Where the two sides' blocks do not nest there are no strides: offsets come from the digits.
-  bool irregular;
+  int64_t stage_stride = 0;  // Only in a box that is staged.
 };
 
-inline constexpr Loop kSingleStep = {1, 0, 0, kUnbounded, 1, false};
+inline constexpr Loop kSingleStep = {1, 0, 0, kUnbounded, 1};
 
 // Each axis gives a loop, each block of either side one more, and cutting a box four.
 inline constexpr int kMaxLoops = kMaxRank + 2 * kMaxBlocks + 8;
@@ -30,6 +29,10 @@ struct Nest {
   // The source's size and the target's capacity, in the units of the loops' weights.
   SmallVector<Axis, kMaxRank + 2> bounds;
 };
+
+// Whether each block of either side divides, or is a multiple of, those of the other. Only then are
+// there strides.
+bool BlocksNest(const View& source, const View& target);
 
 Nest BuildNest(const View& source, const View& target);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 namespace jb {
 
@@ -17,29 +18,69 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
     if (loop.bound != kUnbounded) bounded.push_back(role);
     if (side.steps == loop.extent) continue;
     outer.push_back({{CeilDiv(loop.extent, side.steps), loop.src_stride * side.steps,
-                      loop.dst_stride * side.steps, loop.bound, loop.weight * side.steps, false},
+                      loop.dst_stride * side.steps, loop.bound, loop.weight * side.steps},
                      role});
   }
   bounded.Sort([&](Role a, Role b) { return sides[a].loop.weight > sides[b].loop.weight; });
   outer.Sort(
-      [](const OuterLoop& a, const OuterLoop& b) { return a.loop.dst_stride < b.loop.dst_stride; });
+      [](const RoleLoop& a, const RoleLoop& b) { return a.loop.dst_stride < b.loop.dst_stride; });
+
+  strides.streaming = result_bytes >= tuning_.streaming_bytes;
+  if (strides.streaming) TryStaging();
+  if (result_bytes >= tuning_.prefetch_bytes) {
+    lookahead.src = TraceBox(&Loop::src_stride, src_footprint_);
+    if (!strides.streaming) lookahead.dst = TraceBox(&Loop::dst_stride, dst_footprint_);
+  }
+  strides.streaming &= staged.empty();
 
   const auto finest = [](const Side& side) {
     return side.tabled_cells > 1 ? side.tabled[0] : side.loop;
   };
+  const auto written = staged.empty() ? &Loop::dst_stride : &Loop::stage_stride;
   strides.row_src = row_src_;
   strides.column_dst = column_dst_;
-  strides.row_dst = finest(sides[kRows]).dst_stride;
+  strides.row_dst = finest(sides[kRows]).*written;
   strides.column_src = finest(sides[kColumns]).src_stride;
   strides.repeat_src = sides[kRepeats].loop.src_stride;
-  strides.repeat_dst = sides[kRepeats].loop.dst_stride;
+  strides.repeat_dst = sides[kRepeats].loop.*written;
   strides.even_row_src = FillTable(sides[kRows], &Loop::src_stride, row_src_);
-  strides.even_column_dst = FillTable(sides[kColumns], &Loop::dst_stride, column_dst_);
+  strides.even_column_dst = FillTable(sides[kColumns], written, column_dst_);
   strides.src_end = source.end;
-  strides.streaming = result_bytes >= tuning_.streaming_bytes;
-  if (result_bytes >= tuning_.prefetch_bytes) {
-    TraceBox(&Loop::src_stride, src_footprint);
-    TraceBox(&Loop::dst_stride, dst_footprint);
+}
+
+bool CopyPlan::HasAwkwardCells() const {
+  if (const char* forced = getenv("AWK")) return *forced == '1';
+  const int64_t cell = sides[kCell].steps * width_;
+  if (cell >= 2 * kGranuleBytes) return false;
+  const auto is_power = [](int64_t n) { return (n & (n - 1)) == 0; };
+  if (!is_power(cell) || strides.row_dst != cell || strides.column_src != cell) return true;
+  const int64_t rows = sides[kRows].steps * sides[kRows].tabled_cells;
+  const int64_t columns = sides[kColumns].steps * sides[kColumns].tabled_cells;
+  if (strides.even_column_dst == rows * cell && is_power(rows)) return false;
+  if (strides.even_row_src && is_power(strides.even_row_src) && strides.even_row_src <= kGranuleBytes) return false;
+  return Min(rows, columns) * cell < kGranuleBytes;
+}
+
+// Long cells stream by themselves. Others need the stage, and long runs in the target.
+void CopyPlan::TryStaging() {
+  if (sides[kCell].steps * width_ >= kPaceBytes) return;
+  SmallVector<std::pair<Loop*, Role>, kMaxLoops> loops;
+  for (Role role : {kCell, kRows, kColumns, kRepeats}) {
+    for (Loop& loop : sides[role].tabled) loops.push_back({&loop, kRoles});
+    loops.push_back({&sides[role].loop, role});
+  }
+  loops.Sort([](auto a, auto b) { return a.first->dst_stride < b.first->dst_stride; });
+  int64_t bytes = width_, run = width_;
+  for (const auto& [loop, role] : loops) {
+    const int64_t extent = role == kRoles ? loop->extent : sides[role].steps;
+    if (loop->dst_stride == run) run *= extent;
+    loop->stage_stride = bytes;
+    bytes *= extent;
+    if (loop->extent > 1) staged.push_back({*loop, role});
+  }
+  if (bytes > kStageBytes || run < tuning_.streamed_run_bytes) {
+    staged = {};
+    strides.streaming = false;
   }
 }
 
@@ -48,11 +89,11 @@ void CopyPlan::ChooseSides() {
   const auto take_finest = [&](int64_t Loop::* stride) {
     int best = -1;
     for (int i = 0; i < loops.size(); ++i) {
-      if (!loops[i].irregular && (best < 0 || loops[i].*stride < loops[best].*stride)) best = i;
+      if (best < 0 || loops[i].*stride < loops[best].*stride) best = i;
     }
     return best < 0 ? kSingleStep : loops.Take(best);
   };
-  if (!loops.empty() && !loops[0].irregular && loops[0].src_stride == width_ &&
+  if (!loops.empty() && loops[0].src_stride == width_ &&
       loops[0].dst_stride == width_) {
     sides[kCell].loop = loops.Take(0);
   }
@@ -75,7 +116,7 @@ bool CopyPlan::Extend(Side& side, int64_t Loop::* stride) {
   // An empty source has strides of 0, which would continue one another without end.
   if (bytes == 0 || bytes >= tuning_.side_bytes) return false;
   for (int i = 0; i < nest.loops.size(); ++i) {
-    if (nest.loops[i].irregular || nest.loops[i].*stride != bytes) continue;
+    if (nest.loops[i].*stride != bytes) continue;
     side.tabled.push_back(side.loop);
     side.tabled_cells *= side.loop.extent;
     side.loop = nest.loops.Take(i);
@@ -129,7 +170,7 @@ int64_t CopyPlan::FillTable(const Side& side, int64_t Loop::* stride, int64_t* t
 }
 
 // Lists the memory that a whole box covers on one side.
-void CopyPlan::TraceBox(int64_t Loop::* stride, Footprint& footprint) const {
+Cursor CopyPlan::TraceBox(int64_t Loop::* stride, Footprint& footprint) const {
   Loops loops;
   for (const Side& side : sides) {
     for (const Loop& loop : side.tabled) loops.push_back(loop);
@@ -138,7 +179,12 @@ void CopyPlan::TraceBox(int64_t Loop::* stride, Footprint& footprint) const {
   }
   loops.Sort([&](const Loop& a, const Loop& b) { return a.*stride < b.*stride; });
   footprint.Add(0, width_);
-  for (const Loop& loop : loops) footprint.Repeat(loop.extent, loop.*stride);
+  int64_t bytes = width_;
+  for (const Loop& loop : loops) {
+    footprint.Repeat(loop.extent, loop.*stride);
+    bytes *= loop.extent;
+  }
+  return footprint.Paced(bytes);
 }
 
 }  // namespace jb

@@ -22,9 +22,9 @@ struct Side {
   int64_t steps = 1;         // Those of `loop` in one box.
 };
 
-struct OuterLoop {
+struct RoleLoop {
   Loop loop;
-  Role role;  // kRoles for a loop that no side shares.
+  Role role;  // The side that it counts the steps of, or kRoles.
 };
 
 class CopyPlan {
@@ -35,19 +35,26 @@ class CopyPlan {
   Nest nest;
   Side sides[kRoles];
   SmallVector<Role, kRoles> bounded;        // The sides that may end early, by descending weight.
-  SmallVector<OuterLoop, kMaxLoops> outer;  // The loops over boxes, innermost first.
+  SmallVector<RoleLoop, kMaxLoops> outer;  // The loops over boxes, innermost first.
   BoxStrides strides;
-  Footprint src_footprint, dst_footprint;  // Of one box. Empty unless it is prefetched.
+  // Unless it is empty, kernels write a box into the stage, which these loops then stream out.
+  SmallVector<RoleLoop, kMaxLoops> staged;
+  Lookahead lookahead = {};  // Of one box, without bases.
+
+  // Whether boxes would move a few bytes at a time.
+  bool HasAwkwardCells() const;
 
  private:
   void ChooseSides();
   bool Extend(Side& side, int64_t Loop::* stride);
   void CutSides();
+  void TryStaging();
   int64_t FillTable(const Side& side, int64_t Loop::* stride, int64_t* table) const;
-  void TraceBox(int64_t Loop::* stride, Footprint& footprint) const;
+  Cursor TraceBox(int64_t Loop::* stride, Footprint& footprint) const;
 
   const Tuning& tuning_;
   const int64_t width_;
+  Footprint src_footprint_, dst_footprint_;
   int64_t row_src_[kMaxBoxSide], column_dst_[kMaxBoxSide];
 };
 

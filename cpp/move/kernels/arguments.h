@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "base/integers.h"
+#include "cpu/kernels.h"
 #include "cpu/tuning.h"
 
 namespace jb {
@@ -17,7 +19,9 @@ struct AddressRange {
 struct Cursor {
   uintptr_t at, end, base;
   const AddressRange *next, *last;
+  int64_t pace;  // How many bytes it advances for each that a kernel writes, over kEvenPace.
 };
+inline constexpr int64_t kEvenPace = kPaceBytes / kLineBytes;
 
 // The memory that the next kernel call will touch. Kernels prefetch it in address order as they
 // work, so that memory sees a plain copy whatever the order of their own accesses.
@@ -40,7 +44,7 @@ struct BoxStrides {
   // The steps of the tables, or 0 where they are uneven.
   int64_t even_row_src, even_column_dst;
   const char* src_end;
-  bool streaming;
+  bool streaming;  // For long cells.
 };
 
 // Bytes of a cell beyond `present_bytes` and rows beyond `present_rows` are written as zeros.
@@ -52,62 +56,83 @@ struct Box {
   int64_t columns, repeats;
 };
 
-// The buffer that a transfer of zeros comes from.
-inline constexpr int64_t kPadding = 0;
+// The part that a transfer of zeros comes from.
+inline constexpr int kPadding = -1;
 
-// An address in each pixel of one of a permute's buffers.
-struct Place {
-  int64_t buffer, offset, pixel_stride;
-  int64_t lead;  // How far the address lies within its pixel.
-};
-
-// Copies one unit for each pixel. TransferUnits takes `bytes` of it from `first_byte` on.
+// Contiguous bytes of a source, which a table copies at each step.
 struct Transfer {
-  Place from, to;
+  int source;
+  int64_t offset, bytes;
 };
 
-// Consecutive pixels, counted from each buffer's origin.
-struct Stretch {
-  char* const* origins;
-  int64_t first_pixel, pixels;
+// Where a part's steps lie.
+struct Walk {
+  char* origin;
+  int64_t step_stride, row_stride;
+};
+
+// For each unit of a vector, its index in a load, or all ones if it has none.
+struct Control {
+  alignas(kLineBytes) uint8_t bytes[kLineBytes];
+};
+
+// One load, and the control that swizzles it.
+struct Pick {
+  int64_t offset;
+  int source, control;
+};
+
+// One vector of a strip: the union of the next `picks` picks.
+struct Gathered {
+  int64_t offset;
+  Swizzle swizzle;
+  int picks;
+};
+
+// Contiguous bytes of a target, which consecutive transfers fill at each step.
+struct Strip {
+  int target;
+  int64_t offset, bytes;
+  Range transfers;
+  // Unless this is 0, vectors replace the transfers of this many steps. A call has at least those.
+  int64_t unrolled;
+  Range vectors;
+  int64_t first_pick;
+};
+
+// For FillStrips. Parts are numbered as `walks` are.
+struct Strips {
+  const Strip* strips;
+  int64_t count;
+  const Transfer* transfers;
+  const Gathered* vectors;
+  const Pick* picks;
+  const Control* controls;
+  const Walk* walks;
+  int64_t steps, rows;
   bool streaming;
 };
 
-// How a gather loads a pick and swizzles it.
-enum class Swizzle {
-  kBytesInGranules,  // A whole vector, whose bytes stay within their 16-byte granules.
-  kBytesOfGranule,   // 16 bytes, which can go anywhere.
-  kWords16,          // A whole vector of 2-byte words.
-  kWords32,          // A whole vector of 4-byte words.
+// Which scale and zero point each number of a run has. With them, an integer result is quantized
+// and a floating one dequantized.
+enum class Scaling {
+  kNone,
+  kEachRun,   // One for each run.
+  kPeriodic,  // Those of its position in the run, modulo the period.
 };
+inline constexpr int kScalings = 3;
+// A period is at least this long, and its arrays repeat as many of their first values.
+inline constexpr int64_t kLeastPeriod = kLineBytes / sizeof(float);
 
-// What an instruction set can gather with. `vector_bytes` is 0 if it has no byte swizzle.
-struct GatherSupport {
-  int vector_bytes;
-  bool words16, words32;
-};
-
-// One load, and for each result word its index in that load, or all ones if it has none.
-struct Pick {
-  uint8_t control[64];
-  Place from;
-};
-
-// One result vector, or its first `bytes`: the union of the next `picks` picks.
-struct Gathered {
-  Place to;
-  int picks, bytes;
-  bool even;  // Whether all its picks have its own pixel stride.
-};
-
-// For RunGather. Each vector covers `step_pixels` pixels. A stretch has at least that many, and
-// starts at 0.
-struct Gather {
-  Swizzle swizzle;
-  int64_t step_pixels;
-  const Gathered* vectors;
-  int64_t count;
-  const Pick* picks;
+// For ConvertNumbers: `count` runs of `length` numbers.
+struct NumberRuns {
+  Number from, to;
+  const char* src;
+  char* dst;
+  int64_t length, count, src_stride, dst_stride;
+  Scaling scaling;
+  const float *scale, *zero_point;
+  int64_t period;
 };
 
 }  // namespace jb

@@ -14,7 +14,4 @@ void CopyCells(const BoxStrides& strides, const Box& box, Lookahead& lookahead);
 // In register tiles. Returns false, having done nothing, for a box that suits no tile.
 bool TransposeBox(const BoxStrides& strides, const Box& box, Lookahead& lookahead);
 
-// The same for three-channel pixels.
-bool CopyTriples(const BoxStrides& strides, const Box& box, Lookahead& lookahead);
-
 }  // namespace jb::JB_ISA

@@ -8,12 +8,12 @@ namespace jb::JB_ISA {
 namespace {
 
 template <class Copy>
-[[gnu::noinline]] void ForEachShortCell(const BoxStrides s, const Box box, bool streaming,
+[[gnu::noinline]] void ForEachShortCell(const BoxStrides s, const Box box,
                                         Lookahead& lookahead, const Copy copy) {
-  Prefetcher prefetcher(lookahead, streaming);
+  Prefetcher prefetcher(lookahead);
   const int64_t bytes = box.cell_bytes, pace = PaceOf(Min(bytes, kPaceBytes));
   // Rows go inside, unless they are too few to pay for a loop.
-  const bool rows_inside = box.rows >= kLoopedRows || box.rows >= box.columns || streaming;
+  const bool rows_inside = box.rows >= kLoopedRows || box.rows >= box.columns;
   for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
     const char* src = box.src + repeat * s.repeat_src;
     char* dst = box.dst + repeat * s.repeat_dst;
@@ -37,14 +37,14 @@ template <class Copy>
   }
 }
 
-void CopyLongCells(const BoxStrides& s, const Box& box, bool streaming, Lookahead& lookahead) {
-  Prefetcher prefetcher(lookahead, streaming);
+void CopyLongCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
+  Prefetcher prefetcher(lookahead);
   for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
     for (int64_t column = 0; column < box.columns; ++column) {
       const char* src = box.src + repeat * s.repeat_src + column * s.column_src;
       char* dst = box.dst + repeat * s.repeat_dst + s.column_dst[column];
       for (int64_t row = 0; row < box.rows; ++row) {
-        CopyLongRun(dst + row * s.row_dst, src + s.row_src[row], box.present_bytes, streaming,
+        CopyLongRun(dst + row * s.row_dst, src + s.row_src[row], box.present_bytes, s.streaming,
                     prefetcher);
       }
     }
@@ -78,32 +78,21 @@ bool CopyMaskedCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) 
                             __builtin_memcpy(&cell, src, kBytes);
                             Store(dst, cell & mask);
                           };
-    ForEachShortCell(s, box, false, lookahead, copy);
+    ForEachShortCell(s, box, lookahead, copy);
     return true;
   }
-}
-
-bool Streams(const BoxStrides& s, const Box& box) {
-  if (!s.streaming) return false;
-  // Cells shorter than a line fill whole lines if they follow one another.
-  const bool joined = box.cell_bytes % kVectorBytes == 0 && s.row_dst == box.cell_bytes;
-  const uintptr_t starts = Address(box.dst) | s.repeat_dst | s.even_column_dst;
-  if (box.columns > 1 && s.even_column_dst == 0) return false;
-  return joined ? starts % kVectorBytes == 0 && SuitsStreaming(starts, box.rows * box.cell_bytes)
-                : SuitsStreaming(starts | s.row_dst, box.cell_bytes);
 }
 
 void ZeroRows(const BoxStrides& s, const Box& box, int64_t first_row, Lookahead& lookahead) {
   int64_t bytes = box.cell_bytes, rows = box.rows - first_row, columns = box.columns;
   if (s.row_dst == bytes) bytes *= rows, rows = 1;
   if (rows == 1 && s.even_column_dst == bytes) bytes *= columns, columns = 1;
-  const bool streaming = s.streaming && bytes >= kStreamedRunBytes;
-  Prefetcher prefetcher(lookahead, streaming);
+  Prefetcher prefetcher(lookahead);
   for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
     for (int64_t row = first_row; row < first_row + rows; ++row) {
       char* dst = box.dst + repeat * s.repeat_dst + row * s.row_dst;
       for (int64_t column = 0; column < columns; ++column) {
-        ZeroRun(dst + s.column_dst[column], bytes, streaming, prefetcher);
+        ZeroRun(dst + s.column_dst[column], bytes, s.streaming, prefetcher);
       }
     }
   }
@@ -114,12 +103,11 @@ void ZeroRows(const BoxStrides& s, const Box& box, int64_t first_row, Lookahead&
 void CopyCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
   const bool padded = box.present_bytes < box.cell_bytes;
   if (padded && CopyMaskedCells(s, box, lookahead)) return;
-  const bool streaming = !padded && Streams(s, box);
   if (box.present_bytes >= kPaceBytes) {
-    CopyLongCells(s, box, streaming, lookahead);
+    CopyLongCells(s, box, lookahead);
   } else {
-    WithShortCopier(box.present_bytes, streaming, [&](const auto& copy) {
-      ForEachShortCell(s, box, streaming, lookahead, copy);
+    WithShortCopier(box.present_bytes, [&](const auto& copy) {
+      ForEachShortCell(s, box, lookahead, copy);
     });
   }
   if (!padded) return;
@@ -129,9 +117,15 @@ void CopyCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
   ZeroRows(s, padding, 0, lookahead);
 }
 
+void StreamRun(char* dst, const char* src, int64_t bytes) {
+  Lookahead nothing = {};
+  Prefetcher prefetcher(nothing);
+  CopyRun(dst, src, bytes, true, prefetcher);
+}
+
 void CopyBox(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
   if (box.present_rows == 0) return ZeroRows(s, box, 0, lookahead);
-  if (CopyTriples(s, box, lookahead) || TransposeBox(s, box, lookahead)) return;
+  if (TransposeBox(s, box, lookahead)) return;
   if (box.present_rows == box.rows) return CopyCells(s, box, lookahead);
   Box present = box;
   present.rows = box.present_rows;

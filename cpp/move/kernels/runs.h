@@ -11,43 +11,43 @@ namespace jb::JB_ISA {
 // Works through a Lookahead at the pace of a kernel's stores.
 class Prefetcher {
  public:
-  JB_INLINE Prefetcher(Lookahead& lookahead, bool streaming) : lookahead_(lookahead) {
-    if (streaming) lookahead.dst = {};
-  }
+  JB_INLINE explicit Prefetcher(Lookahead& lookahead)
+      : lookahead_(lookahead), idle_(!lookahead.src.next && !lookahead.dst.next) {}
 
-  // Call it for several lines at a time, best a constant number.
-  JB_INLINE void Advance(int64_t bytes) {
-    Advance(lookahead_.src, bytes);
-    Advance(lookahead_.dst, bytes);
+  JB_INLINE void Written(int64_t bytes) {
+    if (idle_) return;
+    for (owed_ += bytes; owed_ >= kPaceBytes; owed_ -= kPaceBytes) Advance();
   }
 
   // For a loop whose every pass writes kBytes.
   template <int kBytes>
   JB_INLINE void Tile() {
-    if constexpr (kBytes >= kPaceBytes) {
-      Advance(kBytes);
-    } else if (tiles_++ % (kPaceBytes / kBytes) == 0) {
-      Advance(kPaceBytes);
+    if constexpr (kBytes == kPaceBytes) {
+      if (!idle_) Advance();
+    } else {
+      Written(kBytes);
     }
   }
 
  private:
-  JB_INLINE static void Advance(Cursor& cursor, int64_t bytes) {
-    const uintptr_t at = cursor.at, whole = (bytes + kLineBytes - 1) & -kLineBytes;
-    if (at + whole <= cursor.end) {
-      cursor.at = at + whole;
-      if (__builtin_constant_p(whole)) {
-        JB_UNROLL
-        for (uintptr_t i = 0; i < whole; i += kLineBytes) Prefetch(at + i);
-      } else {
-        for (uintptr_t i = 0; i < whole; i += kLineBytes) Prefetch(at + i);
-      }
+  JB_INLINE void Advance() {
+    Advance(lookahead_.src);
+    Advance(lookahead_.dst);
+  }
+
+  JB_INLINE static void Advance(Cursor& cursor) {
+    const uintptr_t at = cursor.at;
+    if (at + kPaceBytes <= cursor.end && cursor.pace == kEvenPace) {
+      cursor.at = at + kPaceBytes;
+      JB_UNROLL
+      for (int i = 0; i < kPaceBytes; i += kLineBytes) Prefetch(at + i);
     } else if (cursor.next) {
-      CrossRanges(cursor, whole);
+      AdvanceSlowly(cursor);
     }
   }
 
-  [[gnu::noinline]] static void CrossRanges(Cursor& cursor, int64_t bytes) {
+  [[gnu::noinline]] static void AdvanceSlowly(Cursor& cursor) {
+    int64_t bytes = cursor.pace * (kPaceBytes / kEvenPace);
     for (uintptr_t at = cursor.at, end = cursor.end;; ++cursor.next) {
       const uintptr_t stop = end < at + bytes ? end : at + bytes;
       for (; at < stop; at += kLineBytes, bytes -= kLineBytes) Prefetch(at);
@@ -64,7 +64,8 @@ class Prefetcher {
   }
 
   Lookahead& lookahead_;
-  unsigned tiles_ = 0;
+  const bool idle_;
+  int64_t owed_ = 0;
 };
 
 // Writes `bytes` >= kVectorBytes bytes, taking the vector at each offset from `read`.
@@ -87,10 +88,10 @@ JB_INLINE void WriteLongRun(char* dst, int64_t bytes, bool streaming, Prefetcher
     for (int i = 0; i < count; ++i, at += kVectorBytes) Store(dst + at, read(at), streaming);
   };
   while (at + kPaceBytes <= bytes) {
-    prefetcher.Advance(kPaceBytes);
+    prefetcher.Tile<kPaceBytes>();
     write(kPaceBytes / kVectorBytes);
   }
-  prefetcher.Advance(bytes - at + head);
+  prefetcher.Written(bytes - at + head);
   while (at + kLineBytes <= bytes) write(kLineBytes / kVectorBytes);
   for (; at < bytes; at += kVectorBytes) {
     const int64_t last = Min(at, bytes - kVectorBytes);
@@ -98,23 +99,13 @@ JB_INLINE void WriteLongRun(char* dst, int64_t bytes, bool streaming, Prefetcher
   }
 }
 
-// Whether runs of this length are mostly whole lines, as streaming stores need.
-JB_INLINE bool SuitsStreaming(uintptr_t addresses, int64_t bytes) {
-  return bytes >= kStreamedRunBytes || (addresses | bytes) % kLineBytes == 0;
-}
-
 // Calls body(copy) with the fastest copy(dst, src) for runs of less than kPaceBytes.
 template <int kBytes = 1, class Body>
-JB_INLINE void WithShortCopier(int64_t bytes, bool streaming, const Body& body) {
+JB_INLINE void WithShortCopier(int64_t bytes, const Body& body) {
   if constexpr (kBytes < kVectorBytes) {
-    if (bytes >= 2 * kBytes) return WithShortCopier<2 * kBytes>(bytes, streaming, body);
+    if (bytes >= 2 * kBytes) return WithShortCopier<2 * kBytes>(bytes, body);
   }
   if constexpr (kBytes == kVectorBytes) {
-    if (streaming) {
-      return body([=](char* dst, const char* src) JB_INLINE_LAMBDA {
-        for (int64_t at = 0; at < bytes; at += kBytes) Store(dst + at, Load(src + at), true);
-      });
-    }
     if (bytes > 2 * kBytes) {
       return body([=](char* dst, const char* src) JB_INLINE_LAMBDA {
         WriteShortRun(dst, bytes, [=](int64_t at) JB_INLINE_LAMBDA { return Load(src + at); });
@@ -134,13 +125,27 @@ JB_INLINE void CopyLongRun(char* dst, const char* src, int64_t bytes, bool strea
                [=](int64_t at) JB_INLINE_LAMBDA { return Load(src + at); });
 }
 
+JB_INLINE void CopyRun(char* dst, const char* src, int64_t bytes, bool streaming,
+                       Prefetcher& prefetcher) {
+  if (bytes < kVectorBytes) {
+    CopyShort<kVectorBytes / 2>(dst, src, bytes);
+  } else if (bytes < kPaceBytes) {
+    WriteShortRun(dst, bytes, [=](int64_t at) JB_INLINE_LAMBDA { return Load(src + at); });
+  } else {
+    CopyLongRun(dst, src, bytes, streaming, prefetcher);
+  }
+}
+
+// Copies from the stage, past the cache.
+void StreamRun(char* dst, const char* src, int64_t bytes);
+
 // Calls copy(i) for each of `count` short runs, and prefetches once for every `pace` of them.
 template <class Copy>
 JB_INLINE void PacedLoop(int64_t count, int64_t bytes, int64_t pace, Prefetcher& prefetcher,
                          const Copy& copy) {
   for (int64_t i = 0; i < count;) {
     const int64_t end = Min(i + pace, count);
-    prefetcher.Advance((end - i) * bytes);
+    prefetcher.Written((end - i) * bytes);
     _Pragma("GCC unroll 4") for (; i < end; ++i) copy(i);
   }
 }

@@ -15,13 +15,6 @@ int64_t LargestOf(const int64_t* values, int count) {
   return largest;
 }
 
-// Stores that take turns among the columns may stream only if each is a whole line.
-bool StreamsColumns(const BoxStrides& s, const Box& box, int store_bytes) {
-  const uintptr_t edges =
-      Address(box.dst) | s.repeat_dst | s.even_column_dst | box.rows * box.cell_bytes;
-  return s.streaming && store_bytes == kLineBytes && s.even_column_dst && edges % kLineBytes == 0;
-}
-
 // For the last tiles of a buffer, whose vector loads would run past its end.
 [[gnu::noinline, gnu::cold]] void CopySlowly(const BoxStrides& s, const Box& box, int64_t repeat,
                                              int64_t first_row, int64_t rows, int64_t first_column,
@@ -29,7 +22,6 @@ bool StreamsColumns(const BoxStrides& s, const Box& box, int store_bytes) {
   BoxStrides strides = s;
   strides.row_src += first_row;
   strides.column_dst += first_column;
-  strides.streaming = false;
   Box tile = box;
   tile.src += repeat * s.repeat_src + first_column * s.column_src;
   tile.dst += repeat * s.repeat_dst + first_row * s.row_dst;
@@ -48,15 +40,13 @@ bool StreamsColumns(const BoxStrides& s, const Box& box, int store_bytes) {
 template <int kWidth, int kRows>
 [[gnu::noinline]] void Interleave(const BoxStrides s, const Box box, Lookahead& lookahead) {
   const int64_t row_bytes = box.columns * kWidth, last_row = s.row_src[box.present_rows - 1];
-  const bool streaming =
-      s.streaming && (Address(box.dst) | s.repeat_dst | row_bytes * kRows) % kLineBytes == 0;
   // Absent rows read zeros, without a branch that compilers would copy the whole tile for.
   uintptr_t offsets[kRows], present[kRows];
   for (int i = 0; i < kRows; ++i) {
     offsets[i] = i < box.present_rows ? s.row_src[i] : Address(kZeros);
     present[i] = -uintptr_t{i < box.present_rows};
   }
-  Prefetcher prefetcher(lookahead, streaming);
+  Prefetcher prefetcher(lookahead);
   for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
     const char* src = box.src + repeat * s.repeat_src;
     for (int64_t at = 0; at < row_bytes; at += kVectorBytes) {
@@ -79,7 +69,7 @@ template <int kWidth, int kRows>
           last = out[i];
           break;
         }
-        Store(dst + i * kVectorBytes, out[i], streaming);
+        Store(dst + i * kVectorBytes, out[i]);
       }
       if (const int64_t rest = bytes & (kVectorBytes - 1)) {
         StoreFirst(dst + bytes - rest, last, rest);
@@ -92,8 +82,7 @@ template <int kWidth, int kRows>
 template <int kWidth, int kColumns>
 [[gnu::noinline]] void Deinterleave(const BoxStrides s, const Box box, Lookahead& lookahead) {
   const int64_t column_bytes = box.rows * kWidth, bytes = Min(column_bytes, kVectorBytes);
-  const bool streaming = StreamsColumns(s, box, kVectorBytes);
-  Prefetcher prefetcher(lookahead, streaming);
+  Prefetcher prefetcher(lookahead);
   for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
     for (int64_t next = 0; next < column_bytes; next += kVectorBytes) {
       const int64_t at = Min(next, column_bytes - bytes);  // The last tile overlaps.
@@ -110,7 +99,7 @@ template <int kWidth, int kColumns>
       if (bytes == kVectorBytes) {
         JB_UNROLL
         for (int i = 0; i < kColumns; ++i) {
-          if (i < box.columns) Store(dst + s.column_dst[i], out[i], streaming);
+          if (i < box.columns) Store(dst + s.column_dst[i], out[i]);
         }
       } else {
         JB_UNROLL
@@ -126,8 +115,7 @@ template <int kWidth, int kColumns>
 template <int kWidth>
 [[gnu::noinline]] void TransposeSquare(const BoxStrides s, const Box box, Lookahead& lookahead) {
   constexpr int kSide = kVectorBytes / kWidth;
-  const bool streaming = StreamsColumns(s, box, kVectorBytes);
-  Prefetcher prefetcher(lookahead, streaming);
+  Prefetcher prefetcher(lookahead);
   for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
     for (int64_t next_column = 0; next_column < box.columns; next_column += kSide) {
       const int64_t column = Min(next_column, box.columns - kSide);
@@ -140,7 +128,7 @@ template <int kWidth>
             [&](int i) JB_INLINE_LAMBDA { return Load(src + s.row_src[row + i]); }, out);
         char* dst = box.dst + repeat * s.repeat_dst + row * kWidth;
         JB_UNROLL
-        for (int i = 0; i < kSide; ++i) Store(dst + s.column_dst[column + i], out[i], streaming);
+        for (int i = 0; i < kSide; ++i) Store(dst + s.column_dst[column + i], out[i]);
       }
     }
   }
@@ -151,8 +139,7 @@ template <int kWidth, int kBytes>
 [[gnu::noinline]] void TransposeTall(const BoxStrides s, const Box box, Lookahead& lookahead) {
   constexpr int kColumns = kGranuleBytes / kWidth, kRows = kBytes / kWidth;
   const int64_t columns = Min(box.columns, kColumns);
-  const bool streaming = StreamsColumns(s, box, kBytes);
-  Prefetcher prefetcher(lookahead, streaming);
+  Prefetcher prefetcher(lookahead);
   for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
     for (int64_t next_column = 0; next_column < box.columns; next_column += kColumns) {
       const int64_t column = Min(next_column, box.columns - columns);
@@ -175,11 +162,7 @@ template <int kWidth, int kBytes>
         JB_UNROLL
         for (int i = 0; i < kColumns; ++i) {
           if (i >= columns) break;
-          if constexpr (kBytes == kVectorBytes) {
-            Store(dst + s.column_dst[column + i], v[i], streaming);
-          } else {
-            Store(dst + s.column_dst[column + i], v[i]);
-          }
+          Store(dst + s.column_dst[column + i], v[i]);
         }
       }
     }
@@ -190,7 +173,7 @@ template <int kWidth, int kBytes>
 template <int kWidth>
 [[gnu::noinline]] void TransposeWide(const BoxStrides s, const Box box, Lookahead& lookahead) {
   constexpr int kRows = kGranuleBytes / kWidth, kColumns = kVectorBytes / kWidth;
-  Prefetcher prefetcher(lookahead, false);
+  Prefetcher prefetcher(lookahead);
   for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
     for (int64_t next_column = 0; next_column < box.columns; next_column += kColumns) {
       const int64_t column = Min(next_column, box.columns - kColumns);

@@ -1,0 +1,13 @@
+// Mappings between tensors with run-time sizes.
+#pragma once
+
+#include "base/parallel.h"
+#include "layout/sizes.h"
+#include "move/gather/mapping.h"
+
+namespace jb {
+
+// Gathers what is present, and zeros the rest. Run-time axes must have rules that keep the index.
+void GatherPresent(Workers& workers, const Mapping& mapping, const Sizes& sizes);
+
+}  // namespace jb

@@ -1,0 +1,12 @@
+// The gather engine: any move that a mapping describes, written in the order of its targets.
+#pragma once
+
+#include "base/parallel.h"
+#include "move/gather/mapping.h"
+
+namespace jb {
+
+// Writes every slot of the targets.
+void Gather(Workers& workers, const Mapping& mapping);
+
+}  // namespace jb

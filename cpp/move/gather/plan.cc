@@ -1,0 +1,242 @@
+#include "move/gather/plan.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+#include <tuple>
+
+#include "cpu/isa.h"
+
+namespace jb {
+namespace {
+
+const View& ViewOf(const Mapping& mapping, size_t part) {
+  const size_t sources = mapping.sources.size();
+  return (part < sources ? mapping.sources[part] : mapping.targets[part - sources]).view;
+}
+
+}  // namespace
+
+TablePlan::TablePlan(const Kernels& kernels, const Tuning& tuning, const Mapping& mapping,
+                     Table table)
+    : kernels_(kernels),
+      tuning_(tuning),
+      parts_(std::move(table.parts)),
+      loops_(std::move(table.loops)),
+      streaming_(mapping.result_bytes >= tuning.streaming_bytes),
+      picks_(kernels.SupportedSwizzles()) {
+  AddStrips(table.entries);
+  GatherStrips(mapping);
+  CutItems();
+  if (mapping.result_bytes >= tuning.prefetch_bytes) {
+    for (Bundle& bundle : bundles_) Trace(bundle);
+  }
+}
+
+void TablePlan::AddStrips(const std::vector<Table::Entry>& entries) {
+  for (const auto& [target, offset, transfer] : entries) {
+    Strip* strip = strips_.empty() ? nullptr : &strips_.back();
+    if (!strip || strip->target != target || strip->offset + strip->bytes != offset ||
+        strip->bytes + transfer.bytes > tuning_.strip_bytes) {
+      const int64_t first = transfers_.size();
+      strip = &strips_.emplace_back(Strip{target, offset, 0, {first, first}, 0, {}, 0});
+    }
+    strip->bytes += transfer.bytes;
+    ++strip->transfers.end;
+    transfers_.push_back(transfer);
+  }
+}
+
+void TablePlan::GatherStrips(const Mapping& mapping) {
+  // What may be read at the first step so that every step stays within the part.
+  std::vector<Range> readable;
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    Range range = {0, BytesOf(ViewOf(mapping, parts_[i]))};
+    for (const auto& [extent, strides] : loops_) {
+      (strides[i] < 0 ? range.begin : range.end) -= (extent - 1) * strides[i];
+    }
+    readable.push_back(range);
+  }
+  for (Strip& strip : strips_) {
+    if (TryVectors(strip, readable)) step_unit_ = Max(step_unit_, strip.unrolled * kGatheredSteps);
+  }
+}
+
+bool TablePlan::TryVectors(Strip& strip, std::vector<Range> readable) {
+  const int64_t vector_bytes = kernels_.SupportedSwizzles().vector_bytes;
+  const auto& [steps, strides] = loops_[0];
+  const Transfer* const first = &transfers_[strip.transfers.begin];
+  const int64_t count = strip.transfers.size();
+  const bool adjoining = strides[strip.target] == strip.bytes;
+  const bool one_run =
+      adjoining && count == 1 && (first->source == kPadding || strides[first->source] == strip.bytes);
+  if (!vector_bytes || one_run || strip.bytes >= count * tuning_.gathered_run_bytes) return false;
+
+  // Short strips that adjoin fill whole vectors together.
+  int64_t unrolled = 1;
+  while (adjoining && strip.bytes * unrolled % vector_bytes != 0 &&
+         strip.bytes * unrolled < tuning_.looped_bytes && 2 * unrolled <= steps) {
+    unrolled *= 2;
+  }
+  int64_t uses = 1;
+  for (const Table::Loop& loop : loops_) uses *= loop.extent;
+  if (uses / unrolled < tuning_.gather_uses) return false;
+
+  std::vector<Transfer> transfers;
+  for (int64_t step = 0; step < unrolled; ++step) {
+    for (const Transfer* transfer = first; transfer < first + count; ++transfer) {
+      const auto [source, offset, bytes] = *transfer;
+      transfers.push_back({source, source == kPadding ? 0 : offset + step * strides[source], bytes});
+    }
+  }
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    (strides[i] < 0 ? readable[i].begin : readable[i].end) += (unrolled - 1) * strides[i];
+  }
+  const int64_t vector = picks_.vectors.size(), pick = picks_.picks.size();
+  const int64_t by_runs = unrolled * (count * tuning_.run_cost + strip.bytes / vector_bytes);
+  if (!picks_.Add(transfers, readable, by_runs)) return false;
+  strip.unrolled = unrolled;
+  strip.vectors = {vector, static_cast<int64_t>(picks_.vectors.size())};
+  strip.first_pick = pick;
+  return true;
+}
+
+// An item takes all strips if it can, so that each line of a source is fetched once.
+void TablePlan::CutItems() {
+  const int64_t box = tuning_.box_bytes, steps = loops_[0].extent, rows = loops_[1].extent;
+  int64_t bytes = 0, longest = 0;
+  for (const Strip& strip : strips_) bytes += strip.bytes, longest = Max(longest, strip.bytes);
+  const int64_t budget = bytes > longest ? tuning_.boxes_per_item * box : box;
+  // The sources that neighbouring strips share must stay in the first-level cache.
+  const int64_t wanted = Min(budget / bytes, box / Min(strips_.size(), kGatheredSteps) / longest);
+  stretches_ = Max(steps / Max(wanted / step_unit_, 1) / step_unit_, 1);
+  item_steps_ = Min(CeilDiv(CeilDiv(steps, stretches_), step_unit_) * step_unit_, steps);
+  item_rows_ = CeilDiv(rows, CeilDiv(rows, Max(wanted / item_steps_, 1)));
+
+  const int64_t uses = item_steps_ * item_rows_, bundles = Max(bytes * uses / budget, 1);
+  for (int64_t i = 0, taken = 0; i < static_cast<int64_t>(strips_.size()); ++i) {
+    if (taken >= CeilDiv(bytes, bundles) * static_cast<int64_t>(bundles_.size())) {
+      bundles_.push_back({{i, i}, {}, {}});
+    }
+    ++bundles_.back().strips.end;
+    taken += strips_[i].bytes;
+  }
+  item_bytes_ = CeilDiv(bytes * uses, bundles_.size());
+  items_ = bundles_.size() * stretches_ * CeilDiv(rows, item_rows_);
+  for (size_t i = 2; i < loops_.size(); ++i) items_ *= loops_[i].extent;
+}
+
+void TablePlan::Trace(Bundle& bundle) const {
+  for (int64_t i = bundle.strips.begin; i < bundle.strips.end; ++i) {
+    const Strip& strip = strips_[i];
+    bundle.targets.push_back({strip.target, strip.offset, strip.offset + strip.bytes});
+    for (int64_t j = strip.transfers.begin; j < strip.transfers.end; ++j) {
+      const auto [source, offset, bytes] = transfers_[j];
+      if (source != kPadding) bundle.sources.push_back({source, offset, offset + bytes});
+    }
+  }
+  Spread(bundle.sources);
+  Spread(bundle.targets);
+}
+
+// Turns the spans of one step into those of an item.
+void TablePlan::Spread(std::vector<Span>& spans) const {
+  const auto join = [&] {
+    std::sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) {
+      return std::tie(a.part, a.begin) < std::tie(b.part, b.begin);
+    });
+    std::vector<Span> joined;
+    for (const Span& span : spans) {
+      Span* last = joined.empty() ? nullptr : &joined.back();
+      if (last && last->part == span.part && span.begin < last->end + kLineBytes) {
+        last->end = Max(last->end, span.end);
+      } else if (joined.size() < kMostPrefetchedRanges) {
+        joined.push_back(span);
+      }
+    }
+    spans.swap(joined);
+  };
+  join();
+  for (int loop : {0, 1}) {
+    const int64_t count = loop ? item_rows_ : item_steps_;
+    for (size_t i = spans.size(); i-- > 0;) {
+      const auto [part, begin, end] = spans[i];
+      const int64_t stride = loops_[loop].strides[part];
+      if (std::abs(stride) < end - begin + kLineBytes) {
+        (stride < 0 ? spans[i].begin : spans[i].end) += (count - 1) * stride;
+        continue;
+      }
+      for (int64_t step = 1; step < Min(count, kMostPrefetchedRanges); ++step) {
+        spans.push_back({part, begin + step * stride, end + step * stride});
+      }
+    }
+    join();
+  }
+}
+
+int64_t TablePlan::own_bytes() const {
+  int64_t bytes = sizeof(*this) + transfers_.size() * sizeof(Transfer) +
+                  strips_.size() * sizeof(Strip) + picks_.vectors.size() * sizeof(Gathered) +
+                  picks_.picks.size() * sizeof(Pick) + 3 * picks_.controls.size() * sizeof(Control);
+  for (const Bundle& bundle : bundles_) {
+    bytes += sizeof(Bundle) + (bundle.sources.size() + bundle.targets.size()) * sizeof(Span);
+  }
+  return bytes;
+}
+
+void TablePlan::Locate(const Mapping& mapping, int64_t index, Item& item) const {
+  const auto next_digit = [&](int64_t extent) {
+    const int64_t digit = index < extent ? index : index % extent;
+    index = index < extent ? 0 : index / extent;
+    return digit;
+  };
+  item.bundle = next_digit(bundles_.size());
+  const int64_t steps = loops_[0].extent, rows = loops_[1].extent, stretch = next_digit(stretches_);
+  Range own = {0, steps};
+  if (stretches_ > 1) {
+    const Range units = EvenCut::Into(steps / step_unit_, stretches_)[stretch];
+    own = {units.begin * step_unit_, stretch + 1 < stretches_ ? units.end * step_unit_ : steps};
+  }
+  const int64_t row = next_digit(CeilDiv(rows, item_rows_)) * item_rows_;
+  item.steps = own.size();
+  item.rows = Min(item_rows_, rows - row);
+  item.walks.resize(parts_.size());
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    const int64_t step_stride = loops_[0].strides[i], row_stride = loops_[1].strides[i];
+    item.walks[i] = {ViewOf(mapping, parts_[i]).data + own.begin * step_stride + row * row_stride,
+                     step_stride, row_stride};
+  }
+  for (size_t loop = 2; loop < loops_.size(); ++loop) {
+    const int64_t step = next_digit(loops_[loop].extent);
+    for (size_t i = 0; i < parts_.size(); ++i) item.walks[i].origin += step * loops_[loop].strides[i];
+  }
+}
+
+void TablePlan::Run(const Mapping& mapping, Range items) const {
+  Item item = {}, next = {};
+  Locate(mapping, items.begin, next);
+  for (int64_t index = items.begin; index < items.end; ++index) {
+    std::swap(item, next);
+    Footprint sources, targets;
+    // This thread will most likely take the next range too.
+    if (index + 1 < items_) {
+      Locate(mapping, index + 1, next);
+      const auto trace = [&](const std::vector<Span>& spans, Footprint& footprint) {
+        for (const auto& [part, begin, end] : spans) {
+          footprint.Add(reinterpret_cast<uintptr_t>(next.walks[part].origin) + begin, end - begin);
+        }
+      };
+      trace(bundles_[next.bundle].sources, sources);
+      if (!streaming_) trace(bundles_[next.bundle].targets, targets);
+    }
+    Lookahead lookahead = {sources.Paced(item_bytes_), targets.Paced(item_bytes_)};
+    const Range strips = bundles_[item.bundle].strips;
+    kernels_.FillStrips({strips_.data() + strips.begin, strips.size(), transfers_.data(),
+                         picks_.vectors.data(), picks_.picks.data(), picks_.controls.data(),
+                         item.walks.data(), item.steps, item.rows, streaming_},
+                        lookahead);
+  }
+  if (streaming_) FenceStreamingStores();
+}
+
+}  // namespace jb
