@@ -93,7 +93,7 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(strip_bytes, 1, 1 << 16),
     JB_FIELD(gathered_run_bytes, 0, 4096),
     JB_FIELD(run_cost, 0, 1024),
-    JB_FIELD(gather_uses, 0, kNever),
+    JB_FIELD(unrolled_bytes, 0, 4096),
     JB_FIELD(boxes_per_item, 1, 64),
     JB_FIELD(cached_plans, 0, 1024),
     JB_FIELD(cached_plan_bytes, 0, kNever),

@@ -73,15 +73,15 @@ struct Tuning {
   int64_t long_run_bytes = 512;
   // A loop of fewer steps, or over fewer bytes, goes into the table.
   int64_t looped_steps = 8;
-  int64_t looped_bytes = 256;
+  int64_t looped_bytes = 512;
+  // A shorter strip takes several steps at a time, until it is whole vectors.
+  int64_t unrolled_bytes = 256;
   // The longest strip of several transfers.
   int64_t strip_bytes = 4 << 10;
   // Longer transfers are copied as runs.
   int64_t gathered_run_bytes = 128;
   // What a run costs beyond its stores, in picks.
   int64_t run_cost = 5;
-  // A strip that runs less often is not worth planning vectors for.
-  int64_t gather_uses = 4;
   // The size of an item of several strips.
   int64_t boxes_per_item = 2;
   // The most plans that are kept, and the memory that they may take.

@@ -25,7 +25,7 @@ class Swizzler {
     const __m512i zero = _mm512_setzero_si512();
     mine_ = kSwizzle == Swizzle::kWords32   ? _mm512_cmpge_epi32_mask(index_, zero)
             : kSwizzle == Swizzle::kWords16 ? _mm512_cmpge_epi16_mask(index_, zero)
-                                            : 0;
+                                            : _mm512_cmpge_epi8_mask(index_, zero);
   }
 
   JB_INLINE Bytes<> Insert(Bytes<> into, const char* src) const {
@@ -35,16 +35,16 @@ class Swizzler {
     } else if constexpr (kSwizzle == Swizzle::kWords16) {
       return (Bytes<>)_mm512_mask_permutexvar_epi16(base, mine_, index_, (__m512i)Load(src));
     } else if constexpr (kSwizzle == Swizzle::kBytesInGranules) {
-      return into | (Bytes<>)_mm512_shuffle_epi8((__m512i)Load(src), index_);
+      return (Bytes<>)_mm512_mask_shuffle_epi8(base, mine_, (__m512i)Load(src), index_);
     } else {
       const auto granules = _mm512_maskz_broadcast_i32x4(0xffff, (__m128i)Load<kGranuleBytes>(src));
-      return into | (Bytes<>)_mm512_shuffle_epi8(granules, index_);
+      return (Bytes<>)_mm512_mask_shuffle_epi8(base, mine_, granules, index_);
     }
   }
 
  private:
   const __m512i index_;
-  uint32_t mine_;
+  uint64_t mine_;
 };
 #else
 #if defined(__AVX2__)

@@ -108,15 +108,16 @@ struct Interleaver {
 
 // Granule i comes from src + offsets[i * step].
 template <int kBytes>
-JB_INLINE Bytes<kBytes> LoadGranules(const char* src, const int64_t* offsets,
-                                     [[maybe_unused]] int step) {
+JB_INLINE Bytes<kBytes> LoadGranules(uintptr_t src, const int64_t* offsets,
+                                     int step) {
+  const auto load = [&](int i) JB_INLINE_LAMBDA {
+    return Load<kGranuleBytes>(reinterpret_cast<const char*>(src + offsets[i * step]));
+  };
   if constexpr (kBytes == kGranuleBytes) {
-    return Load<kGranuleBytes>(src + offsets[0]);
+    return load(0);
   } else {
 #if defined(__AVX2__)
-    const auto granule = [&](int i) JB_INLINE_LAMBDA {
-      return (__m128i)Load<kGranuleBytes>(src + offsets[i * step]);
-    };
+    const auto granule = [&](int i) JB_INLINE_LAMBDA { return (__m128i)load(i); };
     if constexpr (kBytes == 32) {
       return (Bytes<32>)_mm256_inserti128_si256(_mm256_castsi128_si256(granule(0)), granule(1), 1);
     } else {

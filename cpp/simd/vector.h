@@ -37,6 +37,14 @@ using Vector = typename VectorOf<T, kBytes>::Type;
 template <int kBytes = kVectorBytes>
 using Bytes = Vector<uint8_t, kBytes>;
 
+// Hides where a value came from. Compilers otherwise give every address that is derived from it a
+// register of its own, and spill those.
+template <class T>
+JB_INLINE T Opaque(T value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 template <int kValue>
 struct Constant {
   static constexpr int value = kValue;

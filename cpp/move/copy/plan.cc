@@ -37,14 +37,13 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
     return side.tabled_cells > 1 ? side.tabled[0] : side.loop;
   };
   const auto written = staged.empty() ? &Loop::dst_stride : &Loop::stage_stride;
-  strides.row_src = row_src_;
-  strides.column_dst = column_dst_;
   strides.row_dst = finest(sides[kRows]).*written;
   strides.column_src = finest(sides[kColumns]).src_stride;
   strides.repeat_src = sides[kRepeats].loop.src_stride;
   strides.repeat_dst = sides[kRepeats].loop.*written;
-  strides.even_row_src = FillTable(sides[kRows], &Loop::src_stride, row_src_);
-  strides.even_column_dst = FillTable(sides[kColumns], written, column_dst_);
+  strides.rows = FillTable(sides[kRows], &Loop::src_stride, row_src_);
+  strides.columns = FillTable(sides[kColumns], written, column_dst_);
+  strides.src_begin = source.data;
   strides.src_end = source.end;
 }
 
@@ -56,8 +55,8 @@ bool CopyPlan::HasAwkwardCells() const {
   if (!is_power(cell) || strides.row_dst != cell || strides.column_src != cell) return true;
   const int64_t rows = sides[kRows].steps * sides[kRows].tabled_cells;
   const int64_t columns = sides[kColumns].steps * sides[kColumns].tabled_cells;
-  if (strides.even_column_dst == rows * cell && is_power(rows)) return false;
-  if (strides.even_row_src && is_power(strides.even_row_src) && strides.even_row_src <= kGranuleBytes) return false;
+  if (strides.columns.step == rows * cell && is_power(rows)) return false;
+  if (strides.rows.step && is_power(strides.rows.step) && strides.rows.step <= kGranuleBytes) return false;
   return Min(rows, columns) * cell < kGranuleBytes;
 }
 
@@ -147,26 +146,27 @@ void CopyPlan::CutSides() {
   Side &shorter = sides[fewer_rows ? kRows : kColumns],
        &longer = sides[fewer_rows ? kColumns : kRows];
   const int64_t edge = static_cast<int64_t>(std::sqrt(cells));
-  cells /= cut(shorter, length(shorter) <= 2 * edge ? 2 * edge : edge, cell_bytes, kMaxBoxSide);
-  cells /= cut(longer, std::min<int64_t>(cells, kMaxBoxSide), cell_bytes, kMaxBoxSide);
+  const auto most = [&](const Side& side) { return side.tabled.empty() ? 2 * box : kMaxBoxSide; };
+  cells /= cut(shorter, length(shorter) <= 2 * edge ? 2 * edge : edge, cell_bytes, most(shorter));
+  cells /= cut(longer, Min(cells, most(longer)), cell_bytes, most(longer));
   cut(sides[kRepeats], cells, kLineBytes, 2 * box);
 }
 
-// Returns the table's step, or 0 if it is uneven.
-int64_t CopyPlan::FillTable(const Side& side, int64_t Loop::* stride, int64_t* table) const {
+Offsets CopyPlan::FillTable(const Side& side, int64_t Loop::* stride, int64_t* table) const {
   int64_t size = 1;
   table[0] = 0;
   const auto multiply = [&](int64_t count, int64_t step) {
-    if (size == 1) {
-      for (int64_t i = 1; i < count; ++i) table[i] = i * step;
-    } else {
-      for (int64_t i = size; i < size * count; ++i) table[i] = table[i - size] + step;
-    }
+    for (int64_t i = size; i < size * count; ++i) table[i] = table[i - size] + step;
     size *= count;
   };
+  const int64_t step = side.loop.*stride;
+  if (side.tabled.empty()) {
+    for (int64_t i = 1; i < Min(side.steps, kLineBytes); ++i) table[i] = i * step;
+    return {table, step, side.steps, 0};
+  }
   for (const Loop& loop : side.tabled) multiply(loop.extent, loop.*stride);
-  multiply(side.steps, side.loop.*stride);
-  return side.tabled_cells == 1 ? side.loop.*stride : 0;
+  multiply(side.steps, step);
+  return {table, 0, side.tabled[0].extent, table[size - 1]};
 }
 
 // Lists the memory that a whole box covers on one side.

@@ -49,7 +49,7 @@ class CopyPlan {
   bool Extend(Side& side, int64_t Loop::* stride);
   void CutSides();
   void TryStaging();
-  int64_t FillTable(const Side& side, int64_t Loop::* stride, int64_t* table) const;
+  Offsets FillTable(const Side& side, int64_t Loop::* stride, int64_t* table) const;
   Cursor TraceBox(int64_t Loop::* stride, Footprint& footprint) const;
 
   const Tuning& tuning_;

@@ -39,7 +39,7 @@ void TablePlan::AddStrips(const std::vector<Table::Entry>& entries) {
     if (!strip || strip->target != target || strip->offset + strip->bytes != offset ||
         strip->bytes + transfer.bytes > tuning_.strip_bytes) {
       const int64_t first = transfers_.size();
-      strip = &strips_.emplace_back(Strip{target, offset, 0, {first, first}, 0, {}, 0});
+      strip = &strips_.emplace_back(Strip{target, offset, 0, {first, first}, 0, {}, 0, kPadding});
     }
     strip->bytes += transfer.bytes;
     ++strip->transfers.end;
@@ -62,7 +62,7 @@ void TablePlan::GatherStrips(const Mapping& mapping) {
   }
 }
 
-bool TablePlan::TryVectors(Strip& strip, std::vector<Range> readable) {
+bool TablePlan::TryVectors(Strip& strip, const std::vector<Range>& readable) {
   const int64_t vector_bytes = kernels_.SupportedSwizzles().vector_bytes;
   const auto& [steps, strides] = loops_[0];
   const Transfer* const first = &transfers_[strip.transfers.begin];
@@ -75,17 +75,25 @@ bool TablePlan::TryVectors(Strip& strip, std::vector<Range> readable) {
   // Short strips that adjoin fill whole vectors together.
   int64_t unrolled = 1;
   while (adjoining && strip.bytes * unrolled % vector_bytes != 0 &&
-         strip.bytes * unrolled < tuning_.looped_bytes && 2 * unrolled <= steps) {
+         strip.bytes * unrolled < tuning_.unrolled_bytes && 2 * unrolled <= steps) {
     unrolled *= 2;
   }
-  int64_t uses = 1;
-  for (const Table::Loop& loop : loops_) uses *= loop.extent;
-  if (uses / unrolled < tuning_.gather_uses) return false;
+  // A single transfer has a loop of its own.
+  const int64_t by_runs = (count == 1 ? 1 : count * tuning_.run_cost) + CeilDiv(strip.bytes, vector_bytes);
+  // More steps at a time leave room for loads from a narrow source.
+  for (int tries = 0; !TryUnrolled(strip, unrolled, readable, unrolled * by_runs); unrolled *= 2) {
+    if (!adjoining || ++tries == 4 || 2 * unrolled > steps) return false;
+  }
+  return true;
+}
 
+bool TablePlan::TryUnrolled(Strip& strip, int64_t unrolled, std::vector<Range> readable,
+                            int64_t most_cost) {
+  const std::vector<int64_t>& strides = loops_[0].strides;
   std::vector<Transfer> transfers;
   for (int64_t step = 0; step < unrolled; ++step) {
-    for (const Transfer* transfer = first; transfer < first + count; ++transfer) {
-      const auto [source, offset, bytes] = *transfer;
+    for (int64_t i = strip.transfers.begin; i < strip.transfers.end; ++i) {
+      const auto [source, offset, bytes] = transfers_[i];
       transfers.push_back({source, source == kPadding ? 0 : offset + step * strides[source], bytes});
     }
   }
@@ -93,11 +101,14 @@ bool TablePlan::TryVectors(Strip& strip, std::vector<Range> readable) {
     (strides[i] < 0 ? readable[i].begin : readable[i].end) += (unrolled - 1) * strides[i];
   }
   const int64_t vector = picks_.vectors.size(), pick = picks_.picks.size();
-  const int64_t by_runs = unrolled * (count * tuning_.run_cost + strip.bytes / vector_bytes);
-  if (!picks_.Add(transfers, readable, by_runs)) return false;
+  if (!picks_.Add(transfers, readable, most_cost)) return false;
   strip.unrolled = unrolled;
   strip.vectors = {vector, static_cast<int64_t>(picks_.vectors.size())};
   strip.first_pick = pick;
+  const auto first = picks_.picks.begin() + pick, end = picks_.picks.end();
+  if (first != end && std::all_of(first, end, [&](const Pick& p) { return p.source == first->source; })) {
+    strip.only_source = first->source;
+  }
   return true;
 }
 

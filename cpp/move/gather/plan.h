@@ -43,7 +43,8 @@ class TablePlan {
 
   void AddStrips(const std::vector<Table::Entry>& entries);
   void GatherStrips(const Mapping& mapping);
-  bool TryVectors(Strip& strip, std::vector<Range> readable);
+  bool TryVectors(Strip& strip, const std::vector<Range>& readable);
+  bool TryUnrolled(Strip& strip, int64_t unrolled, std::vector<Range> readable, int64_t most_cost);
   void CutItems();
   void Trace(Bundle& bundle) const;
   void Spread(std::vector<Span>& spans) const;

@@ -64,11 +64,14 @@ bool Unroll(Table& table, const Table::Loop& loop, const Tuning& tuning) {
   const int64_t count = table.entries.size();
   if (table.loops.size() < 2 || loop.extent > tuning.table_transfers / count) return false;
   const int64_t span = loop.extent * loop.strides[table.entries[0].target];
-  const int source = table.entries[count / 2].transfer.source;
-  const bool pays = &loop == &table.loops[0]
-                        ? loop.extent < tuning.looped_steps || span < tuning.looped_bytes
-                        : source != kPadding && loop.extent <= kLineBytes &&
-                              std::abs(loop.strides[source]) < kLineBytes;
+  int64_t bytes = 0, finest = kLineBytes;
+  for (const auto& [target, offset, transfer] : table.entries) {
+    bytes += transfer.bytes;
+    if (transfer.source != kPadding) finest = Min(finest, std::abs(loop.strides[transfer.source]));
+  }
+  const bool small = span < tuning.looped_bytes && bytes <= tuning.strip_bytes / loop.extent;
+  const bool pays = &loop == &table.loops[0] ? loop.extent < tuning.looped_steps || small
+                                             : loop.extent <= kLineBytes && finest < kLineBytes;
   if (!pays) return false;
   for (int64_t i = 0; i < count * (loop.extent - 1); ++i) {
     Table::Entry entry = table.entries[i];

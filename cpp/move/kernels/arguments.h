@@ -29,22 +29,28 @@ struct Lookahead {
   Cursor src, dst;
 };
 
-// The most rows or columns that a box has.
+// The most rows or columns that a box has, unless they are evenly spaced.
 inline constexpr int kMaxBoxSide = 1024;
 
+// Where the rows or columns of a box lie.
+struct Offsets {
+  // With a step, it lists only the first kLineBytes, which is as many as a tile has.
+  const int64_t* table;
+  int64_t step;  // 0 where they are uneven.
+  int64_t even;  // Uneven ones come in groups of this many that are evenly spaced.
+  int64_t largest;
+};
+
 // CopyBox copies cell (repeat, column, row) of a box
-//   from src + repeat * repeat_src + column * column_src + row_src[row]
-//   to   dst + repeat * repeat_dst + column_dst[column] + row * row_dst.
+//   from src + repeat * repeat_src + column * column_src + rows[row]
+//   to   dst + repeat * repeat_dst + columns[column] + row * row_dst.
 // Rows are close together in the target, and columns in the source.
 struct BoxStrides {
-  const int64_t* row_src;
-  const int64_t* column_dst;
+  Offsets rows, columns;
   int64_t row_dst, column_src;
   int64_t repeat_src, repeat_dst;
-  // The steps of the tables, or 0 where they are uneven.
-  int64_t even_row_src, even_column_dst;
-  const char* src_end;
-  bool streaming;  // For long cells.
+  const char *src_begin, *src_end;  // Loads may cover all this.
+  bool streaming;                   // For long cells.
 };
 
 // Bytes of a cell beyond `present_bytes` and rows beyond `present_rows` are written as zeros.
@@ -98,6 +104,7 @@ struct Strip {
   int64_t unrolled;
   Range vectors;
   int64_t first_pick;
+  int only_source;  // Of all its picks, or kPadding.
 };
 
 // For FillStrips. Parts are numbered as `walks` are.

@@ -8,7 +8,7 @@ namespace jb::JB_ISA {
 // The best of those below, with zeros for padding.
 void CopyBox(const BoxStrides& strides, const Box& box, Lookahead& lookahead);
 
-// Cell by cell. Takes any box whose rows are all present.
+// Cell by cell. Takes any box.
 void CopyCells(const BoxStrides& strides, const Box& box, Lookahead& lookahead);
 
 // In register tiles. Returns false, having done nothing, for a box that suits no tile.

@@ -1,120 +1,103 @@
 // Copies boxes whose cells are long, padded or strided.
-#include <type_traits>
-
 #include "move/kernels/box.h"
 #include "move/kernels/runs.h"
 
 namespace jb::JB_ISA {
 namespace {
 
-template <class Copy>
-[[gnu::noinline]] void ForEachShortCell(const BoxStrides s, const Box box,
-                                        Lookahead& lookahead, const Copy copy) {
-  Prefetcher prefetcher(lookahead);
-  const int64_t bytes = box.cell_bytes, pace = PaceOf(Min(bytes, kPaceBytes));
-  // Rows go inside, unless they are too few to pay for a loop.
-  const bool rows_inside = box.rows >= kLoopedRows || box.rows >= box.columns;
+JB_INLINE int64_t At(const Offsets& offsets, int64_t i) {
+  return offsets.step ? i * offsets.step : offsets.table[i];
+}
+
+// Calls visit(dst, src, count, dst_stride, src_stride) for lines of cells that cover the box, in the
+// order of the target unless the rows are too few to pay for a loop.
+template <class Visit>
+JB_INLINE void ForEachLine(const BoxStrides& s, const Box& box, const Visit& visit) {
+  const bool along_columns = s.columns.step && box.rows < Min(kLoopedRows, box.columns);
+  const int64_t even_rows = s.rows.step ? box.rows : s.rows.even;
   for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
-    const char* src = box.src + repeat * s.repeat_src;
+    const uintptr_t src = Address(box.src) + repeat * s.repeat_src;
     char* dst = box.dst + repeat * s.repeat_dst;
-    if (rows_inside) {
-      for (int64_t column = 0; column < box.columns; ++column) {
-        const char* from = src + column * s.column_src;
-        char* to = dst + s.column_dst[column];
-        PacedLoop(box.rows, bytes, pace, prefetcher, [&](int64_t row) JB_INLINE_LAMBDA {
-          copy(to + row * s.row_dst, from + s.row_src[row]);
-        });
-      }
-    } else {
+    if (along_columns) {
       for (int64_t row = 0; row < box.rows; ++row) {
-        const char* from = src + s.row_src[row];
-        char* to = dst + row * s.row_dst;
-        PacedLoop(box.columns, bytes, pace, prefetcher, [&](int64_t column) JB_INLINE_LAMBDA {
-          copy(to + s.column_dst[column], from + column * s.column_src);
-        });
+        visit(dst + row * s.row_dst, src + At(s.rows, row), box.columns, s.columns.step, s.column_src);
       }
+      continue;
     }
-  }
-}
-
-void CopyLongCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
-  Prefetcher prefetcher(lookahead);
-  for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
+    const int64_t row_src = box.rows > 1 ? s.rows.table[1] : 0;
     for (int64_t column = 0; column < box.columns; ++column) {
-      const char* src = box.src + repeat * s.repeat_src + column * s.column_src;
-      char* dst = box.dst + repeat * s.repeat_dst + s.column_dst[column];
-      for (int64_t row = 0; row < box.rows; ++row) {
-        CopyLongRun(dst + row * s.row_dst, src + s.row_src[row], box.present_bytes, s.streaming,
-                    prefetcher);
+      for (int64_t row = 0; row < box.rows; row += even_rows) {
+        visit(dst + At(s.columns, column) + row * s.row_dst,
+              src + column * s.column_src + s.rows.table[row], Min(even_rows, box.rows - row),
+              s.row_dst, row_src);
       }
     }
   }
 }
 
-[[gnu::noinline, gnu::cold]] void CopyPadded(char* dst, const char* src, int64_t present,
-                                             int64_t bytes) {
-  __builtin_memcpy(dst, src, present);
-  __builtin_memset(dst + present, 0, bytes - present);
-}
-
-// Cells that fit a register are loaded whole and masked. Returns false for other sizes.
-template <int kBytes = 4>
-bool CopyMaskedCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
-  if constexpr (kBytes > kVectorBytes) {
-    return false;
-  } else {
-    if (box.cell_bytes != kBytes) return CopyMaskedCells<2 * kBytes>(s, box, lookahead);
-    using Cell = std::conditional_t<kBytes == 4, uint32_t,
-                                    std::conditional_t<kBytes == 8, uint64_t, Bytes<kBytes>>>;
-    const int64_t present = box.present_bytes;
-    Cell ones = {};
-    __builtin_memset(&ones, 0xff, present);
-    const auto copy = [present, mask = ones, end = s.src_end](char* dst, const char* src)
-                          JB_INLINE_LAMBDA {
-                            if (__builtin_expect(end - src < kBytes, 0)) {
-                              return CopyPadded(dst, src, present, kBytes);
-                            }
-                            Cell cell;
-                            __builtin_memcpy(&cell, src, kBytes);
-                            Store(dst, cell & mask);
-                          };
-    ForEachShortCell(s, box, lookahead, copy);
-    return true;
-  }
-}
-
-void ZeroRows(const BoxStrides& s, const Box& box, int64_t first_row, Lookahead& lookahead) {
-  int64_t bytes = box.cell_bytes, rows = box.rows - first_row, columns = box.columns;
-  if (s.row_dst == bytes) bytes *= rows, rows = 1;
-  if (rows == 1 && s.even_column_dst == bytes) bytes *= columns, columns = 1;
+template <class Copy>
+[[gnu::noinline]] void CopyShortCells(const BoxStrides s, const Box box, Lookahead& lookahead,
+                                      const Copy copy) {
   Prefetcher prefetcher(lookahead);
-  for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
-    for (int64_t row = first_row; row < first_row + rows; ++row) {
-      char* dst = box.dst + repeat * s.repeat_dst + row * s.row_dst;
-      for (int64_t column = 0; column < columns; ++column) {
-        ZeroRun(dst + s.column_dst[column], bytes, s.streaming, prefetcher);
+  ForEachLine(s, box, [&](auto... line) JB_INLINE_LAMBDA {
+    CopyShortRuns(line..., box.cell_bytes, prefetcher, copy);
+  });
+}
+
+[[gnu::noinline]] void CopyLongCells(const BoxStrides s, const Box box, Lookahead& lookahead) {
+  Prefetcher prefetcher(lookahead);
+  ForEachLine(s, box, [&](char* dst, uintptr_t src, int64_t count, int64_t dst_stride,
+                          int64_t src_stride) JB_INLINE_LAMBDA {
+    for (int64_t i = 0; i < count; ++i) {
+      char* to = dst + i * dst_stride;
+      if (box.src) {
+        CopyLongRun(to, reinterpret_cast<const char*>(src + i * src_stride), box.cell_bytes,
+                    s.streaming, prefetcher);
+      } else {
+        ZeroRun(to, box.cell_bytes, s.streaming, prefetcher);
       }
     }
-  }
+  });
+}
+
+// Whole cells, which are zeros without a source.
+void FillCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
+  if (box.cell_bytes >= kPaceBytes) return CopyLongCells(s, box, lookahead);
+  WithShortCopier(box.cell_bytes, [&](const auto& copy) {
+    if (box.src) return CopyShortCells(s, box, lookahead, copy);
+    CopyShortCells(s, box, lookahead,
+                   [copy](char* dst, const char*) JB_INLINE_LAMBDA { copy(dst, kZeros); });
+  });
+}
+
+// Zeros the cells from `first_row` on, from `first_byte` on.
+void ZeroCells(BoxStrides s, Box box, int64_t first_row, int64_t first_byte, Lookahead& lookahead) {
+  box.src = nullptr;
+  box.dst += first_row * s.row_dst + first_byte;
+  box.rows -= first_row;
+  box.cell_bytes -= first_byte;
+  if (box.rows == 0 || box.cell_bytes == 0) return;
+  if (s.row_dst == box.cell_bytes) box.cell_bytes *= box.rows, box.rows = 1;
+  if (box.rows == 1 && s.columns.step == box.cell_bytes) box.cell_bytes *= box.columns, box.columns = 1;
+  FillCells(s, box, lookahead);
 }
 
 }  // namespace
 
 void CopyCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
-  const bool padded = box.present_bytes < box.cell_bytes;
-  if (padded && CopyMaskedCells(s, box, lookahead)) return;
-  if (box.present_bytes >= kPaceBytes) {
-    CopyLongCells(s, box, lookahead);
+  Box present = box;
+  present.rows = box.present_rows;
+  present.cell_bytes = box.present_bytes;
+  if (box.present_bytes < box.cell_bytes && box.cell_bytes < kPaceBytes) {
+    // Short cells are quicker to zero whole, in long runs.
+    ZeroCells(s, box, 0, 0, lookahead);
   } else {
-    WithShortCopier(box.present_bytes, [&](const auto& copy) {
-      ForEachShortCell(s, box, lookahead, copy);
-    });
+    ZeroCells(s, box, box.present_rows, 0, lookahead);
+    present.cell_bytes = box.cell_bytes;
+    ZeroCells(s, present, 0, box.present_bytes, lookahead);
+    present.cell_bytes = box.present_bytes;
   }
-  if (!padded) return;
-  Box padding = box;
-  padding.dst += box.present_bytes;
-  padding.cell_bytes -= box.present_bytes;
-  ZeroRows(s, padding, 0, lookahead);
+  if (present.rows > 0) FillCells(s, present, lookahead);
 }
 
 void StreamRun(char* dst, const char* src, int64_t bytes) {
@@ -124,13 +107,15 @@ void StreamRun(char* dst, const char* src, int64_t bytes) {
 }
 
 void CopyBox(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
-  if (box.present_rows == 0) return ZeroRows(s, box, 0, lookahead);
-  if (TransposeBox(s, box, lookahead)) return;
-  if (box.present_rows == box.rows) return CopyCells(s, box, lookahead);
-  Box present = box;
-  present.rows = box.present_rows;
-  CopyBox(s, present, lookahead);
-  ZeroRows(s, box, box.present_rows, lookahead);
+  if (box.present_rows > 0) {
+    if (TransposeBox(s, box, lookahead)) return;
+    Box present = box;
+    present.rows = box.present_rows;
+    if (box.present_rows < box.rows && TransposeBox(s, present, lookahead)) {
+      return ZeroCells(s, box, box.present_rows, 0, lookahead);
+    }
+  }
+  CopyCells(s, box, lookahead);
 }
 
 }  // namespace jb::JB_ISA

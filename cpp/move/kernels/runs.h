@@ -12,29 +12,16 @@ namespace jb::JB_ISA {
 class Prefetcher {
  public:
   JB_INLINE explicit Prefetcher(Lookahead& lookahead)
-      : lookahead_(lookahead), idle_(!lookahead.src.next && !lookahead.dst.next) {}
+      : lookahead_(&lookahead), credit_(lookahead.src.next || lookahead.dst.next ? 0 : INT64_MAX) {}
 
   JB_INLINE void Written(int64_t bytes) {
-    if (idle_) return;
-    for (owed_ += bytes; owed_ >= kPaceBytes; owed_ -= kPaceBytes) Advance();
-  }
-
-  // For a loop whose every pass writes kBytes.
-  template <int kBytes>
-  JB_INLINE void Tile() {
-    if constexpr (kBytes == kPaceBytes) {
-      if (!idle_) Advance();
-    } else {
-      Written(kBytes);
+    for (credit_ -= bytes; credit_ < 0; credit_ += kPaceBytes) {
+      Advance(lookahead_->src);
+      Advance(lookahead_->dst);
     }
   }
 
  private:
-  JB_INLINE void Advance() {
-    Advance(lookahead_.src);
-    Advance(lookahead_.dst);
-  }
-
   JB_INLINE static void Advance(Cursor& cursor) {
     const uintptr_t at = cursor.at;
     if (at + kPaceBytes <= cursor.end && cursor.pace == kEvenPace) {
@@ -63,9 +50,8 @@ class Prefetcher {
     cursor = {};
   }
 
-  Lookahead& lookahead_;
-  const bool idle_;
-  int64_t owed_ = 0;
+  Lookahead* lookahead_;
+  int64_t credit_;  // What may be written before the next prefetches.
 };
 
 // Writes `bytes` >= kVectorBytes bytes, taking the vector at each offset from `read`.
@@ -88,7 +74,7 @@ JB_INLINE void WriteLongRun(char* dst, int64_t bytes, bool streaming, Prefetcher
     for (int i = 0; i < count; ++i, at += kVectorBytes) Store(dst + at, read(at), streaming);
   };
   while (at + kPaceBytes <= bytes) {
-    prefetcher.Tile<kPaceBytes>();
+    prefetcher.Written(kPaceBytes);
     write(kPaceBytes / kVectorBytes);
   }
   prefetcher.Written(bytes - at + head);
@@ -139,18 +125,22 @@ JB_INLINE void CopyRun(char* dst, const char* src, int64_t bytes, bool streaming
 // Copies from the stage, past the cache.
 void StreamRun(char* dst, const char* src, int64_t bytes);
 
-// Calls copy(i) for each of `count` short runs, and prefetches once for every `pace` of them.
+// Calls copy(dst, src) for `count` runs of `bytes`.
 template <class Copy>
-JB_INLINE void PacedLoop(int64_t count, int64_t bytes, int64_t pace, Prefetcher& prefetcher,
-                         const Copy& copy) {
-  for (int64_t i = 0; i < count;) {
-    const int64_t end = Min(i + pace, count);
-    prefetcher.Written((end - i) * bytes);
-    _Pragma("GCC unroll 4") for (; i < end; ++i) copy(i);
-  }
+JB_INLINE void CopyShortRuns(char* dst, uintptr_t src, int64_t count, int64_t dst_stride,
+                             int64_t src_stride, int64_t bytes, Prefetcher& prefetcher,
+                             const Copy& copy) {
+  const auto next = [&](int runs) JB_INLINE_LAMBDA {
+    prefetcher.Written(runs * bytes);
+    JB_UNROLL
+    for (int i = 0; i < runs; ++i, dst += dst_stride, src += src_stride) {
+      copy(dst = Opaque(dst), reinterpret_cast<const char*>(src = Opaque(src)));
+    }
+  };
+  for (; count >= 4; count -= 4) next(4);
+  if (count & 2) next(2);
+  if (count & 1) next(1);
 }
-
-JB_INLINE int64_t PaceOf(int64_t bytes) { return 2 * kPaceBytes >> (63 - __builtin_clzll(bytes)); }
 
 // The source of short runs of padding.
 alignas(kLineBytes) inline constexpr char kZeros[kPaceBytes] = {};

@@ -8,72 +8,70 @@ namespace {
 
 // The most vectors in one tile: as many as there are registers.
 constexpr int kMostRows = kVectorBytes == 64 ? 32 : 16;
+constexpr bool kMaskedStores = kVectorBytes == 64;
 
-int64_t LargestOf(const int64_t* values, int count) {
-  int64_t largest = 0;
-  for (int i = 0; i < count; ++i) largest = values[i] > largest ? values[i] : largest;
-  return largest;
+// What absent rows read. It is never written, so all its pages are one.
+alignas(kLineBytes) char absent_row[kStageBytes];
+
+// A row may lie outside the source, in `absent_row`.
+JB_INLINE const char* RowAt(const char* src, int64_t offset) {
+  return reinterpret_cast<const char*>(Address(src) + offset);
 }
 
-// For the last tiles of a buffer, whose vector loads would run past its end.
-[[gnu::noinline, gnu::cold]] void CopySlowly(const BoxStrides& s, const Box& box, int64_t repeat,
-                                             int64_t first_row, int64_t rows, int64_t first_column,
-                                             int64_t columns) {
-  BoxStrides strides = s;
-  strides.row_src += first_row;
-  strides.column_dst += first_column;
-  Box tile = box;
-  tile.src += repeat * s.repeat_src + first_column * s.column_src;
-  tile.dst += repeat * s.repeat_dst + first_row * s.row_dst;
-  tile.rows = tile.present_rows = Min(rows, box.present_rows - first_row);
-  tile.columns = columns;
-  tile.repeats = 1;
-  Lookahead nothing = {};
-  CopyCells(strides, tile, nothing);
-  tile.dst += tile.present_rows * s.row_dst;
-  tile.rows = rows - tile.present_rows;
-  tile.present_rows = 0;
-  if (tile.rows > 0) CopyBox(strides, tile, nothing);
+// Calls tile(at) for steps of kStep that cover `count` >= kStep. The last overlaps the one before.
+template <int kStep, class Tile>
+JB_INLINE void ForEachTile(int64_t count, const Tile& tile) {
+  for (int64_t at = 0, last = count - kStep;; at = Min(at + kStep, last)) {
+    tile(at);
+    if (at == last) return;
+  }
+}
+
+// Whether loads may go `beyond` bytes past the last cell of the box.
+bool CanRead(const BoxStrides& s, const Box& box, int64_t beyond) {
+  const int64_t last_row = s.rows.step ? (box.rows - 1) * s.rows.step : s.rows.largest;
+  const int64_t end = (box.repeats - 1) * s.repeat_src + last_row + box.columns * box.cell_bytes;
+  return s.src_end - box.src >= end + beyond;
 }
 
 // Few rows become one contiguous run, as from nchw to nChw16c.
 template <int kWidth, int kRows>
 [[gnu::noinline]] void Interleave(const BoxStrides s, const Box box, Lookahead& lookahead) {
-  const int64_t row_bytes = box.columns * kWidth, last_row = s.row_src[box.present_rows - 1];
-  // Absent rows read zeros, without a branch that compilers would copy the whole tile for.
-  uintptr_t offsets[kRows], present[kRows];
-  for (int i = 0; i < kRows; ++i) {
-    offsets[i] = i < box.present_rows ? s.row_src[i] : Address(kZeros);
-    present[i] = -uintptr_t{i < box.present_rows};
-  }
+  int64_t rows[kRows];
+  for (int i = 0; i < kRows; ++i) rows[i] = s.rows.table[i];
+  const int64_t row_bytes = box.columns * kWidth;
+  const char* src = box.src;
+  char* dst = box.dst;
   Prefetcher prefetcher(lookahead);
-  for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
-    const char* src = box.src + repeat * s.repeat_src;
-    for (int64_t at = 0; at < row_bytes; at += kVectorBytes) {
-      char* dst = box.dst + repeat * s.repeat_dst + at * kRows;
-      const int64_t bytes = Min(row_bytes - at, kVectorBytes) * kRows;
-      if (s.src_end - src < last_row + at + kVectorBytes) {
-        CopySlowly(s, box, repeat, 0, kRows, at / kWidth, bytes / kRows / kWidth);
-        continue;
-      }
-      prefetcher.Tile<kRows * kVectorBytes>();
-      Bytes<> out[kRows];
-      const auto row = [&](int i) JB_INLINE_LAMBDA {
-        return Load(reinterpret_cast<const char*>(offsets[i] + (Address(src + at) & present[i])));
-      };
-      Interleaver<kWidth, kRows>::Interleave(row, out);
-      Bytes<> last = {};
-      JB_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        if (bytes < (i + 1) * kVectorBytes) {
-          last = out[i];
-          break;
-        }
+  for (int64_t left = box.repeats; left > 0; --left, src += s.repeat_src, dst += s.repeat_dst) {
+    Bytes<> out[kRows];
+    const auto load = [&](int64_t at) JB_INLINE_LAMBDA {
+      Interleaver<kWidth, kRows>::Interleave(
+          [&](int i) JB_INLINE_LAMBDA { return Load(RowAt(Opaque(src + at), rows[i])); }, out);
+    };
+    if (row_bytes >= kVectorBytes) {
+      ForEachTile<kVectorBytes>(row_bytes, [&](int64_t at) JB_INLINE_LAMBDA {
+        prefetcher.Written(kRows * kVectorBytes);
+        load(at);
+        JB_UNROLL
+        for (int i = 0; i < kRows; ++i) Store(dst + at * kRows + i * kVectorBytes, out[i]);
+      });
+      continue;
+    }
+    // The last store may run on into what the next repeats overwrite.
+    const int64_t bytes = row_bytes * kRows;
+    const bool loose = s.repeat_dst == bytes && (left - 1) * bytes >= kVectorBytes;
+    prefetcher.Written(bytes);
+    load(0);
+    JB_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const int64_t rest = bytes - i * kVectorBytes;
+      if (rest > kVectorBytes || loose) {
         Store(dst + i * kVectorBytes, out[i]);
+      } else {
+        StoreFirst(dst + i * kVectorBytes, out[i], rest);
       }
-      if (const int64_t rest = bytes & (kVectorBytes - 1)) {
-        StoreFirst(dst + bytes - rest, last, rest);
-      }
+      if (rest <= kVectorBytes) break;
     }
   }
 }
@@ -81,131 +79,129 @@ template <int kWidth, int kRows>
 // One contiguous run becomes few columns, as from nChw16c to nchw. Only the box's are stored.
 template <int kWidth, int kColumns>
 [[gnu::noinline]] void Deinterleave(const BoxStrides s, const Box box, Lookahead& lookahead) {
-  const int64_t column_bytes = box.rows * kWidth, bytes = Min(column_bytes, kVectorBytes);
+  int64_t columns[kColumns];
+  for (int i = 0; i < kColumns; ++i) columns[i] = s.columns.table[Min(i, box.columns - 1)];
+  const int64_t column_bytes = box.rows * kWidth;
+  const char* src = box.src;
+  char* dst = box.dst;
   Prefetcher prefetcher(lookahead);
-  for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
-    for (int64_t next = 0; next < column_bytes; next += kVectorBytes) {
-      const int64_t at = Min(next, column_bytes - bytes);  // The last tile overlaps.
-      const char* src = box.src + repeat * s.repeat_src + at * kColumns;
-      char* dst = box.dst + repeat * s.repeat_dst + at;
-      if (s.src_end - src < kColumns * kVectorBytes) {
-        CopySlowly(s, box, repeat, at / kWidth, bytes / kWidth, 0, box.columns);
-        continue;
-      }
-      prefetcher.Tile<kColumns * kVectorBytes>();
+  for (int64_t left = box.repeats; left > 0; --left, src += s.repeat_src, dst += s.repeat_dst) {
+    // Absent columns go where the last one then overwrites them.
+    const auto tile = [&](int64_t at, const auto& store) JB_INLINE_LAMBDA {
       Bytes<> out[kColumns];
       Interleaver<kWidth, kColumns>::Deinterleave(
-          [&](int i) JB_INLINE_LAMBDA { return Load(src + i * kVectorBytes); }, out);
-      if (bytes == kVectorBytes) {
-        JB_UNROLL
-        for (int i = 0; i < kColumns; ++i) {
-          if (i < box.columns) Store(dst + s.column_dst[i], out[i]);
-        }
-      } else {
-        JB_UNROLL
-        for (int i = 0; i < kColumns; ++i) {
-          if (i < box.columns) StoreFirst(dst + s.column_dst[i], out[i], bytes);
-        }
-      }
+          [&](int i) JB_INLINE_LAMBDA { return Load(src + at * kColumns + i * kVectorBytes); }, out);
+      char* to = Opaque(dst + at);
+      JB_UNROLL
+      for (int i = kColumns - 1; i >= 0; --i) store(to + columns[i], out[i]);
+    };
+    if (column_bytes >= kVectorBytes) {
+      ForEachTile<kVectorBytes>(column_bytes, [&](int64_t at) JB_INLINE_LAMBDA {
+        prefetcher.Written(box.columns * kVectorBytes);
+        tile(at, [](char* to, Bytes<> value) JB_INLINE_LAMBDA { Store(to, value); });
+      });
+    } else {
+      prefetcher.Written(box.columns * column_bytes);
+      tile(0, [&](char* to, Bytes<> value) JB_INLINE_LAMBDA { StoreFirst(to, value, column_bytes); });
     }
   }
 }
 
-// Tiles of a vector each way, for cells wide enough that those fit the registers.
-template <int kWidth>
-[[gnu::noinline]] void TransposeSquare(const BoxStrides s, const Box box, Lookahead& lookahead) {
-  constexpr int kSide = kVectorBytes / kWidth;
+// A tile of kRowBytes of each column by kColumnBytes of each row. With kFew, only `count` columns
+// from `first` on are stored.
+template <int kWidth, int kRowBytes, int kColumnBytes, bool kFew>
+JB_INLINE void TransposeTile(const char* src, const int64_t* rows, char* dst,
+                             const int64_t* columns, int first, int count) {
+  constexpr int kRows = kRowBytes / kWidth, kColumns = kColumnBytes / kWidth;
+  if constexpr (kColumnBytes == kGranuleBytes) {
+    Bytes<kRowBytes> v[kColumns];
+    JB_UNROLL
+    for (int i = 0; i < kColumns; ++i) v[i] = LoadGranules<kRowBytes>(Address(src), rows + i, kColumns);
+    Transpose<kWidth, kGranuleBytes, kColumns>(v);
+    JB_UNROLL
+    for (int i = 0; i < kColumns; ++i) {
+      if (!kFew || static_cast<unsigned>(i - first) < static_cast<unsigned>(count)) {
+        Store(dst + columns[i - first], v[i]);
+      }
+    }
+  } else if constexpr (kRowBytes == kGranuleBytes) {
+    Bytes<> v[kRows];
+    JB_UNROLL
+    for (int i = 0; i < kRows; ++i) v[i] = Load(RowAt(src, rows[i]));
+    Transpose<kWidth, kGranuleBytes, kRows>(v);
+    JB_UNROLL
+    for (int i = 0; i < kRows; ++i) StoreGranules(dst, columns + i, kRows, v[i]);
+  } else {
+    JB_UNROLL
+    for (int row = 0; row < kRows; row += kColumns) {
+      Bytes<> out[kColumns];
+      Interleaver<kWidth, kColumns>::Interleave(
+          [&](int i) JB_INLINE_LAMBDA { return Load(RowAt(src, rows[row + i])); }, out);
+      JB_UNROLL
+      for (int i = 0; i < kColumns; ++i) Store(dst + columns[i] + row * kWidth, out[i]);
+    }
+  }
+}
+
+// With kFew, the columns are fewer than a tile's, and loads start `first` columns early.
+template <int kWidth, int kRowBytes, int kColumnBytes, bool kFew = false>
+[[gnu::noinline]] void TransposeTiles(const BoxStrides s, const Box box, Lookahead& lookahead,
+                                      int first = 0) {
+  constexpr int kRows = kRowBytes / kWidth, kColumns = kColumnBytes / kWidth;
+  const int count = kFew ? box.columns : kColumns;
+  if (!kFew) first = 0;
+  const int64_t tabled_rows = s.rows.step ? 0 : -1, tabled_columns = s.columns.step ? 0 : -1;
   Prefetcher prefetcher(lookahead);
   for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
-    for (int64_t next_column = 0; next_column < box.columns; next_column += kSide) {
-      const int64_t column = Min(next_column, box.columns - kSide);
-      const char* src = box.src + repeat * s.repeat_src + column * kWidth;
-      for (int64_t next_row = 0; next_row < box.rows; next_row += kSide) {
-        const int64_t row = Min(next_row, box.rows - kSide);
-        prefetcher.Tile<kSide * kVectorBytes>();
-        Bytes<> out[kSide];
-        Interleaver<kWidth, kSide>::Interleave(
-            [&](int i) JB_INLINE_LAMBDA { return Load(src + s.row_src[row + i]); }, out);
-        char* dst = box.dst + repeat * s.repeat_dst + row * kWidth;
-        JB_UNROLL
-        for (int i = 0; i < kSide; ++i) Store(dst + s.column_dst[column + i], out[i]);
-      }
-    }
+    ForEachTile<kColumns>(kFew ? kColumns : box.columns, [&](int64_t column) JB_INLINE_LAMBDA {
+      const char* src = box.src + repeat * s.repeat_src + (column - first) * kWidth;
+      char* dst = box.dst + repeat * s.repeat_dst + column * s.columns.step;
+      const int64_t* columns = s.columns.table + (column & tabled_columns);
+      ForEachTile<kRows>(box.rows, [&](int64_t row) JB_INLINE_LAMBDA {
+        prefetcher.Written(count * kRowBytes);
+        TransposeTile<kWidth, kRowBytes, kColumnBytes, kFew>(
+            Opaque(src + row * s.rows.step), s.rows.table + (row & tabled_rows),
+            Opaque(dst + row * kWidth), columns, first, count);
+      });
+    });
   }
 }
 
-// Tiles of a vector of rows by a granule of columns, loaded by granules. The last tiles overlap.
-template <int kWidth, int kBytes>
-[[gnu::noinline]] void TransposeTall(const BoxStrides s, const Box box, Lookahead& lookahead) {
-  constexpr int kColumns = kGranuleBytes / kWidth, kRows = kBytes / kWidth;
-  const int64_t columns = Min(box.columns, kColumns);
-  Prefetcher prefetcher(lookahead);
-  for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
-    for (int64_t next_column = 0; next_column < box.columns; next_column += kColumns) {
-      const int64_t column = Min(next_column, box.columns - columns);
-      const char* src = box.src + repeat * s.repeat_src + column * kWidth;
-      for (int64_t next_row = 0; next_row < box.rows; next_row += kRows) {
-        const int64_t row = Min(next_row, box.rows - kRows);
-        if (columns < kColumns && s.src_end - src < s.row_src[box.rows - 1] + kGranuleBytes &&
-            s.src_end - src < LargestOf(s.row_src + row, kRows) + kGranuleBytes) {
-          CopySlowly(s, box, repeat, row, kRows, column, columns);
-          continue;
-        }
-        prefetcher.Tile<kColumns * kBytes>();
-        Bytes<kBytes> v[kColumns];
-        JB_UNROLL
-        for (int i = 0; i < kColumns; ++i) {
-          v[i] = LoadGranules<kBytes>(src, s.row_src + row + i, kColumns);
-        }
-        Transpose<kWidth, kGranuleBytes, kColumns>(v);
-        char* dst = box.dst + repeat * s.repeat_dst + row * kWidth;
-        JB_UNROLL
-        for (int i = 0; i < kColumns; ++i) {
-          if (i >= columns) break;
-          Store(dst + s.column_dst[column + i], v[i]);
-        }
-      }
-    }
-  }
+using BoxKernel = void(BoxStrides, Box, Lookahead&);
+
+// Runs a kernel whose loads go `beyond` bytes past each repeat, but not on the repeats for which
+// that would leave the source.
+void RunWithin(BoxKernel* kernel, const BoxStrides& s, Box box, int64_t beyond,
+               Lookahead& lookahead) {
+  Box rest = box;
+  while (beyond > 0 && box.repeats > 0 && !CanRead(s, box, beyond)) --box.repeats;
+  kernel(s, box, lookahead);
+  if (box.repeats == rest.repeats) return;
+  rest.src += box.repeats * s.repeat_src;
+  rest.dst += box.repeats * s.repeat_dst;
+  rest.repeats -= box.repeats;
+  CopyCells(s, rest, lookahead);
 }
 
-// Tiles of a granule of rows by a vector of columns, stored by granules. The last tiles overlap.
-template <int kWidth>
-[[gnu::noinline]] void TransposeWide(const BoxStrides s, const Box box, Lookahead& lookahead) {
-  constexpr int kRows = kGranuleBytes / kWidth, kColumns = kVectorBytes / kWidth;
-  Prefetcher prefetcher(lookahead);
-  for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
-    for (int64_t next_column = 0; next_column < box.columns; next_column += kColumns) {
-      const int64_t column = Min(next_column, box.columns - kColumns);
-      const char* src = box.src + repeat * s.repeat_src + column * kWidth;
-      for (int64_t next_row = 0; next_row < box.rows; next_row += kRows) {
-        const int64_t row = Min(next_row, box.rows - kRows);
-        prefetcher.Tile<kRows * kVectorBytes>();
-        Bytes<> v[kRows];
-        JB_UNROLL
-        for (int i = 0; i < kRows; ++i) v[i] = Load(src + s.row_src[row + i]);
-        Transpose<kWidth, kGranuleBytes, kRows>(v);
-        char* dst = box.dst + repeat * s.repeat_dst + row * kWidth;
-        JB_UNROLL
-        for (int i = 0; i < kRows; ++i) StoreGranules(dst, s.column_dst + column + i, kRows, v[i]);
-      }
-    }
-  }
-}
-
-// For a side of 2, 4, 8... cells that fits a vector and is packed tightly.
+// For a side of 2, 4, 8... cells that is packed tightly.
 template <int kWidth, int kCount = 2>
 bool TransposeNarrow(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
   constexpr int kBytes = kCount * kWidth;
   if constexpr (kCount > kMostRows || kBytes > kVectorBytes) {
     return false;
   } else {
-    if (box.rows == kCount && s.even_column_dst == kBytes) {
-      Interleave<kWidth, kCount>(s, box, lookahead);
-    } else if (s.even_row_src == kBytes && box.columns <= kCount && box.present_rows == box.rows) {
-      Deinterleave<kWidth, kCount>(s, box, lookahead);
-    } else {
+    const bool interleaves = box.rows == kCount && s.columns.step == kBytes;
+    if (!interleaves && !(s.rows.step == kBytes && box.columns <= kCount)) {
       return TransposeNarrow<kWidth, 2 * kCount>(s, box, lookahead);
+    }
+    const int64_t lacking = Max(kVectorBytes - (interleaves ? box.columns : box.rows) * kWidth, 0);
+    const bool fits_tiles = Min(box.rows, box.columns) * kWidth >= kGranuleBytes;
+    if (lacking && (box.present_rows < box.rows || (fits_tiles && !kMaskedStores))) return false;
+    if (interleaves) {
+      RunWithin(Interleave<kWidth, kCount>, s, box, lacking, lookahead);
+    } else {
+      const int64_t beyond = lacking * kCount + kBytes - box.columns * kWidth;
+      RunWithin(Deinterleave<kWidth, kCount>, s, box, beyond, lookahead);
     }
     return true;
   }
@@ -213,27 +209,36 @@ bool TransposeNarrow(const BoxStrides& s, const Box& box, Lookahead& lookahead) 
 
 template <int kWidth = 1>
 bool TransposeCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
-  if constexpr (kWidth > kGranuleBytes) {
+  constexpr int kVector = kVectorBytes, kGranule = kGranuleBytes;
+  if constexpr (kWidth > kGranule) {
     return false;
   } else {
     if (box.cell_bytes != kWidth) return TransposeCells<2 * kWidth>(s, box, lookahead);
     if (TransposeNarrow<kWidth>(s, box, lookahead)) return true;
-    if (box.present_rows < box.rows || box.rows * kWidth < kGranuleBytes) return false;
-    if constexpr (kVectorBytes > kGranuleBytes && kVectorBytes / kWidth <= kMostRows) {
-      if (Min(box.rows, box.columns) * kWidth >= kVectorBytes) {
-        TransposeSquare<kWidth>(s, box, lookahead);
-        return true;
+    const int64_t row_bytes = box.rows * kWidth, column_bytes = box.columns * kWidth;
+    if (row_bytes < kGranule || kWidth == kVector) return false;
+    if (column_bytes < kGranule) {
+      const int64_t lacking = kGranule - column_bytes;
+      const bool ahead = CanRead(s, box, lacking);
+      if (box.present_rows < box.rows || (!ahead && box.src - s.src_begin < lacking)) return false;
+      if constexpr (kWidth < kGranule) {
+        (row_bytes >= kVector ? TransposeTiles<kWidth, kVector, kGranule, true>
+                              : TransposeTiles<kWidth, kGranule, kGranule, true>)(
+            s, box, lookahead, ahead ? 0 : lacking / kWidth);
+      }
+      return true;
+    }
+    auto* kernel = row_bytes >= kVector      ? TransposeTiles<kWidth, kVector, kGranule>
+                   : column_bytes >= kVector ? TransposeTiles<kWidth, kGranule, kVector>
+                                             : TransposeTiles<kWidth, kGranule, kGranule>;
+    if constexpr (kVector > kGranule && kVector / kWidth <= kMostRows / 2) {
+      // Whole lines where the rows allow, and enough work to pay for the loop.
+      if (column_bytes >= kVector && row_bytes >= kVector) {
+        kernel = row_bytes >= kLineBytes ? TransposeTiles<kWidth, kLineBytes, kVector>
+                                         : TransposeTiles<kWidth, kVector, kVector>;
       }
     }
-    if (box.rows * kWidth >= kVectorBytes) {
-      TransposeTall<kWidth, kVectorBytes>(s, box, lookahead);
-    } else if constexpr (kVectorBytes > kGranuleBytes) {
-      if (box.columns * kWidth >= kVectorBytes) {
-        TransposeWide<kWidth>(s, box, lookahead);
-      } else {
-        TransposeTall<kWidth, kGranuleBytes>(s, box, lookahead);
-      }
-    }
+    kernel(s, box, lookahead, 0);
     return true;
   }
 }
@@ -241,8 +246,25 @@ bool TransposeCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
 }  // namespace
 
 bool TransposeBox(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
-  return box.present_bytes == box.cell_bytes && s.row_dst == box.cell_bytes &&
-         s.column_src == box.cell_bytes && TransposeCells(s, box, lookahead);
+  const int64_t cell = box.cell_bytes;
+  if (box.present_bytes != cell || s.row_dst != cell || s.column_src != cell) return false;
+  if (box.present_rows == box.rows) return TransposeCells(s, box, lookahead);
+  if (box.rows > kLineBytes || box.columns * cell > kStageBytes) return false;
+
+  int64_t rows[kLineBytes];
+  BoxStrides strides = s;
+  strides.rows = {rows, 0, 1, 0};
+  Box one = box;
+  one.repeats = 1;
+  for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
+    one.src = box.src + repeat * s.repeat_src;
+    one.dst = box.dst + repeat * s.repeat_dst;
+    for (int i = 0; i < box.rows; ++i) {
+      rows[i] = i < box.present_rows ? s.rows.table[i] : Address(absent_row) - Address(one.src);
+    }
+    if (!TransposeCells(strides, one, lookahead)) return false;
+  }
+  return true;
 }
 
 }  // namespace jb::JB_ISA
