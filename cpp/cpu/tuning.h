@@ -12,7 +12,7 @@ inline constexpr int kGranuleBytes = 16;
 // These are compiled into the kernels' unrolled loops, so they cannot be overridden.
 // Loops over short runs prefetch once for this many bytes.
 inline constexpr int kPaceBytes = 8 * kLineBytes;
-// A gather makes each vector for this many steps at once.
+// The fewest vectors that pay for setting up a pass of a gather.
 inline constexpr int kGatheredSteps = 8;
 // How far the network kernels prefetch ahead.
 inline constexpr int64_t kLeadFloats = 32 * kLineBytes / sizeof(float);
@@ -80,6 +80,8 @@ struct Tuning {
   int64_t strip_bytes = 4 << 10;
   // Longer transfers are copied as runs.
   int64_t gathered_run_bytes = 128;
+  // What the passes over a strip write in turn.
+  int64_t passed_bytes = 8 << 10;
   // What a run costs beyond its stores, in picks.
   int64_t run_cost = 5;
   // The size of an item of several strips.

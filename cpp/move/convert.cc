@@ -46,34 +46,84 @@ Scales BindScales(const Conversion& conversion, const Tensor& source) {
   return scales;
 }
 
-// Cuts the tensors into chunks of whole blocks. Each is converted as it lies in the source, into a
-// stage that stays in the cache, and copied from there. So any copy can convert.
+// Room for one chunk.
+class Stage {
+ public:
+  Stage(int64_t slots, int64_t width)
+      : width_(width), bytes_(slots * width + 2 * kLineBytes), memory_(slots ? new char[bytes_] : nullptr) {}
+
+  // With the digits of `view`, and no gaps.
+  View Like(View view) const {
+    view.data = memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kLineBytes;
+    view.end = memory_.get() + bytes_;
+    view.width = width_;
+    PackDigits(view);
+    return view;
+  }
+
+ private:
+  const int64_t width_, bytes_;
+  const std::unique_ptr<char[]> memory_;
+};
+
+// Cuts the tensors into chunks of whole blocks, and converts each on its way through the cache: so
+// any copy can convert. The copy comes on the side that has the fewer bytes.
 class Chunks {
  public:
   Chunks(const View& source, const View& target, int64_t result_bytes)
       : source_(source), target_(target), result_bytes_(result_bytes) {
+    const auto alike = [](const Digit& a, const Digit& b) {
+      return a.axis == b.axis && a.extent == b.extent && a.weight == b.weight;
+    };
+    const bool same_layout = std::equal(source.digits.begin(), source.digits.end(),
+                                        target.digits.begin(), target.digits.end(), alike);
+    copies_first_ = !same_layout && target.width > source.width &&
+                    BytesOf(target) / target.width < 2 * (BytesOf(source) / source.width);
+    copies_last_ = !(same_layout || copies_first_) || result_bytes >= tuning_.streaming_bytes;
     for (int axis = 0; axis < target.axes.size(); ++axis) {
-      const int64_t block = std::lcm(BlockOf(source, axis), BlockOf(target, axis));
-      extents_.push_back(Min(block, target.axes[axis].capacity));
+      const int64_t capacity = target.axes[axis].capacity;
+      copies_last_ |= !copies_first_ && source.axes[axis].size < capacity;
+      source_blocks_.push_back(BlockOf(source, axis));
+      extents_.push_back(Min(std::lcm(source_blocks_[axis], BlockOf(target, axis)), capacity));
     }
-    while (Slots() * target.width * 3 < ActiveTuning().converted_bytes * 2 && Grow()) continue;
+    const int64_t width = Max(source.width, target.width);
+    while (Slots() * width * 3 < tuning_.converted_bytes * 2 && Grow()) continue;
   }
 
   void Run(Workers& workers, const Conversion& conversion, const Scales& scales,
            int64_t first_scale) const {
     int64_t count = 1;
     for (int axis = 0; axis < extents_.size(); ++axis) count *= ChunksAlong(axis);
-    const Workload workload = WorkloadOfMove(workers, count, Max(BytesOf(source_), BytesOf(target_)));
+    const int64_t bytes = Max(BytesOf(source_), BytesOf(target_));
+    const Workload workload = WorkloadOfMove(workers, count, bytes);
     const EvenCut cut = EvenCut::Into(count, workload.tasks);
-    const int64_t stage_bytes = IsInPlace() ? 0 : Slots() * target_.width + 2 * kLineBytes;
+    const int64_t slots = Slots();
     ParallelFor(workers, workload, [&](int64_t task) {
       const KeepSubnormals exact;
       Converter converter(conversion.from, conversion.to, scales);
-      const std::unique_ptr<char[]> stage(new char[stage_bytes]);
+      const Stage before(copies_first_ * slots, source_.width), after(copies_last_ * slots, target_.width);
+      Chunk next = Locate(cut[task].begin, scales);
       for (int64_t i = cut[task].begin; i < cut[task].end; ++i) {
-        Chunk chunk = Locate(i, scales);
-        chunk.first_scale += first_scale;
-        RunChunk(chunk, converter, stage.get(), stage_bytes);
+        const Chunk chunk = next;
+        if (i + 1 < count) next = Locate(i + 1, scales);
+        if (!HasSlots(chunk.source)) {
+          ZeroPadding(CallingThread(), chunk.target);
+          continue;
+        }
+        const View from = copies_first_ ? before.Like(chunk.target) : chunk.source;
+        const View to = copies_last_ ? after.Like(from) : chunk.target;
+        Footprint sources, targets;
+        if (i + 1 < count && bytes >= tuning_.prefetch_bytes) {
+          sources.Add(next.source);
+          if (!copies_last_) targets.Add(next.target);
+        }
+        // Kernels keep pace as if all numbers were f32.
+        const int64_t paced = slots * sizeof(float);
+        Lookahead lookahead = {sources.Paced(paced), targets.Paced(paced)};
+        if (copies_first_) Copy(CallingThread(), chunk.source, from, 0);
+        converter.Run(from, to, first_scale + chunk.first_scale, lookahead);
+        copies_last_ ? Copy(CallingThread(), to, chunk.target, result_bytes_)
+                     : ZeroPadding(CallingThread(), chunk.target);
       }
     });
   }
@@ -85,16 +135,16 @@ class Chunks {
   };
 
   int64_t ChunksAlong(int axis) const { return CeilDiv(target_.axes[axis].capacity, extents_[axis]); }
-
-  // Those of the source that a chunk covers.
-  int64_t SlotsAlong(int axis, int64_t size) const {
-    const int64_t block = BlockOf(source_, axis);
-    return CeilDiv(size, block) * block;
+  int64_t SourceSlots(int axis, int64_t size) const {
+    return CeilDiv(size, source_blocks_[axis]) * source_blocks_[axis];
   }
+
+  // The most that a chunk converts.
   int64_t Slots() const {
     int64_t slots = 1;
     for (int axis = 0; axis < extents_.size(); ++axis) {
-      slots *= SlotsAlong(axis, Min(extents_[axis], Max(source_.axes[axis].size, 1)));
+      const int64_t present = std::clamp<int64_t>(source_.axes[axis].size, 1, extents_[axis]);
+      slots *= copies_first_ ? extents_[axis] : SourceSlots(axis, present);
     }
     return slots;
   }
@@ -104,26 +154,17 @@ class Chunks {
     int shortest = -1;
     int64_t least = INT64_MAX;
     for (const View* view : {&source_, &target_}) {
-      for (int axis = 0; axis < extents_.size(); ++axis) {
+      // The first digits are the outermost of each axis.
+      for (int i = 0; i < extents_.size(); ++i) {
+        const auto [axis, extent, weight, stride] = view->digits[i];
         if (extents_[axis] == target_.axes[axis].capacity) continue;
-        const int64_t run = OffsetAlong(*view, axis, extents_[axis]);
+        const int64_t run = extents_[axis] / weight * stride;
         if (run < least) least = run, shortest = axis;
       }
     }
     if (shortest < 0) return false;
     extents_[shortest] = Min(2 * extents_[shortest], target_.axes[shortest].capacity);
     return true;
-  }
-
-  // Whether the target is laid out as the source, and has no padding to be zeroed.
-  bool IsInPlace() const {
-    const auto alike = [](const Digit& a, const Digit& b) {
-      return a.axis == b.axis && a.extent == b.extent && a.weight == b.weight;
-    };
-    return std::equal(source_.digits.begin(), source_.digits.end(), target_.digits.begin(),
-                      target_.digits.end(), alike) &&
-           std::all_of(source_.axes.begin(), source_.axes.end(),
-                       [](const Axis& axis) { return axis.size == axis.capacity; });
   }
 
   // Chunks are numbered in the order of the target's addresses.
@@ -135,31 +176,19 @@ class Chunks {
       index /= count;
       const int64_t room = Min(extents_[axis], target_.axes[axis].capacity - first);
       const int64_t size = std::clamp<int64_t>(source_.axes[axis].size - first, 0, room);
-      Narrow(chunk.source, axis, size ? first : 0, {size, SlotsAlong(axis, size)});
+      Narrow(chunk.source, axis, size ? first : 0, {size, SourceSlots(axis, size)});
       Narrow(chunk.target, axis, first, {size, room});
       chunk.first_scale += first * scales.steps[axis];
     }
     return chunk;
   }
 
-  void RunChunk(const Chunk& chunk, Converter& converter, char* stage, int64_t stage_bytes) const {
-    if (!HasSlots(chunk.source)) return ZeroPadding(CallingThread(), chunk.target);
-    View converted = chunk.target;
-    if (stage_bytes) {
-      converted = chunk.source;
-      converted.data = stage + -reinterpret_cast<uintptr_t>(stage) % kLineBytes;
-      converted.end = stage + stage_bytes;
-      converted.width = target_.width;
-      PackDigits(converted);
-    }
-    Lookahead lookahead = {};
-    converter.Run(chunk.source, converted, chunk.first_scale, lookahead);
-    if (stage_bytes) Copy(CallingThread(), converted, chunk.target, result_bytes_);
-  }
-
+  const Tuning& tuning_ = ActiveTuning();
   const View source_, target_;
   const int64_t result_bytes_;
-  Extents extents_;
+  // Whether a copy comes before the conversion, and after it. The last also streams.
+  bool copies_first_, copies_last_;
+  Extents source_blocks_, extents_;
 };
 
 }  // namespace

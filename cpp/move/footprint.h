@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "base/small_vector.h"
+#include "layout/tensor.h"
 #include "move/kernels/arguments.h"
 
 namespace jb {
@@ -19,6 +20,13 @@ class Footprint {
     } else if (ranges_.size() < kMostPrefetchedRanges) {
       ranges_.push_back({begin, begin + bytes});
     }
+  }
+
+  // Only into an empty footprint.
+  void Add(const View& view) {
+    if (!HasSlots(view)) return;
+    Add(reinterpret_cast<uintptr_t>(view.data), view.width);
+    for (int i = view.digits.size() - 1; i >= 0; --i) Repeat(view.digits[i].extent, view.digits[i].stride);
   }
 
   // Becomes `count` copies of itself, `stride` bytes apart.

@@ -8,6 +8,18 @@ namespace jb::JB_ISA {
 
 using Words = Vector<uint32_t>;
 
+// For values that are not NaN. Compilers would compare and blend.
+JB_INLINE Floats Clamped(Floats value, Floats low, Floats high) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xffff, _mm512_maskz_max_ps(0xffff, value, low), high);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(_mm256_max_ps(value, low), high);
+#else
+  value = value > low ? value : low;
+  return value < high ? value : high;
+#endif
+}
+
 // Narrow is an integer type. Storing keeps each word's low bits.
 template <class Narrow>
 JB_INLINE Words LoadWidened(const char* src) {
@@ -48,11 +60,14 @@ JB_INLINE void StoreNarrowed(char* dst, Words words) {
 #elif defined(__AVX2__)
   const __m256i low = _mm256_shuffle_epi8(
       (__m256i)words, _mm256_set1_epi64x(sizeof(Narrow) == 2 ? 0x0d0c090805040100 : 0x0c080400));
-  const __m128i first = _mm256_castsi256_si128(low), second = _mm256_extracti128_si256(low, 1);
+  // The low words of both granules.
+  const __m256i order = sizeof(Narrow) == 2 ? _mm256_setr_epi32(0, 1, 4, 5, 0, 0, 0, 0)
+                                            : _mm256_setr_epi32(0, 4, 0, 0, 0, 0, 0, 0);
+  const __m256i packed = _mm256_permutevar8x32_epi32(low, order);
   if constexpr (sizeof(Narrow) == 2) {
-    Store(dst, _mm_blend_epi32(first, second, 0b1100));
+    Store(dst, _mm256_castsi256_si128(packed));
   } else {
-    Store(dst, _mm_cvtsi128_si64(_mm_unpacklo_epi32(first, second)));
+    Store(dst, _mm_cvtsi128_si64(_mm256_castsi256_si128(packed)));
   }
 #else
   const auto halves = __builtin_convertvector(words, Vector<uint16_t, kVectorBytes / 2>);

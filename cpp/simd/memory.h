@@ -57,7 +57,10 @@ JB_INLINE void Store(char* dst, Bytes<> value, [[maybe_unused]] bool streaming) 
 // Through a vector, since compilers may otherwise split the copy.
 template <int kBytes>
 JB_INLINE void CopyExactly(char* dst, const char* src) {
-  if constexpr (kBytes >= kGranuleBytes) {
+  if constexpr (kBytes > kVectorBytes) {
+    CopyExactly<kBytes / 2>(dst, src);
+    CopyExactly<kBytes / 2>(dst + kBytes / 2, src + kBytes / 2);
+  } else if constexpr (kBytes >= kGranuleBytes) {
     Store(dst, Load<kBytes>(src));
   } else {
     __builtin_memcpy(dst, src, kBytes);

@@ -21,11 +21,12 @@ inline constexpr SwizzleSupport kSwizzleSupport = {kVectorBytes, {1, 1, 1, 2}};
 template <Swizzle kSwizzle>
 class Swizzler {
  public:
-  JB_INLINE explicit Swizzler(Bytes<> control) : index_((__m512i)control) {
+  JB_INLINE void Take(Bytes<> control) {
+    index_ = (__m512i)control;
     const __m512i zero = _mm512_setzero_si512();
     mine_ = kSwizzle == Swizzle::kWords32   ? _mm512_cmpge_epi32_mask(index_, zero)
             : kSwizzle == Swizzle::kWords16 ? _mm512_cmpge_epi16_mask(index_, zero)
-                                            : _mm512_cmpge_epi8_mask(index_, zero);
+                                            : 0;
   }
 
   JB_INLINE Bytes<> Insert(Bytes<> into, const char* src) const {
@@ -35,16 +36,16 @@ class Swizzler {
     } else if constexpr (kSwizzle == Swizzle::kWords16) {
       return (Bytes<>)_mm512_mask_permutexvar_epi16(base, mine_, index_, (__m512i)Load(src));
     } else if constexpr (kSwizzle == Swizzle::kBytesInGranules) {
-      return (Bytes<>)_mm512_mask_shuffle_epi8(base, mine_, (__m512i)Load(src), index_);
+      return into | (Bytes<>)_mm512_shuffle_epi8((__m512i)Load(src), index_);
     } else {
       const auto granules = _mm512_maskz_broadcast_i32x4(0xffff, (__m128i)Load<kGranuleBytes>(src));
-      return (Bytes<>)_mm512_mask_shuffle_epi8(base, mine_, granules, index_);
+      return into | (Bytes<>)_mm512_shuffle_epi8(granules, index_);
     }
   }
 
  private:
-  const __m512i index_;
-  uint64_t mine_;
+  __m512i index_;
+  uint32_t mine_;
 };
 #else
 #if defined(__AVX2__)
@@ -59,7 +60,7 @@ inline constexpr SwizzleSupport kSwizzleSupport = {};  // SSE2 cannot swizzle by
 template <Swizzle kSwizzle>
 class Swizzler {
  public:
-  JB_INLINE explicit Swizzler(Bytes<> control) : control_(control) {}
+  JB_INLINE void Take(Bytes<> control) { control_ = control; }
 
   JB_INLINE Bytes<> Insert(Bytes<> into, [[maybe_unused]] const char* src) const {
 #if defined(__AVX2__)
@@ -74,7 +75,7 @@ class Swizzler {
   }
 
  private:
-  const Bytes<> control_;
+  Bytes<> control_;
 };
 #endif
 

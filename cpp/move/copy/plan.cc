@@ -56,8 +56,11 @@ bool CopyPlan::HasAwkwardCells() const {
   const int64_t rows = sides[kRows].steps * sides[kRows].tabled_cells;
   const int64_t columns = sides[kColumns].steps * sides[kColumns].tabled_cells;
   if (strides.columns.step == rows * cell && is_power(rows)) return false;
-  if (strides.rows.step && is_power(strides.rows.step) && strides.rows.step <= kGranuleBytes) return false;
-  return Min(rows, columns) * cell < kGranuleBytes;
+  if (strides.rows.step == columns * cell && is_power(columns)) return false;
+  if (rows * cell < kGranuleBytes) return true;
+  // Few columns leave most of a tile empty. Where the rows are packed, a swizzle wastes less.
+  const int64_t packed = strides.rows.step;
+  return columns * cell < kGranuleBytes && packed < kGranuleBytes && packed && !is_power(packed);
 }
 
 // Long cells stream by themselves. Others need the stage, and long runs in the target.

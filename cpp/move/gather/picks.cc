@@ -8,7 +8,7 @@
 namespace jb {
 
 bool PickPlanner::Add(const std::vector<Transfer>& transfers, const std::vector<Range>& readable,
-                      int64_t most_cost) {
+                      const std::vector<int64_t>& strides, int64_t most_cost) {
   int64_t word_bytes = kGranuleBytes;
   for (const Transfer& transfer : transfers) word_bytes = std::gcd(word_bytes, transfer.bytes);
   std::vector<Word> all;
@@ -16,7 +16,7 @@ bool PickPlanner::Add(const std::vector<Transfer>& transfers, const std::vector<
     for (int64_t at = 0; at < bytes; at += word_bytes) all.push_back({source, offset + at, 0});
   }
   const int64_t count = all.size(), per_vector = Min(support_.vector_bytes / word_bytes, count);
-  const size_t first_vector = vectors.size(), first_pick = picks.size();
+  const size_t first_pass = passes.size(), first_pick = picks.size();
   std::vector<Word> words;
   std::vector<Load> best, loads;
   for (int64_t next = 0; next < count; next += per_vector) {
@@ -27,7 +27,7 @@ bool PickPlanner::Add(const std::vector<Transfer>& transfers, const std::vector<
       const Word& word = all[first + i];
       if (word.source != kPadding) words.push_back({word.source, word.offset, i});
     }
-    Gathered vector = {first * word_bytes, Swizzle{}, 0};
+    Swizzle swizzle = {};
     int64_t least = most_cost;
     for (int i = 0; i < kSwizzles; ++i) {
       const int64_t cost = support_.costs[i];
@@ -35,20 +35,35 @@ bool PickPlanner::Add(const std::vector<Transfer>& transfers, const std::vector<
       if (const int64_t total = cost * loads.size() + 1; total < least) {
         least = total;
         best.swap(loads);
-        vector.swizzle = Swizzle(i);
+        swizzle = Swizzle(i);
       }
     }
     if (least == most_cost) {
-      vectors.resize(first_vector);
+      passes.resize(first_pass);
       picks.resize(first_pick);
       return false;
     }
     most_cost -= least;
-    vector.picks = best.size();
-    vectors.push_back(vector);
-    for (const Load& load : best) picks.push_back({load.offset, load.source, IndexOf(load.control)});
+    AddPasses(first * word_bytes, swizzle, best, strides);
   }
   return true;
+}
+
+void PickPlanner::AddPasses(int64_t offset, Swizzle swizzle, std::vector<Load>& loads,
+                            const std::vector<int64_t>& strides) {
+  std::sort(loads.begin(), loads.end(), [&](const Load& a, const Load& b) {
+    return std::tie(strides[a.source], a.source, a.offset) < std::tie(strides[b.source], b.source, b.offset);
+  });
+  passes.push_back({offset, static_cast<int64_t>(picks.size()), 0, swizzle, 0, false});
+  for (const Load& load : loads) {
+    const Pass& last = passes.back();
+    if (last.picks == kMostPicks || (last.picks && last.step_stride != strides[load.source])) {
+      passes.push_back({offset, static_cast<int64_t>(picks.size()), 0, swizzle, 0, true});
+    }
+    passes.back().step_stride = strides[load.source];
+    ++passes.back().picks;
+    picks.push_back({load.offset, load.source, IndexOf(load.control)});
+  }
 }
 
 // Gives the fewest loads that hold all the words, or false if this swizzle cannot reach one.

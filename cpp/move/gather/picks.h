@@ -10,17 +10,17 @@
 
 namespace jb {
 
-// Holds the vectors of all strips of a table.
+// Holds the passes of all strips of a table.
 class PickPlanner {
  public:
   explicit PickPlanner(const SwizzleSupport& support) : support_(support) {}
 
-  // Adds the vectors for consecutive transfers. Loads from part i stay within `readable[i]`.
+  // Adds the passes for consecutive transfers. Loads from part i stay within `readable[i]`.
   // Returns false, having added nothing, if that cannot be done for less than `most_cost`.
   bool Add(const std::vector<Transfer>& transfers, const std::vector<Range>& readable,
-           int64_t most_cost);
+           const std::vector<int64_t>& strides, int64_t most_cost);
 
-  std::vector<Gathered> vectors;
+  std::vector<Pass> passes;
   std::vector<Pick> picks;
   std::vector<Control> controls;
 
@@ -39,6 +39,7 @@ class PickPlanner {
 
   bool Cover(Swizzle swizzle, std::vector<Word> words, int word_bytes,
              const std::vector<Range>& readable, std::vector<Load>& loads) const;
+  void AddPasses(int64_t offset, Swizzle swizzle, std::vector<Load>& loads, const std::vector<int64_t>& strides);
   int IndexOf(const Control& control);
 
   struct ByBytes {

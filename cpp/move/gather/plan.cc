@@ -39,7 +39,7 @@ void TablePlan::AddStrips(const std::vector<Table::Entry>& entries) {
     if (!strip || strip->target != target || strip->offset + strip->bytes != offset ||
         strip->bytes + transfer.bytes > tuning_.strip_bytes) {
       const int64_t first = transfers_.size();
-      strip = &strips_.emplace_back(Strip{target, offset, 0, {first, first}, 0, {}, 0, kPadding});
+      strip = &strips_.emplace_back(Strip{target, offset, 0, {first, first}, false, 0, {}, 0});
     }
     strip->bytes += transfer.bytes;
     ++strip->transfers.end;
@@ -68,9 +68,9 @@ bool TablePlan::TryVectors(Strip& strip, const std::vector<Range>& readable) {
   const Transfer* const first = &transfers_[strip.transfers.begin];
   const int64_t count = strip.transfers.size();
   const bool adjoining = strides[strip.target] == strip.bytes;
-  const bool one_run =
+  strip.one_run =
       adjoining && count == 1 && (first->source == kPadding || strides[first->source] == strip.bytes);
-  if (!vector_bytes || one_run || strip.bytes >= count * tuning_.gathered_run_bytes) return false;
+  if (!vector_bytes || strip.one_run || strip.bytes >= count * tuning_.gathered_run_bytes) return false;
 
   // Short strips that adjoin fill whole vectors together.
   int64_t unrolled = 1;
@@ -100,15 +100,13 @@ bool TablePlan::TryUnrolled(Strip& strip, int64_t unrolled, std::vector<Range> r
   for (size_t i = 0; i < parts_.size(); ++i) {
     (strides[i] < 0 ? readable[i].begin : readable[i].end) += (unrolled - 1) * strides[i];
   }
-  const int64_t vector = picks_.vectors.size(), pick = picks_.picks.size();
-  if (!picks_.Add(transfers, readable, most_cost)) return false;
+  const int64_t first = picks_.passes.size();
+  if (!picks_.Add(transfers, readable, strides, most_cost)) return false;
   strip.unrolled = unrolled;
-  strip.vectors = {vector, static_cast<int64_t>(picks_.vectors.size())};
-  strip.first_pick = pick;
-  const auto first = picks_.picks.begin() + pick, end = picks_.picks.end();
-  if (first != end && std::all_of(first, end, [&](const Pick& p) { return p.source == first->source; })) {
-    strip.only_source = first->source;
-  }
+  strip.passes = {first, static_cast<int64_t>(picks_.passes.size())};
+  strip.together = strip.passes.size() == 1
+                       ? INT32_MAX
+                       : Max(tuning_.passed_bytes / (strip.bytes * unrolled), kGatheredSteps) & -4;
   return true;
 }
 
@@ -187,7 +185,7 @@ void TablePlan::Spread(std::vector<Span>& spans) const {
 
 int64_t TablePlan::own_bytes() const {
   int64_t bytes = sizeof(*this) + transfers_.size() * sizeof(Transfer) +
-                  strips_.size() * sizeof(Strip) + picks_.vectors.size() * sizeof(Gathered) +
+                  strips_.size() * sizeof(Strip) + picks_.passes.size() * sizeof(Pass) +
                   picks_.picks.size() * sizeof(Pick) + 3 * picks_.controls.size() * sizeof(Control);
   for (const Bundle& bundle : bundles_) {
     bytes += sizeof(Bundle) + (bundle.sources.size() + bundle.targets.size()) * sizeof(Span);
@@ -243,7 +241,7 @@ void TablePlan::Run(const Mapping& mapping, Range items) const {
     Lookahead lookahead = {sources.Paced(item_bytes_), targets.Paced(item_bytes_)};
     const Range strips = bundles_[item.bundle].strips;
     kernels_.FillStrips({strips_.data() + strips.begin, strips.size(), transfers_.data(),
-                         picks_.vectors.data(), picks_.picks.data(), picks_.controls.data(),
+                         picks_.passes.data(), picks_.picks.data(), picks_.controls.data(),
                          item.walks.data(), item.steps, item.rows, streaming_},
                         lookahead);
   }

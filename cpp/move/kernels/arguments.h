@@ -88,11 +88,15 @@ struct Pick {
   int source, control;
 };
 
-// One vector of a strip: the union of the next `picks` picks.
-struct Gathered {
-  int64_t offset;
+inline constexpr int kMostPicks = 8;
+
+// Writes the union of some picks to one vector of a strip, or adds it to what the pass before wrote.
+struct Pass {
+  int64_t offset, first_pick;
+  int64_t step_stride;  // Of all its picks' sources.
   Swizzle swizzle;
-  int picks;
+  int16_t picks;
+  bool adds;
 };
 
 // Contiguous bytes of a target, which consecutive transfers fill at each step.
@@ -100,11 +104,12 @@ struct Strip {
   int target;
   int64_t offset, bytes;
   Range transfers;
-  // Unless this is 0, vectors replace the transfers of this many steps. A call has at least those.
+  bool one_run;  // Whether its one transfer goes on from step to step.
+  // Unless this is 0, passes replace the transfers of this many steps. It is a power of two, and a
+  // call has at least as many.
   int64_t unrolled;
-  Range vectors;
-  int64_t first_pick;
-  int only_source;  // Of all its picks, or kPadding.
+  Range passes;
+  int64_t together;  // How many vectors a pass writes before the next has its turn.
 };
 
 // For FillStrips. Parts are numbered as `walks` are.
@@ -112,7 +117,7 @@ struct Strips {
   const Strip* strips;
   int64_t count;
   const Transfer* transfers;
-  const Gathered* vectors;
+  const Pass* passes;
   const Pick* picks;
   const Control* controls;
   const Walk* walks;

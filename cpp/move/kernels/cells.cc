@@ -5,69 +5,32 @@
 namespace jb::JB_ISA {
 namespace {
 
-JB_INLINE int64_t At(const Offsets& offsets, int64_t i) {
-  return offsets.step ? i * offsets.step : offsets.table[i];
-}
-
-// Calls visit(dst, src, count, dst_stride, src_stride) for lines of cells that cover the box, in the
-// order of the target unless the rows are too few to pay for a loop.
-template <class Visit>
-JB_INLINE void ForEachLine(const BoxStrides& s, const Box& box, const Visit& visit) {
-  const bool along_columns = s.columns.step && box.rows < Min(kLoopedRows, box.columns);
-  const int64_t even_rows = s.rows.step ? box.rows : s.rows.even;
+// Whole cells, which are zeros without a source. They are written in the order of the target,
+// unless the rows are too few to pay for a loop.
+void FillCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
+  RunCopier* const copy = CopierOf(box.cell_bytes);
+  Prefetcher prefetcher(lookahead);
+  // One call takes as many rows and columns as are evenly spaced.
+  const int64_t rows = s.rows.step || !box.src ? box.rows : s.rows.even;
+  const int64_t columns = rows < box.rows ? 1 : s.columns.step ? box.columns : s.columns.even;
+  const int64_t row_src = box.rows > 1 ? s.rows.table[1] : 0;
+  const int64_t column_dst = box.columns > 1 ? s.columns.table[1] : 0;
   for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
-    const uintptr_t src = Address(box.src) + repeat * s.repeat_src;
-    char* dst = box.dst + repeat * s.repeat_dst;
-    if (along_columns) {
-      for (int64_t row = 0; row < box.rows; ++row) {
-        visit(dst + row * s.row_dst, src + At(s.rows, row), box.columns, s.columns.step, s.column_src);
-      }
-      continue;
-    }
-    const int64_t row_src = box.rows > 1 ? s.rows.table[1] : 0;
-    for (int64_t column = 0; column < box.columns; ++column) {
-      for (int64_t row = 0; row < box.rows; row += even_rows) {
-        visit(dst + At(s.columns, column) + row * s.row_dst,
-              src + column * s.column_src + s.rows.table[row], Min(even_rows, box.rows - row),
-              s.row_dst, row_src);
+    for (int64_t column = 0; column < box.columns; column += columns) {
+      for (int64_t row = 0; row < box.rows; row += rows) {
+        char* dst = box.dst + repeat * s.repeat_dst + row * s.row_dst +
+                    (s.columns.step ? column * s.columns.step : s.columns.table[column]);
+        const char* src = !box.src ? nullptr
+                                   : box.src + repeat * s.repeat_src + column * s.column_src + s.rows.table[row];
+        const int64_t own_rows = Min(rows, box.rows - row), own_columns = Min(columns, box.columns - column);
+        if (own_rows < (box.cell_bytes < kPaceBytes ? Min(kLoopedRows, own_columns) : 2)) {
+          copy({dst, src, own_columns, column_dst, s.column_src, own_rows, s.row_dst, row_src, box.cell_bytes, s.streaming}, prefetcher);
+        } else {
+          copy({dst, src, own_rows, s.row_dst, row_src, own_columns, column_dst, s.column_src, box.cell_bytes, s.streaming}, prefetcher);
+        }
       }
     }
   }
-}
-
-template <class Copy>
-[[gnu::noinline]] void CopyShortCells(const BoxStrides s, const Box box, Lookahead& lookahead,
-                                      const Copy copy) {
-  Prefetcher prefetcher(lookahead);
-  ForEachLine(s, box, [&](auto... line) JB_INLINE_LAMBDA {
-    CopyShortRuns(line..., box.cell_bytes, prefetcher, copy);
-  });
-}
-
-[[gnu::noinline]] void CopyLongCells(const BoxStrides s, const Box box, Lookahead& lookahead) {
-  Prefetcher prefetcher(lookahead);
-  ForEachLine(s, box, [&](char* dst, uintptr_t src, int64_t count, int64_t dst_stride,
-                          int64_t src_stride) JB_INLINE_LAMBDA {
-    for (int64_t i = 0; i < count; ++i) {
-      char* to = dst + i * dst_stride;
-      if (box.src) {
-        CopyLongRun(to, reinterpret_cast<const char*>(src + i * src_stride), box.cell_bytes,
-                    s.streaming, prefetcher);
-      } else {
-        ZeroRun(to, box.cell_bytes, s.streaming, prefetcher);
-      }
-    }
-  });
-}
-
-// Whole cells, which are zeros without a source.
-void FillCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
-  if (box.cell_bytes >= kPaceBytes) return CopyLongCells(s, box, lookahead);
-  WithShortCopier(box.cell_bytes, [&](const auto& copy) {
-    if (box.src) return CopyShortCells(s, box, lookahead, copy);
-    CopyShortCells(s, box, lookahead,
-                   [copy](char* dst, const char*) JB_INLINE_LAMBDA { copy(dst, kZeros); });
-  });
 }
 
 // Zeros the cells from `first_row` on, from `first_byte` on.
@@ -98,12 +61,6 @@ void CopyCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
     present.cell_bytes = box.present_bytes;
   }
   if (present.rows > 0) FillCells(s, present, lookahead);
-}
-
-void StreamRun(char* dst, const char* src, int64_t bytes) {
-  Lookahead nothing = {};
-  Prefetcher prefetcher(nothing);
-  CopyRun(dst, src, bytes, true, prefetcher);
 }
 
 void CopyBox(const BoxStrides& s, const Box& box, Lookahead& lookahead) {

@@ -195,8 +195,9 @@ bool TransposeNarrow(const BoxStrides& s, const Box& box, Lookahead& lookahead) 
       return TransposeNarrow<kWidth, 2 * kCount>(s, box, lookahead);
     }
     const int64_t lacking = Max(kVectorBytes - (interleaves ? box.columns : box.rows) * kWidth, 0);
+    const bool stores_well = kMaskedStores || (interleaves && s.repeat_dst == box.columns * kBytes);
     const bool fits_tiles = Min(box.rows, box.columns) * kWidth >= kGranuleBytes;
-    if (lacking && (box.present_rows < box.rows || (fits_tiles && !kMaskedStores))) return false;
+    if (lacking && (box.present_rows < box.rows || (fits_tiles && !stores_well))) return false;
     if (interleaves) {
       RunWithin(Interleave<kWidth, kCount>, s, box, lacking, lookahead);
     } else {
