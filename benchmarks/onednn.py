@@ -16,8 +16,11 @@ import numpy as np
 _DATA_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6}
 _CPU_ENGINE, _IN_ORDER_STREAM, _FORWARD_TRAINING = 1, 1, 64
 _ARG_SRC, _ARG_DST, _ARG_DIFF_SRC, _ARG_DIFF_DST = 1, 17, 129, 145
+_ARG_SCALES, _ARG_ZERO_POINTS = 4096, 8192  # Combined with the argument that they apply to.
 _MAX_RANK = 12
 _UNIMPLEMENTED = 3
+
+_Buffer = tuple[int, np.ndarray, ctypes.c_void_p]  # Its role, its bytes and their description.
 
 
 class _Argument(ctypes.Structure):
@@ -81,39 +84,66 @@ def _wrap(array: np.ndarray, descriptor: ctypes.c_void_p) -> ctypes.c_void_p:
     return _create("memory", "memory_create", descriptor, _engine(), address)
 
 
+def _output(out: np.ndarray | None, descriptor: ctypes.c_void_p, dtype: np.dtype) -> np.ndarray:
+    size = load().dnnl_memory_desc_get_size(descriptor)
+    return np.zeros(size, np.uint8).view(dtype) if out is None else out
+
+
 class Primitive:
     """A primitive that is bound to its buffers. Calling it runs it and returns the flat output."""
 
-    def __init__(
-        self,
-        descriptor: ctypes.c_void_p,
-        source: tuple[int, np.ndarray, ctypes.c_void_p],
-        target: tuple[int, np.ndarray | None, ctypes.c_void_p],
-    ) -> None:
-        src_role, self._src, src_desc = source
-        dst_role, out, dst_desc = target
-        if out is None:
-            out = np.zeros(load().dnnl_memory_desc_get_size(dst_desc), np.uint8)
-            out = out.view(self._src.dtype)
-        self._memories = _wrap(self._src, src_desc), _wrap(out, dst_desc)
-        self._out = out.reshape(-1)
-        self._arguments = (_Argument * 2)(*zip((src_role, dst_role), self._memories))
+    def __init__(self, descriptor: ctypes.c_void_p, *buffers: _Buffer) -> None:
+        """The output is the last of `buffers`."""
+        roles, self._arrays, descriptors = zip(*buffers)
+        self._memories = list(map(_wrap, self._arrays, descriptors))
+        self._out = self._arrays[-1].reshape(-1)
+        self._arguments = (_Argument * len(buffers))(*zip(roles, self._memories))
         self._primitive = _create("primitive", "primitive_create", descriptor)
         self._stream = _create("stream", "stream_create", _engine(), _IN_ORDER_STREAM)
 
     def __call__(self) -> np.ndarray:
-        _call("primitive_execute", self._primitive, self._stream, 2, self._arguments)
+        _call(
+            "primitive_execute", self._primitive, self._stream, len(self._arrays), self._arguments
+        )
         _call("stream_wait", self._stream)
         return self._out
 
 
 def prepare_reorder(
-    src: np.ndarray, shape: Sequence[int], src_tag: str, dst_tag: str, out: np.ndarray | None = None
+    src: np.ndarray,
+    shape: Sequence[int],
+    src_tag: str,
+    dst_tag: str,
+    out: np.ndarray | None = None,
+    *,
+    dtype: Any = None,
+    scale: Any = None,
+    zero_point: Any = None,
+    axis: int | None = None,
 ) -> Primitive:
-    src_desc, dst_desc = (_describe(shape, src.dtype, tag) for tag in (src_tag, dst_tag))
-    arguments = (src_desc, _engine(), dst_desc, _engine(), None)
+    """A reorder into `dtype`, which defaults to that of `out`, or else of `src`.
+
+    `scale` and the whole `zero_point` are scalars, or vectors along `axis`. They quantize into an
+    integer `dtype`, and dequantize into any other. Raises NotImplementedError where oneDNN has no
+    such reorder.
+    """
+    dtype = np.dtype(dtype or (src if out is None else out).dtype)
+    src_desc, dst_desc = _describe(shape, src.dtype, src_tag), _describe(shape, dtype, dst_tag)
+    attributes = _create("primitive_attr", "primitive_attr_create")
+    side = _ARG_DST if np.issubdtype(dtype, np.integer) else _ARG_SRC
+    buffers = [(_ARG_SRC, src, src_desc)]
+    for name, role, values, kind in (
+        ("scales", _ARG_SCALES, scale, np.float32),
+        ("zero_points", _ARG_ZERO_POINTS, zero_point, np.int32),
+    ):
+        if values is not None:
+            mask = 1 << axis % len(shape) if np.ndim(values) else 0
+            _call(f"primitive_attr_set_{name}_mask", attributes, side, mask)
+            vector = np.array(values, ndmin=1).astype(kind, casting="same_kind")
+            buffers.append((role | side, vector, _describe(vector.shape, vector.dtype, "a")))
+    arguments = (src_desc, _engine(), dst_desc, _engine(), attributes)
     descriptor = _create("primitive_desc", "reorder_primitive_desc_create", *arguments)
-    return Primitive(descriptor, (_ARG_SRC, src, src_desc), (_ARG_DST, out, dst_desc))
+    return Primitive(descriptor, *buffers, (_ARG_DST, _output(out, dst_desc, dtype), dst_desc))
 
 
 def prepare_shuffle(
@@ -126,6 +156,7 @@ def prepare_shuffle(
     out: np.ndarray | None = None,
 ) -> Primitive:
     desc = _describe(shape, src.dtype, tag)
+    out = _output(out, desc, src.dtype)
     shared = (desc, desc, axis, ctypes.c_int64(group_size))
     arguments = (_engine(), _FORWARD_TRAINING, *shared, None)
     forward = _create("primitive_desc", "shuffle_forward_primitive_desc_create", *arguments)
@@ -137,10 +168,15 @@ def prepare_shuffle(
 
 
 def reorder(
-    src: np.ndarray, shape: Sequence[int], src_tag: str, dst_tag: str, out: np.ndarray | None = None
+    src: np.ndarray,
+    shape: Sequence[int],
+    src_tag: str,
+    dst_tag: str,
+    out: np.ndarray | None = None,
+    **conversion: Any,
 ) -> np.ndarray:
     """`src`, which holds a tensor of logical `shape` as `src_tag`, stored as `dst_tag`."""
-    return prepare_reorder(src, shape, src_tag, dst_tag, out)()
+    return prepare_reorder(src, shape, src_tag, dst_tag, out, **conversion)()
 
 
 def shuffle(
