@@ -6,11 +6,14 @@ from jax_blocked._layout.errors import LayoutError, ShapeError
 from jax_blocked._layout.layout import Layout
 from jax_blocked._layout.reshape_rules import infer_reshape
 from jax_blocked._layout.shapes import Bounded
-from jax_blocked._moves.from_buffer import from_buffer
+from jax_blocked._moves.buffer import from_buffer
 from jax_blocked._moves.permute import concatenate, shuffle, shuffle_parts, split
+from jax_blocked._moves.pixel_shuffle import depth_to_space, space_to_depth
+from jax_blocked._moves.quantize import dequantize, quantize
 from jax_blocked._moves.reorder import to_blocked, to_dense
 from jax_blocked._moves.reshape import reshape, reshape_like, view
 from jax_blocked._moves.sizes import with_sizes
+from jax_blocked._moves.slice import pad
 from jax_blocked._moves.transpose import transpose
 from jax_blocked._rewrite.explain import explain
 from jax_blocked._stored_names import publish as _publish
@@ -26,18 +29,23 @@ __all__ = [
     "LayoutError",
     "ShapeError",
     "concatenate",
+    "depth_to_space",
+    "dequantize",
     "explain",
     "export_checks",
     "from_buffer",
     "infer_reshape",
     "isa",
     "nn",
+    "pad",
     "portable",
     "primitives",
+    "quantize",
     "reshape",
     "reshape_like",
     "shuffle",
     "shuffle_parts",
+    "space_to_depth",
     "split",
     "to_blocked",
     "to_dense",

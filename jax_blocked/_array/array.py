@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
@@ -10,7 +11,8 @@ import numpy as np
 
 from jax_blocked._array.signature import Signature, form_of
 from jax_blocked._layout.layout import Layout, describe
-from jax_blocked._layout.shapes import Shape
+from jax_blocked._layout.shapes import Bounded, Shape
+from jax_blocked._xla.packing import packed_size
 from jax_blocked._xla.sharding import result_aval
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -20,11 +22,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class BlockedArray:
     """An array stored in a `Layout`. Make one with `to_blocked`, `from_buffer` or `with_sizes`.
 
-    It is a pytree whose leaves are the stored array and any run-time sizes. `+`, `-`, `*` and `/`
-    broadcast logical shapes, and give the first blocked operand's layout.
+    It is a pytree whose leaves are the stored array and any run-time sizes. `+`, `-`, `*`, `/` and
+    `**` broadcast logical shapes, and give the first blocked operand's layout. It takes NumPy's
+    basic indices: static ints, slices, `None` and `...`. The axes that remain keep their blocks.
 
     Raises:
-        TypeError: If it is constructed, compared, indexed or used as a truth value.
+        TypeError: If it is constructed, compared, iterated over or used as a truth value, or if an
+            index is traced, boolean or an array.
+        ShapeError: If an index is out of range. That one is an `IndexError` too.
 
     Example:
         >>> import jax.numpy as jnp, jax_blocked as jb
@@ -33,6 +38,8 @@ class BlockedArray:
         ((2, 20, 4, 4), (2, 2, 4, 4, 16))
         >>> 2 * xb + 1
         BlockedArray(float32[2,20,4,4], aBcd16b: axis 1 in blocks of 16)
+        >>> xb[0, 2:, ::-2]
+        BlockedArray(float32[18,2,4], Abc16a: axis 0 in blocks of 16)
     """
 
     __module__ = "jax_blocked"
@@ -69,6 +76,16 @@ class BlockedArray:
         return len(self.shape)
 
     @property
+    def size(self) -> int:
+        """The number of logical elements. An axis with a run-time size counts in full."""
+        return form_of(self._signature, self._data, self._sizes).count
+
+    @property
+    def nbytes(self) -> int:
+        """The length of `.tobytes()`: the stored bytes, padding included."""
+        return packed_size(math.prod(self._data.shape), self.dtype)
+
+    @property
     def dtype(self) -> np.dtype:
         """The type of the elements."""
         return self._data.dtype
@@ -88,9 +105,31 @@ class BlockedArray:
         form = form_of(self._signature, self._data, self._sizes)
         return result_aval(jax.typeof(self._data), form.extents, form.batch_ndim).sharding
 
+    def block_until_ready(self) -> BlockedArray:
+        """Waits until the array is computed, as for a `jax.Array`.
+
+        Returns:
+            The array itself.
+
+        Example:
+            >>> import jax.numpy as jnp, jax_blocked as jb
+            >>> jb.to_blocked(jnp.ones(6), "A4a").block_until_ready()
+            BlockedArray(float32[6], A4a: axis 0 in blocks of 4)
+        """
+        jax.block_until_ready((self._data, self._sizes))
+        return self
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a BlockedArray with no axes")
+        if isinstance(self.shape[0], Bounded):
+            raise TypeError(f"The length of {self} is known only at run time; use .sizes[0]")
+        return self.shape[0]
+
     if TYPE_CHECKING:  # The operations add these with @method, each beside its own code.
 
-        def to_dense(self) -> jax.Array: ...
+        def to_dense(self, *, dtype: Any = None) -> jax.Array: ...
+        def tobytes(self) -> bytes: ...
         def reshape(
             self, *shape: Any, allowzero: bool = False, layout: Layout | str | None = None
         ) -> BlockedArray: ...
@@ -103,7 +142,15 @@ class BlockedArray:
         def mean(
             self, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None, out: None = None
         ) -> jax.Array: ...
+        def max(
+            self, axis: Axes = None, keepdims: bool = False, *, out: None = None
+        ) -> jax.Array: ...
+        def min(
+            self, axis: Axes = None, keepdims: bool = False, *, out: None = None
+        ) -> jax.Array: ...
+        def __getitem__(self, index: Any) -> BlockedArray: ...
         def __neg__(self) -> BlockedArray: ...
+        def __abs__(self) -> BlockedArray: ...
         def __add__(self, other: Any) -> BlockedArray: ...
         def __radd__(self, other: Any) -> BlockedArray: ...
         def __sub__(self, other: Any) -> BlockedArray: ...
@@ -112,14 +159,12 @@ class BlockedArray:
         def __rmul__(self, other: Any) -> BlockedArray: ...
         def __truediv__(self, other: Any) -> BlockedArray: ...
         def __rtruediv__(self, other: Any) -> BlockedArray: ...
+        def __pow__(self, other: Any) -> BlockedArray: ...
+        def __rpow__(self, other: Any) -> BlockedArray: ...
         def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray: ...
         def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any: ...
 
-    def __getitem__(self, index: Any) -> BlockedArray:
-        if index is not Ellipsis:  # Flax reads a variable as `variable[...]`.
-            raise TypeError("A BlockedArray has no indexing; use split, or .to_dense() first")
-        return self
-
+    # Or else Python would iterate by indexing, and libraries would take it for a sequence.
     __iter__ = None
 
     def _refuse_comparison(self, *_: object) -> NoReturn:

@@ -11,3 +11,7 @@ class ShapeError(ValueError):
     """A shape, axis or size does not fit the array or the operation."""
 
     __module__ = "jax_blocked"
+
+
+class IndexingError(ShapeError, IndexError):
+    """An index does not fit the array. Code written for NumPy catches it too."""

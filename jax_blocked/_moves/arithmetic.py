@@ -5,13 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_blocked._array.array import BlockedArray, method
 from jax_blocked._array.tensor import Tensor, as_array, pack, unpack, unpack_static
 from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
-from jax_blocked._moves.padding import clear_padding
+from jax_blocked._moves.padding import clear_padding, fill_padding
 from jax_blocked._moves.reorder import reorder
 from jax_blocked._xla.sharding import vary_together
 
@@ -64,7 +65,7 @@ def _map(self: BlockedArray, fn: Callable[[jax.Array], Any]) -> BlockedArray:
     # into the gradient of whatever `fn` closes over. The example's first element is safe.
     first = (slice(None),) * form.batch_ndim + (slice(1),) * (data.ndim - form.batch_ndim)
     cleared = clear_padding(data, form, ends_chain=True)
-    filled = _fill_padding(cleared, form, lambda: lax.stop_gradient(data[first]))
+    filled = fill_padding(cleared, form, lambda: lax.stop_gradient(data[first]))
     mapped = _on_scalars(fn)
     for _ in range(data.ndim):
         mapped = jax.vmap(mapped)
@@ -94,6 +95,29 @@ def _negate(self: BlockedArray) -> BlockedArray:
     return pack(clear_padding(-data, form), form)
 
 
+@method("__abs__")
+def _absolute(self: BlockedArray) -> BlockedArray:
+    return _unary("abs", jnp.abs, self)
+
+
+@method("__pow__")
+def _power(self: BlockedArray, other: Any) -> BlockedArray:
+    if isinstance(other, int | np.integer):  # JAX multiplies these out.
+        return _unary("**", lambda data: data**other, self)
+    return _combine("**", jnp.power, self, other)
+
+
+@method("__rpow__")
+def _reflected_power(self: BlockedArray, other: Any) -> BlockedArray:
+    return _combine("**", jnp.power, other, self)
+
+
+def _unary(symbol: str, function: Callable[[jax.Array], Any], x: BlockedArray) -> BlockedArray:
+    data, form, _ = unpack_static(x, symbol)
+    safe = _with_ones_in_padding(clear_padding(data, form), form)
+    return pack(clear_padding(function(safe), form), form)
+
+
 def _add_operator(name: str, symbol: str, function: Callable[[Any, Any], jax.Array]) -> None:
     method(f"__{name}__")(lambda self, other: _combine(symbol, function, self, other))
     method(f"__r{name}__")(lambda self, other: _combine(symbol, function, other, self))
@@ -119,20 +143,19 @@ def _combine(
         ) from None
     form = Form((left if isinstance(left, BlockedArray) else right).layout, shape)
     a, b = (_broadcastable(tensor, form) for tensor in operands)
-    if symbol in "*/" and (form.has_padding or any(isinstance(x, jax.core.Tracer) for x in (a, b))):
+    traced = any(isinstance(x, jax.core.Tracer) for x in (a, b))
+    if symbol in ("*", "/", "**") and (form.has_padding or traced):
         # Each factor's padding would reach the other's gradient, if only as 0 * NaN.
         a, b = (clear_padding(x, form) for x in jnp.broadcast_arrays(*vary_together([a, b])))
     if symbol == "/":
-        b = _fill_padding(b, form, lambda: lax.full_like(b, 1, shape=()))
+        b = _with_ones_in_padding(b, form)
+    if symbol == "**":
+        a = _with_ones_in_padding(a, form)
     return pack(clear_padding(function(a, b), form), form)
 
 
-def _fill_padding(data: jax.Array, form: Form, fill: Callable[[], jax.Array]) -> jax.Array:
-    if not form.has_padding:
-        return data
-    owned = form.trailing(form.batch_ndim)
-    present = clear_padding(jnp.ones((1,) * form.batch_ndim + owned.stored_shape, bool), form)
-    return jnp.where(present, data, fill())
+def _with_ones_in_padding(data: jax.Array, form: Form) -> jax.Array:
+    return fill_padding(data, form, lambda: lax.full_like(data, 1, shape=()))
 
 
 def _broadcastable(tensor: Tensor, form: Form) -> jax.Array:

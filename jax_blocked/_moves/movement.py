@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import make_layout, spread
 from jax_blocked._layout.limits import MAX_OWNED_AXES
 from jax_blocked._layout.shapes import Shape, require_countable
+from jax_blocked._layout.views import same_bytes
 from jax_blocked._xla.bits import is_under_a_byte, keeping_bits
 from jax_blocked._xla.portable import is_portable
 from jax_blocked._xla.primitive import Arrays, Site, define_primitive, mapped_axis_first
@@ -32,6 +34,7 @@ class Movement(abc.ABC):
     """
 
     primitive: ClassVar[Primitive]
+    keeps_weak_type: ClassVar[bool] = True
 
     @property
     @abc.abstractmethod
@@ -60,6 +63,15 @@ class Movement(abc.ABC):
         """Into how many independent pieces the forms' first axes can be cut."""
         return 1
 
+    @property
+    def has_descriptors(self) -> bool:
+        """Whether attributes can describe it: they need the size of a blocked axis as a number."""
+        return not any(
+            block > 1 and jax.export.is_symbolic_dim(dim)
+            for form in self.sources + self.targets
+            for dim, block in zip(form.shape, form.blocks)
+        )
+
     @abc.abstractmethod
     def transposed(self) -> Movement:
         """The move that undoes this one. It takes the sizes operands in reverse."""
@@ -78,13 +90,22 @@ class Movement(abc.ABC):
     def batch_shape(self, x: Any) -> Shape:
         return x.shape[: x.ndim - len(self.sources[0].stored_shape)]
 
+    def result_dtype(self, dtype: Any) -> Any:
+        return dtype
+
     def results(self, x: Any) -> list[jax.ShapeDtypeStruct]:
-        batch = self.batch_shape(x)
-        return [jax.ShapeDtypeStruct(batch + form.stored_shape, x.dtype) for form in self.targets]
+        batch, dtype = self.batch_shape(x), self.result_dtype(x.dtype)
+        return [jax.ShapeDtypeStruct(batch + form.stored_shape, dtype) for form in self.targets]
+
+    def aligned(self, operands: Arrays) -> Arrays:
+        """The operands, sharded as the primitive needs them."""
+        if self.is_elementwise:
+            return operands
+        return align(operands, len(self.batch_shape(operands[0])), self.common_batch)
 
     def __call__(self, *operands: jax.Array, portable: bool | None = None) -> Arrays:
         portable = is_portable() if portable is None else portable
-        if isinstance(operands[0], jax.core.Tracer):
+        if any(isinstance(operand, jax.core.Tracer) for operand in operands):
             return self._bind(portable, *operands)
         # An eager call through jit's cache takes a fraction of the time that binding does.
         return self._jitted[portable](*operands)
@@ -94,10 +115,7 @@ class Movement(abc.ABC):
         return _jit_both_lowerings(self)
 
     def _bind(self, portable: bool, *operands: jax.Array) -> Arrays:
-        aligned: Arrays = operands
-        if not self.is_elementwise:
-            aligned = align(operands, len(self.batch_shape(operands[0])), self.common_batch)
-        results = self.primitive.bind(*aligned, move=self, portable=portable)
+        results = self.primitive.bind(*self.aligned(operands), move=self, portable=portable)
         return results if self.primitive.multiple_results else [results]
 
 
@@ -114,6 +132,22 @@ class OneToOne(Movement):
     @property
     def targets(self) -> tuple[Form, ...]:
         return (self.target,)
+
+
+class SameRank(OneToOne):
+    """A dataclass whose `source` and `target` have the same axes, in any two layouts."""
+
+    def fields_with_leading(self, shape: Shape) -> dict[str, Any]:
+        """What else changes when the forms gain leading axes, which the move leaves alone."""
+        return {}
+
+    def absorbing(self, batch: Shape, position: int, size: int) -> tuple[Movement, int] | None:
+        source = with_mapped_axis(self.source, batch, position, size)
+        if source is None:
+            return None
+        target = Form(self.target.layout, (size, *batch, *self.target.shape))
+        fields = {"source": source, "target": target, **self.fields_with_leading((size, *batch))}
+        return dataclasses.replace(self, **fields), 0  # type: ignore[type-var]
 
 
 class Copy(Movement):
@@ -139,14 +173,14 @@ class Copy(Movement):
         return keeping_bits(lambda xs: self.portable(xs, sizes), xs, site.on_cpu)
 
     def _has_kernels(self, dtype: Any) -> bool:
-        """The handlers take whole bytes, and need the size of a blocked axis as a number."""
-        if jnp.issubdtype(dtype, jax.dtypes.extended) or is_under_a_byte(dtype):
-            return False
-        return not any(
-            block > 1 and jax.export.is_symbolic_dim(dim)
-            for form in self.sources + self.targets
-            for dim, block in zip(form.shape, form.blocks)
-        )
+        """The handlers take whole bytes."""
+        opaque = jnp.issubdtype(dtype, jax.dtypes.extended) or is_under_a_byte(dtype)
+        return not opaque and self.has_descriptors
+
+
+def is_view(source: Form, target: Form) -> bool:
+    """Padding is always rewritten, so that a result's bytes are oneDNN's whatever came in."""
+    return not target.has_padding and same_bytes(source, target)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -168,8 +202,8 @@ def define_move(name: str, *, multiple_results: bool = False) -> Primitive:
     """A primitive whose parameter `move` is a `Movement`."""
     return define_primitive(
         name,
-        abstract_eval=_abstract_eval,
-        lower=_lower,
+        abstract_eval=abstract_eval,
+        lower=lower,
         batch=_batch,
         jvp=_jvp,
         transpose=_transpose,
@@ -177,7 +211,7 @@ def define_move(name: str, *, multiple_results: bool = False) -> Primitive:
     )
 
 
-def _abstract_eval(avals: Sequence[Any], move: Movement) -> list[Any]:
+def abstract_eval(avals: Sequence[Any], move: Movement) -> list[Any]:
     if move.is_elementwise:
         return [avals[0]]
     batch = move.batch_shape(avals[0])
@@ -188,8 +222,8 @@ def _abstract_eval(avals: Sequence[Any], move: Movement) -> list[Any]:
                 f"{move.name}: moving {form.ndim} axes at once is past the limit of "
                 f"{MAX_OWNED_AXES}"
             )
-    weak_type = all(aval.weak_type for aval in avals[: len(move.sources)])
-    operand = avals[0].update(weak_type=weak_type)
+    weak_type = move.keeps_weak_type and all(a.weak_type for a in avals[: len(move.sources)])
+    operand = avals[0].update(dtype=move.result_dtype(avals[0].dtype), weak_type=weak_type)
     sharded_ndim = len(batch) + (move.common_batch > 1)
     return [result_aval(operand, batch + form.stored_shape, sharded_ndim) for form in move.targets]
 
@@ -197,7 +231,7 @@ def _abstract_eval(avals: Sequence[Any], move: Movement) -> list[Any]:
 def _jvp(primals: Arrays, tangents: Any, *, move: Movement, portable: bool) -> tuple[Arrays, Any]:
     results = move(*primals, portable=portable)
     count = len(move.sources)
-    if not jnp.issubdtype(primals[0].dtype, jnp.inexact):
+    if not all(jnp.issubdtype(x.dtype, jnp.inexact) for x in (primals[0], results[0])):
         return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     dense = map(ad.instantiate_zeros, tangents[:count])
     return results, move(*dense, *primals[count:], portable=portable)
@@ -212,10 +246,18 @@ def _transpose(cotangents: Any, operands: Any, *, move: Movement, portable: bool
 def _batch(
     axis_data: Any, operands: Arrays, axes: Any, *, move: Movement, portable: bool
 ) -> tuple[Arrays, int | None]:
+    if all(axis is None for axis in axes):
+        return move(*operands, portable=portable), None
+    move, operands, position = mapped(axis_data, operands, axes, move)
+    return move(*operands, portable=portable), position
+
+
+def mapped(
+    axis_data: Any, operands: Arrays, axes: Any, move: Movement
+) -> tuple[Movement, Arrays, int]:
+    """The move and the operands that do a whole `vmap`, and the mapped axis of the results."""
     position = axes[0]
-    if all(axis == position for axis in axes):
-        if not position:
-            return move(*operands, portable=portable), position
+    if position and all(axis == position for axis in axes):
         x = operands[0]
         # An absorbed axis is no batch axis of the custom call, so its shards would be gathered.
         sharded = axis_data.spmd_name or may_be_sharded(x)
@@ -223,12 +265,11 @@ def _batch(
             example = x.shape[:position] + x.shape[position + 1 :]
             batch = example[: len(example) - len(move.sources[0].stored_shape)]
             if absorbed := move.absorbing(batch, position, axis_data.size):
-                return absorbed[0](*operands, portable=portable), absorbed[1]
-    leading = (mapped_axis_first(axis_data, x, axis) for x, axis in zip(operands, axes))
-    return move(*leading, portable=portable), 0
+                return absorbed[0], operands, absorbed[1]
+    return move, [mapped_axis_first(axis_data, x, axis) for x, axis in zip(operands, axes)], 0
 
 
-def _lower(site: Site, operands: Arrays, *, move: Movement) -> Arrays:
+def lower(site: Site, operands: Arrays, *, move: Movement) -> Arrays:
     xs, sizes = operands[: len(move.sources)], operands[len(move.sources) :]
     results = move.results(xs[0])
     if all(0 in x.shape for x in xs) or all(0 in result.shape for result in results):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -31,6 +32,15 @@ def clear_padding(
     """
     move = ClearPadding(form.trailing(form.batch_ndim), ends_chain)
     return move(data, *([] if sizes is None else [sizes]))[0]
+
+
+def fill_padding(data: jax.Array, form: Form, fill: Callable[[], jax.Array]) -> jax.Array:
+    """The stored array of a static `form`, with `fill()` broadcast into any padding."""
+    if not form.has_padding:
+        return data
+    owned = form.trailing(form.batch_ndim)
+    present = clear_padding(jnp.ones((1,) * form.batch_ndim + owned.stored_shape, bool), form)
+    return jnp.where(present, data, fill())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -23,8 +24,13 @@ from jax_blocked._layout.shapes import SYMBOLIC_HINT, Shape, as_dim
 from jax_blocked._moves.movement import Copy, define_move
 from jax_blocked._moves.reorder import reorder
 from jax_blocked._xla.blocking import block, unblock, zero_padding
-from jax_blocked._xla.custom_call import custom_call, descriptor, encode_size
-from jax_blocked._xla.primitive import Arrays
+from jax_blocked._xla.custom_call import (
+    MAX_PARTITIONED_RESULTS,
+    custom_call,
+    descriptor,
+    encode_size,
+)
+from jax_blocked._xla.primitive import Arrays, Site
 
 shuffle_p = define_move("blocked_shuffle", multiple_results=True)
 
@@ -264,6 +270,18 @@ class Permute(Copy):
             target_sizes=self.source_sizes,
             inverse=not self.inverse,
         )
+
+    def lower(self, site: Site, xs: Arrays, sizes: Arrays) -> Arrays:
+        count = len(self.target_sizes)
+        if not site.native or site.devices == 1 or count <= MAX_PARTITIONED_RESULTS:
+            return super().lower(site, xs, sizes)
+        # A second pass costs less than a gather: cut runs of parts first, and then each run.
+        step = math.isqrt(count)
+        runs = [self.target_sizes[first : first + step] for first in range(0, count, step)]
+        coarse = dataclasses.replace(self, target_sizes=tuple(map(sum, runs)))
+        cuts = (Permute(self.form, self.axis, (sum(run),), run) for run in runs)
+        pieces = zip(cuts, coarse.lower(site, xs, sizes))
+        return [part for cut, piece in pieces for part in cut.lower(site, [piece], sizes)]
 
     def native(self, xs: Arrays, sizes: Arrays) -> Arrays:
         return custom_call(

@@ -14,9 +14,7 @@ from jax_blocked._layout.layout import describe
 from jax_blocked._layout.limits import MAX_OWNED_AXES
 from jax_blocked._layout.shapes import Bounded, Dim
 from jax_blocked._moves.movement import Movement
-from jax_blocked._moves.permute import shuffle_p
-from jax_blocked._moves.reorder import reorder_p
-from jax_blocked._moves.reshape import reshape_p
+from jax_blocked._moves.padding import ClearPadding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +27,7 @@ class _Step:
     bytes_moved: Dim
     padding_share: float | None
     repeats: Dim
+    input_dtype: str | None = None  # Older pickles lack it.
 
 
 class Explanation:
@@ -47,7 +46,7 @@ class Explanation:
             rows.append(
                 (
                     step.operation + ("" if step.repeats == 1 else f" x{step.repeats}"),
-                    step.dtype,
+                    " to ".join(dict.fromkeys([step.input_dtype or step.dtype, step.dtype])),
                     " + ".join(map(_label, step.inputs)),
                     " + ".join(map(_label, step.outputs)),
                     step.kind,
@@ -60,7 +59,7 @@ class Explanation:
 
 
 def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
-    """Each reorder, shuffle and reshape in `fn(*args)`, inner `jit`s and loops included.
+    """Each move in `fn(*args)`, inner `jit`s and loops included.
 
     Args:
         fn: A function that `jax.jit` accepts. It is traced, and not run.
@@ -84,8 +83,9 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
 
 def _steps(jaxpr: Any, repeats: Dim) -> Iterator[_Step]:
     for equation in jaxpr.eqns:
-        if equation.primitive in (reorder_p, reshape_p, shuffle_p):
-            yield _step(equation.params["move"], equation.invars[0].aval, repeats)
+        move = equation.params.get("move")
+        if isinstance(move, Movement) and not isinstance(move, ClearPadding):
+            yield _step(move, equation.invars[0].aval, repeats)
         length = equation.params["length"] if equation.primitive.name == "scan" else 1
         for inner in jaxprs_in_params(equation.params):
             yield from _steps(inner, repeats * length)
@@ -105,8 +105,9 @@ def _step(move: Movement, operand: Any, repeats: Dim) -> _Step:
     used = sum(form.count for form in move.targets)
     share = 0.0 if room == used else 1 - used / room if isinstance(room, int) else None
     kind = "copy" if move.passes else "view"
-    size = written * operand.dtype.itemsize
-    return _Step(move.name, str(operand.dtype), inputs, outputs, kind, size, share, repeats)
+    old, new = operand.dtype, move.result_dtype(operand.dtype)
+    size = written * new.itemsize
+    return _Step(move.name, str(new), inputs, outputs, kind, size, share, repeats, str(old))
 
 
 def _label(form: Form) -> str:

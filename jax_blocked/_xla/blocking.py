@@ -19,7 +19,7 @@ def unblock(x: jax.Array, form: Form) -> jax.Array:
     x = lax.transpose(x, _behind(batch, _digits_in_logical_order(form)))
     x = lax.reshape(x, batch + form.padded_extents)
     widths = [(0, extent - padded, 0) for extent, padded in zip(form.extents, form.padded_extents)]
-    return _pad(x, batch, widths)
+    return with_zeros(x, widths)
 
 
 def block(x: jax.Array, form: Form) -> jax.Array:
@@ -27,8 +27,15 @@ def block(x: jax.Array, form: Form) -> jax.Array:
     batch = x.shape[: x.ndim - form.ndim]
     widths = [(0, padded - extent, 0) for extent, padded in zip(form.extents, form.padded_extents)]
     digits = _digits_in_logical_order(form)
-    x = lax.reshape(_pad(x, batch, widths), batch + tuple(form.stored_shape[d] for d in digits))
+    x = lax.reshape(with_zeros(x, widths), batch + tuple(form.stored_shape[d] for d in digits))
     return lax.transpose(x, _behind(batch, np.argsort(digits).tolist()))
+
+
+def with_zeros(x: jax.Array, widths: list[tuple[int, int, int]]) -> jax.Array:
+    """`lax.pad` of the trailing axes, with zero bits."""
+    if all(width == (0, 0, 0) for width in widths):
+        return x
+    return lax.pad(x, _zero(x.dtype), [(0, 0, 0)] * (x.ndim - len(widths)) + widths)
 
 
 def zero_padding(x: jax.Array, form: Form, sizes: jax.Array | None = None) -> jax.Array:
@@ -80,9 +87,3 @@ def _digits_in_logical_order(form: Form) -> list[int]:
 
 def _behind(batch: Shape, permutation: list[int]) -> list[int]:
     return [*range(len(batch)), *(len(batch) + axis for axis in permutation)]
-
-
-def _pad(x: jax.Array, batch: Shape, widths: list[tuple[int, int, int]]) -> jax.Array:
-    if all(high == 0 for _, high, _ in widths):
-        return x
-    return lax.pad(x, _zero(x.dtype), [(0, 0, 0)] * len(batch) + widths)

@@ -17,6 +17,9 @@ from jax_blocked._layout.shapes import Bounded, Dim, Shape
 _VERSION = 1
 _BUFFER_EXTENT = -1
 _RUN_TIME_SIZE = -2
+# jaxlib 0.10.2 copies the sharding rule, whose length grows with the results, to each of them. A
+# call with more than these gets none, so XLA gathers its operands.
+MAX_PARTITIONED_RESULTS = 256
 
 # jax.ffi.ffi_call cannot carry the attributes that the partitioner needs.
 _custom_call_p = Primitive("jax_blocked_custom_call")
@@ -79,7 +82,7 @@ def _custom_call_lowering(
     shapes_in = [aval.shape for aval in ctx.avals_in]  # type: ignore[attr-defined]
     shapes_out = [shape for shape, _ in results]
     # A rule holds only numbers, and Shardy parses them as int32.
-    if all(
+    if len(results) <= MAX_PARTITIONED_RESULTS and all(
         isinstance(dim, int) and dim < 2**31 for dim in itertools.chain(*shapes_in, *shapes_out)
     ):
         rule = _sharding_rule(shapes_in, shapes_out, batch_ndim)

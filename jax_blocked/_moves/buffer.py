@@ -1,4 +1,4 @@
-"""Adopts data that something else has stored."""
+"""Stored bytes: adopting those of something else, and handing ours out."""
 
 import math
 from collections.abc import Sequence
@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_blocked._array.array import BlockedArray
-from jax_blocked._array.tensor import as_array, pack
+from jax_blocked._array.array import BlockedArray, method
+from jax_blocked._array.tensor import as_array, pack, unpack
 from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import Layout, describe, require_rank
 from jax_blocked._layout.shapes import as_shape
-from jax_blocked._xla.bits import is_under_a_byte
+from jax_blocked._xla.packing import from_packed, packed_size, to_packed
 
 
 def from_buffer(
@@ -23,7 +23,8 @@ def from_buffer(
     """Adopts data that is already stored in `layout`. Padding is handed on as it is.
 
     Args:
-        buffer: An array of the physical shape, a flat array, or bytes.
+        buffer: An array of the physical shape, a flat array, or bytes. In bytes, types under a
+            byte are packed, low bits first.
         shape: The logical shape.
         layout: A `Layout` or its name.
         dtype: The type of the elements. Bytes need it; an array must already have it.
@@ -56,9 +57,9 @@ def from_buffer(
         raise TypeError(f"from_buffer: {dtype} needs jax_enable_x64")
     if isinstance(buffer, bytes | bytearray | memoryview):
         dtype, raw = _byte_dtype(dtype), bytes(buffer)
-        if len(raw) != count * dtype.itemsize:
-            raise ShapeError(f"{needs}, {count * dtype.itemsize} bytes of {dtype}; got {len(raw)}")
-        buffer = np.frombuffer(raw, dtype).reshape(stored)
+        if len(raw) != (size := packed_size(count, dtype)):
+            raise ShapeError(f"{needs}, {size} bytes of {dtype}; got {len(raw)}")
+        buffer = from_packed(raw, count, dtype).reshape(stored)
     elif isinstance(buffer, list | tuple):
         buffer = jnp.asarray(buffer, dtype)
     data = as_array(buffer, "from_buffer")
@@ -78,6 +79,25 @@ def _byte_dtype(dtype: Any) -> np.dtype:
         raise TypeError("from_buffer: bytes need a dtype")
     if not dtype.isnative or not (dtype == jnp.bool_ or jnp.issubdtype(dtype, jnp.number)):
         raise TypeError(f"from_buffer: {dtype} is not a numeric dtype in native byte order")
-    if is_under_a_byte(dtype):
-        raise TypeError(f"from_buffer: bytes of {dtype} may be packed or not; pass an array")
     return dtype
+
+
+@method("tobytes")
+def _tobytes(self: BlockedArray) -> bytes:
+    """The stored bytes, which `from_buffer` reads back. Padding is handed on as it is.
+
+    Returns:
+        `.nbytes` bytes. Types under a byte are packed, low bits first, as in oneDNN and ONNX.
+
+    Raises:
+        TypeError: While tracing.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_blocked as jb
+        >>> jb.to_blocked(jnp.array([1, 2, -1], jnp.int4), "A4a").tobytes().hex()
+        '210f'
+    """
+    data = unpack(self, "tobytes").data
+    if isinstance(data, jax.core.Tracer):
+        raise TypeError(f"tobytes: {self} has no bytes while tracing. Return it, and call it then.")
+    return to_packed(np.asarray(data))

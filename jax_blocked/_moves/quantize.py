@@ -1,0 +1,208 @@
+"""Linear quantization, in the pass that changes the layout."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_blocked._array.array import BlockedArray
+from jax_blocked._array.tensor import Tensor, pack, pack_like, unpack
+from jax_blocked._layout.arguments import as_axis
+from jax_blocked._layout.errors import ShapeError
+from jax_blocked._layout.form import Form
+from jax_blocked._layout.layout import Layout, require_rank
+from jax_blocked._moves.convert import as_dtype
+from jax_blocked._moves.reorder import plan, relaid
+from jax_blocked._moves.scaling import Dequantize, Quantize, Scaling, working_dtype
+
+
+def quantize(
+    x: Any,
+    scale: Any,
+    zero_point: Any = 0,
+    *,
+    dtype: Any,
+    axis: int | None = None,
+    layout: Layout | str | None = None,
+) -> Any:
+    """ONNX's `QuantizeLinear`: `saturate(round(x / scale) + zero_point)`, with ties to even.
+
+    NaN gives `zero_point`. The derivative is zero.
+
+    Args:
+        x: A `BlockedArray`, or a JAX or NumPy array.
+        scale: A scalar, or a vector along `axis`. It may be traced.
+        zero_point: Likewise. For an integer `dtype` it is one of that type's values.
+        dtype: An integer type, or a floating one of at most 8 bits, which rounds after the sum.
+        axis: The axis that the vectors run along.
+        layout: The result's. Without it, that of `x` is kept.
+
+    Returns:
+        The quantized array, blocked if `x` is or if `layout` is given. Its padding is zero bits,
+        and not the zero point.
+
+    Raises:
+        ShapeError: If `scale` or `zero_point` has another shape, or `axis` is out of range.
+        TypeError: If a type is none of the above, or `x` is complex.
+        ValueError: If `zero_point` is fractional or out of range.
+        LayoutError: If `layout` is unknown, or owns more axes than `x` has.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_blocked as jb
+        >>> x = jnp.array([0.25, 0.75, 100.0])
+        >>> jb.quantize(x, 0.5, 10, dtype=jnp.int8, layout="A4a").data.tolist()
+        [[10, 12, 127, 0]]
+    """
+    dtype = as_dtype(dtype, "quantize")
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    if not is_integer and not (jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1):
+        raise TypeError(
+            f"quantize: dtype must be an integer type, or a floating one of at most 8 bits, got "
+            f"{dtype}. To convert without a scale, pass dtype to to_blocked or to_dense."
+        )
+    tensor = _unpack_real(x, "quantize")
+    working = working_dtype(tensor.data.dtype, dtype)
+    scale = _as_real(scale, "quantize: scale").astype(working)
+    zero_point = _as_real(zero_point, "quantize: zero_point")
+    if is_integer:
+        zero_point = _as_value_of(dtype, zero_point)
+    if not is_integer or dtype.itemsize < 4:
+        zero_point = zero_point.astype(working)
+    return _scaled(Quantize, x, tensor, (scale, zero_point), dtype, axis, layout)
+
+
+def dequantize(
+    x: Any,
+    scale: Any,
+    zero_point: Any = 0,
+    *,
+    dtype: Any = jnp.float32,
+    axis: int | None = None,
+    layout: Layout | str | None = None,
+) -> Any:
+    """`(x - zero_point) * scale`: ONNX's `DequantizeLinear`, and an image's normalization.
+
+    It is differentiable in each argument that is floating.
+
+    Args:
+        x: A `BlockedArray`, or a JAX or NumPy array, of integers or floats.
+        scale: A scalar, or a vector along `axis`. It may be traced.
+        zero_point: Likewise. It may be fractional.
+        dtype: The floating type that the result is rounded to.
+        axis: The axis that the vectors run along.
+        layout: The result's. Without it, that of `x` is kept.
+
+    Returns:
+        The floating array, blocked if `x` is or if `layout` is given.
+
+    Raises:
+        ShapeError: If `scale` or `zero_point` has another shape, or `axis` is out of range.
+        TypeError: If `dtype` is not floating, or an argument is complex.
+        LayoutError: If `layout` is unknown, or owns more axes than `x` has.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_blocked as jb
+        >>> pixel = jnp.array([0, 255], jnp.uint8)
+        >>> jb.dequantize(pixel, [1, 2], 127.5, axis=0).tolist()
+        [-127.5, 255.0]
+    """
+    dtype = as_dtype(dtype, "dequantize")
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"dequantize: dtype must be floating, got {dtype}; for that, use quantize")
+    tensor = _unpack_real(x, "dequantize")
+    working = working_dtype(tensor.data.dtype, dtype)
+    scale = _as_real(scale, "dequantize: scale").astype(working)
+    zero_point = _as_real(zero_point, "dequantize: zero_point").astype(working)
+    return _scaled(Dequantize, x, tensor, (scale, zero_point), dtype, axis, layout)
+
+
+def _is_real(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.integer) or jnp.issubdtype(dtype, jnp.floating)
+
+
+def _unpack_real(x: Any, operation: str) -> Tensor:
+    tensor = unpack(x, operation)
+    if not _is_real(tensor.data.dtype):
+        raise TypeError(f"{operation}: x must hold integers or floats, got {tensor.data.dtype}")
+    return tensor
+
+
+def _as_real(value: Any, what: str) -> Any:
+    """An array. What is not JAX's stays NumPy's, where it is exact and can be checked."""
+    if isinstance(value, BlockedArray):
+        value = value.to_dense()
+    traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    try:
+        array = jnp.asarray(value) if traced else np.asarray(value)
+    except ValueError as error:
+        raise ShapeError(f"{what} is no scalar or vector: {error}") from None
+    if not _is_real(array.dtype):
+        found = type(value).__name__ if array.dtype.kind in "OSU" else array.dtype
+        raise TypeError(f"{what} must hold integers or floats, got {found}")
+    return array
+
+
+def _as_value_of(dtype: np.dtype, zero_point: Any) -> Any:
+    """The zero point in the integer `dtype`. A traced one cannot be checked, and is clamped."""
+    limits = jnp.iinfo(dtype)
+    if isinstance(zero_point, jax.core.Tracer):
+        if not jnp.issubdtype(zero_point.dtype, jnp.integer):
+            raise TypeError(
+                f"quantize: zero_point must be an integer for {dtype}, got the traced value "
+                f"{jax.typeof(zero_point)}. Round it, and convert it with astype."
+            )
+        own = jnp.iinfo(zero_point.dtype)
+        low, high = max(limits.min, own.min), min(limits.max, own.max)
+        return zero_point.clip(*np.array([low, high], zero_point.dtype)).astype(dtype)
+    values = np.asarray(zero_point)
+    for value in set(values.ravel().tolist()):
+        if not limits.min <= value <= limits.max or value != int(value):
+            raise ValueError(
+                f"quantize: zero_point must be an integer in {limits.min}..{limits.max} for "
+                f"{dtype}, got {value}"
+            )
+    return values if dtype.itemsize < 4 else values.astype(dtype)
+
+
+def _scaled(
+    kind: type[Scaling],
+    x: Any,
+    tensor: Tensor,
+    vectors: tuple[Any, Any],
+    dtype: np.dtype,
+    axis: Any,
+    layout: Layout | str | None,
+) -> Any:
+    operation, form = kind.__name__.lower(), tensor.form
+    target = form.layout if layout is None else Layout(layout)
+    require_rank(target, form.ndim, operation)
+    axis = None if axis is None else as_axis(axis, form.ndim, operation)
+    for name, vector in zip(("scale", "zero_point"), vectors):
+        _require_fit(vector.shape, form, axis, f"{operation}: {name}")
+
+    varies = any(vector.ndim for vector in vectors)
+    shape = tuple(n if a == axis and varies else 1 for a, n in enumerate(form.extents))
+    tables = [_as_table(vector, shape, axis) for vector in vectors]
+    result = relaid(tensor, *plan(kind, form, target, tensor.data.dtype, dtype), *tables)
+    return pack_like(x, result) if layout is None else pack(*result)
+
+
+def _require_fit(shape: Any, form: Form, axis: int | None, what: str) -> None:
+    if axis is None and shape not in ((), (1,)):  # ONNX files spell a scalar either way.
+        raise ShapeError(
+            f"{what} has shape {shape}, but must be a scalar, or a vector together with the axis "
+            f"of {form.shape} that it runs along"
+        )
+    if axis is not None and shape not in ((), (form.extents[axis],)):
+        raise ShapeError(
+            f"{what} has shape {shape}, but must be a scalar, or a vector of length "
+            f"{form.extents[axis]} for axis {axis} of {form.shape}"
+        )
+
+
+def _as_table(vector: Any, shape: Any, axis: int | None) -> jax.Array:
+    if axis is None:
+        return jnp.asarray(vector.reshape(shape))
+    return lax.broadcast_in_dim(vector, shape, (axis,) * vector.ndim)

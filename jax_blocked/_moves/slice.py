@@ -1,0 +1,165 @@
+"""Indexing and `pad`: each is the other's transpose."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import reprlib
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from jax_blocked._array.array import BlockedArray, method
+from jax_blocked._array.tensor import Tensor, pack, pack_like, unpack_static
+from jax_blocked._layout.arguments import as_axis, as_items
+from jax_blocked._layout.errors import ShapeError
+from jax_blocked._layout.form import Form
+from jax_blocked._layout.indexing import Range, read_index, rearranged
+from jax_blocked._layout.shapes import Dim, Shape, as_dim, require_countable
+from jax_blocked._moves.movement import Copy, SameRank, define_move, is_view
+from jax_blocked._xla.blocking import block, unblock, with_zeros
+from jax_blocked._xla.custom_call import custom_call, descriptor
+from jax_blocked._xla.primitive import Arrays
+
+_WHOLE_AXIS = -1
+
+
+def pad(x: Any, widths: Any) -> Any:
+    """Puts zeros around logical axes.
+
+    Args:
+        x: A `BlockedArray`, or a JAX or NumPy array.
+        widths: As in `numpy.pad`: a pair `(before, after)` for each axis, one pair or one number
+            for all, or a dict of either for some axes.
+
+    Returns:
+        The padded array, in the layout of `x`.
+
+    Raises:
+        ShapeError: If a width is negative, `widths` has another shape, or `x` is bounded.
+        TypeError: If a width is traced, or no integer.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_blocked as jb
+        >>> jb.pad(jb.to_blocked(jnp.arange(1, 4), "A4a"), (2, 1)).data.tolist()
+        [[0, 0, 1, 2], [3, 0, 0, 0]]
+    """
+    tensor = unpack_static(x, "pad")
+    source = tensor.form
+    pairs = _as_widths(widths, source.ndim)
+    target = Form(source.layout, tuple(n + sum(pair) for n, pair in zip(source.shape, pairs)))
+    require_countable(target.stored_shape, "pad")
+    ranges = tuple(Range(n, target_start=before) for n, (before, _) in zip(source.shape, pairs))
+    return pack_like(x, Tensor(_plan(source, target, ranges)(tensor.data)[0], target))
+
+
+def _as_widths(widths: Any, ndim: int) -> list[tuple[Dim, Dim]]:
+    if isinstance(widths, dict):
+        by_axis = {as_axis(axis, ndim, "pad"): pair for axis, pair in widths.items()}
+        if len(by_axis) < len(widths):
+            raise ShapeError(f"pad: widths names an axis twice in {tuple(widths)}")
+        return [_as_widths(by_axis.get(axis, 0), 1)[0] for axis in range(ndim)]
+
+    def numbers(value: Any, depth: int) -> Any:
+        items = as_items(value, "pad: widths")
+        if depth == 0 or (items and items[0] is value):
+            return as_dim(value, "pad: each width")
+        return [numbers(item, depth - 1) for item in items]
+
+    given = numbers(widths, depth=2)
+    if ndim == 0 and given == []:
+        return []
+    try:
+        table = np.broadcast_to(np.array(given, object), (ndim, 2))
+    except ValueError:
+        table = None
+    if table is None or any(isinstance(width, list) for width in table.flat):
+        raise ShapeError(
+            f"pad: widths must be one number, one pair (before, after), or a pair for each of the "
+            f"{ndim} axes; got {reprlib.repr(given)}"
+        )
+    if any(isinstance(width, int) and width < 0 for width in table.flat):
+        raise ShapeError(f"pad: widths must not be negative, got {given}. To crop, index.")
+    return [(before, after) for before, after in table]
+
+
+@method("__getitem__")
+def _getitem(self: BlockedArray, index: Any) -> BlockedArray:
+    if index is Ellipsis:  # Flax reads any variable as `variable[...]`.
+        return self
+    data, source, _ = unpack_static(self, "indexing")
+    ranges, kept = read_index(index, source.shape)
+    dropped = [axis for axis in range(source.ndim) if axis not in kept]
+    target = Form(source.layout, tuple(r.length for r in ranges)).collapsed(dropped)
+    [data] = _plan(source, target, ranges)(data)
+
+    result = rearranged(target, kept)
+    data = lax.squeeze(data, [target.digits(axis)[0] for axis in dropped])
+    added = [result.digits(axis)[0] for axis, origin in enumerate(kept) if origin is None]
+    return pack(lax.expand_dims(data, added), result)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(source: Form, target: Form, ranges: tuple[Range, ...]) -> Slice:
+    move = Slice(source, target, ranges)
+    first = min(source.batch_ndim, *(move.cut_axes or [source.ndim]))
+    return Slice(source.trailing(first), target.trailing(first), ranges[first:])
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice(SameRank, Copy):
+    """Copies a range of each axis. The rest of the target is zeros."""
+
+    primitive = define_move("blocked_slice")
+
+    source: Form
+    target: Form
+    ranges: tuple[Range, ...]
+
+    @cached_property
+    def cut_axes(self) -> list[int]:
+        """The axes that are not copied whole."""
+        sides = enumerate(zip(self.ranges, self.source.shape, self.target.shape))
+        return [axis for axis, (r, old, new) in sides if old != new or r != Range(old)]
+
+    @property
+    def name(self) -> str:
+        return "slice" if self.target.shape == tuple(r.length for r in self.ranges) else "pad"
+
+    @cached_property
+    def passes(self) -> int:
+        return int(bool(self.cut_axes) or not is_view(self.source, self.target))
+
+    @property
+    def has_descriptors(self) -> bool:
+        cuts = (number for axis in self.cut_axes for number in self.ranges[axis])
+        return super().has_descriptors and all(isinstance(number, int) for number in cuts)
+
+    def transposed(self) -> Slice:
+        return Slice(self.target, self.source, tuple(r.swapped() for r in self.ranges))
+
+    def fields_with_leading(self, shape: Shape) -> dict[str, Any]:
+        return {"ranges": (*map(Range, shape), *self.ranges)}
+
+    def native(self, xs: Arrays, sizes: Arrays) -> Arrays:
+        ranges = (r if isinstance(r.length, int) else Range(_WHOLE_AXIS) for r in self.ranges)
+        return custom_call(
+            "jax_blocked_slice_v1",
+            xs,
+            self.results(xs[0]),
+            batch_ndim=len(self.batch_shape(xs[0])),
+            source=descriptor(self.source),
+            target=descriptor(self.target),
+            ranges=[number for r in ranges for number in r],
+        )
+
+    def portable(self, xs: Arrays, sizes: Arrays) -> Arrays:
+        x = unblock(xs[0], self.source)
+        ranges = [*map(Range, self.batch_shape(xs[0])), *self.ranges]
+        x = lax.slice(x, *zip(*(r.source_span() for r in ranges))) if ranges else x
+        x = lax.rev(x, [a for a, r in enumerate(ranges) if r.source_step * r.target_step < 0])
+        spans = zip((r.swapped().source_span() for r in self.ranges), self.target.shape)
+        widths = [(low, size - high, step - 1) for (low, high, step), size in spans]
+        return [block(with_zeros(x, widths), self.target)]
