@@ -15,7 +15,11 @@ def run(operator, inputs, dtype, **attributes):
         [helper.make_node(operator, names, ["y"], **attributes)],
         operator,
         [],
-        [helper.make_tensor_value_info("y", helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None)],
+        [
+            helper.make_tensor_value_info(
+                "y", helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None
+            )
+        ],
         [numpy_helper.from_array(np.asarray(x), name) for x, name in zip(inputs, names)],
     )
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])

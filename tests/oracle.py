@@ -49,6 +49,41 @@ def shuffle(x, groups, axis, inverse=False):
     return np.take(x, np.argsort(index) if inverse else index, axis)
 
 
+def depth_to_space(x, factor, axis, mode):
+    """`axis` is -3 or -1."""
+    x = np.moveaxis(x, axis, -3)
+    channels = x.shape[-3] // factor**2
+    c, h, w = np.indices((channels, x.shape[-2] * factor, x.shape[-1] * factor))
+    within = h % factor * factor + w % factor
+    depth = within * channels + c if mode == "DCR" else c * factor**2 + within
+    return np.moveaxis(x[..., depth, h // factor, w // factor], -3, axis)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def astype(x, dtype):
+    """NumPy's, except that floats saturate an integer type, and NaN gives 0."""
+    if np.issubdtype(dtype, np.integer) and not np.issubdtype(x.dtype, np.integer):
+        x = np.nan_to_num(x.astype(np.float32)).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return x.astype(dtype)
+
+
+def quantize(x, scale, zero_point, dtype):
+    steps = np.rint(x.astype(np.float32) / np.float32(scale))
+    return astype(np.where(np.isnan(steps), 0, steps) + np.float32(zero_point), dtype)
+
+
+def dequantize(x, scale, zero_point, dtype):
+    return ((x.astype(np.float32) - np.float32(zero_point)) * np.float32(scale)).astype(dtype)
+
+
+def hard_to_round(scales):
+    """For each scale along axis 1: ties, their neighbours, and special values."""
+    ties = np.arange(-300, 300, dtype=np.float32) / 2 * scales[:, None]
+    x = np.stack([ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+    x[..., :10] = [np.nan, np.inf, -np.inf, 1e-40, -1e-40, -0.0, 3e9, -3e9, 1e38, 65520]
+    return x
+
+
 def random_bits(shape, dtype, seed=0):
     """Any bit pattern, so signalling NaNs and denormals too."""
     dtype, rng = np.dtype(dtype), np.random.default_rng(seed)

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, run_python
 
 import jax_blocked as jb
-from examples import demo
+from examples import demo, photos
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -42,6 +42,13 @@ def test_reference_covers_the_api():
 def test_demo(capsys):
     demo.main()
     assert "Checked against NumPy" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.any_jax
+def test_photos_example(capsys):
+    photos.main()
+    assert "half a step" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -93,10 +93,10 @@ class Quantize(Scaling):
         limits: Any = (jnp.iinfo if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo)(dtype)
         if jnp.issubdtype(dtype, jnp.integer):
             quotient = jnp.round(quotient)
+        quotient = jnp.where(jnp.isnan(quotient), 0, quotient)
         if zero_point.dtype == dtype:
-            return _saturating_add(jnp.where(jnp.isnan(quotient), 0, quotient), zero_point)
-        # NaN gives the zero point. So does -0, which XLA would keep by dropping a constant `+ 0`.
-        total = jnp.where(jnp.abs(quotient) > 0, quotient + zero_point, zero_point)
+            return _saturating_add(quotient, zero_point)
+        total = jnp.where(zero_point == 0, quotient, quotient + zero_point)  # A float8 keeps -0.
         return jnp.clip(total, float(limits.min), float(limits.max)).astype(dtype)
 
 

@@ -16,11 +16,23 @@ def test_array_never_densifies_unasked():
     assert_same_bits(np.asarray(xb), x)
     assert (xb.shape, xb.ndim, xb.dtype, xb.sizes) == (x.shape, 3, x.dtype, x.shape)
     assert jax.tree.leaves(xb) == [xb.data]
-    misuses = [list, lambda xb: xb[0], lambda xb: jb.to_dense([xb, xb])]
+    misuses = [list, lambda xb: xb[[0]], lambda xb: jb.to_dense([xb, xb])]
     misuses += [np.exp, jnp.exp, jnp.sum, bool, jb.BlockedArray, lambda xb: xb < 1]
     for misuse in [*misuses, lambda xb: xb == xb, lambda xb: x == xb, lambda xb: jnp.ones(3) != xb]:
         with pytest.raises(TypeError):
             misuse(xb)
+
+
+def test_members():
+    xb = jb.to_blocked(counting(2, 5, 3), "aBc4b")
+    assert (len(xb), xb.size, xb.nbytes) == (2, 30, 2 * 8 * 3 * 4)
+    assert xb.block_until_ready() is xb
+    assert jax.vmap(lambda xb: len(xb) * xb.size)(xb).tolist() == [75, 75]
+    ragged = jb.with_sizes(xb, {0: 1})
+    assert ragged[...] is ragged and ragged.block_until_ready().size == 30
+    for array, message in (ragged, r"\.sizes\[0\]"), (jb.to_blocked(np.ones(1), "a")[0], "no axes"):
+        with pytest.raises(TypeError, match=message):
+            len(array)
 
 
 def test_pickle():

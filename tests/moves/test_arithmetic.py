@@ -1,4 +1,4 @@
-"""map, the operators, sum and mean, against the same on dense arrays."""
+"""map, the operators, and the reductions, against the same on dense arrays."""
 
 import operator
 
@@ -55,7 +55,8 @@ def test_reductions(data, shape, name, keepdims):
 def test_dtypes_follow_jax(dtype):
     x = jnp.asarray(integers(3, 300) > -2).astype(dtype)
     xb = jb.to_blocked(x, "aB16b")
-    for function in (lambda x: x.sum(1), lambda x: x.mean(), lambda x: x * 2, lambda x: x / 2.0):
+    functions = [lambda x: x.sum(1), lambda x: x.mean(), lambda x: x * 2, lambda x: x / 2.0]
+    for function in [*functions, lambda x: abs(x**2).max(1)]:
         actual, expected = jax.jit(function)(xb), function(x)
         assert actual.dtype == expected.dtype
         np.testing.assert_allclose(
@@ -70,6 +71,28 @@ def test_a_single_value_scales_every_channel(other, wrap):
         y = wrap(function)(dirty(X, "aBcd8b"))
         assert isinstance(y, jb.BlockedArray)
         assert_close(y, X * 2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, y: abs(-x) ** y, lambda x, y: (x - 9) ** -2 * y, lambda x, y: y**x + 2**x],
+)
+def test_powers_and_abs(function):
+    x, y = X % 2 + 1, nonzero(7, 1, 1) % 3 + 1
+    found = with_gradients(function)(dirty(X, "aBcd8b"), dirty(x, "aBcd8b"), y)
+    assert_close(found, with_gradients(function)(X, x, y))
+
+
+@pytest.mark.parametrize(
+    ("name", "axis", "tag"),
+    [("max", None, "aBcd8b"), ("max", (1, -1), "ABcd4b2a4b"), ("min", 2, "aBCd4b3c")],
+)
+def test_extremes_and_their_ties(name, axis, tag):
+    x = np.array(-X if name == "max" else X)  # Zeros from the padding would win.
+    x[:, :, :, 0] = -np.inf if name == "max" else np.inf
+    reduce = operator.methodcaller(name, axis, keepdims=name == "min")
+    dy, run = nonzero(*np.shape(reduce(x))), with_gradients(lambda x: reduce(x))
+    assert_close(run(dy, dirty(x, tag)), run(dy, x))
 
 
 def test_map_keeps_padding_zero():
@@ -105,13 +128,13 @@ def test_a_sharded_batch_stays_sharded(kind):
 
     def function(x):
         xb = jb.to_blocked(x, "nChw8c")
-        return (xb.map(jnp.abs) * scale + xb).mean((1, 2))
+        return (xb.map(jnp.abs) * scale + xb).mean((1, 2)), (xb**2).max(1)
 
     with jax.set_mesh(mesh):
         sharded = jax.device_put(x, jax.P("data"))
         compiled = jax.jit(function).lower(sharded).compile()
         assert "all-gather" not in compiled.as_text()
-        assert_close(compiled(sharded), (np.abs(x) * scale + x).mean((1, 2)))
+        assert_close(compiled(sharded), ((np.abs(x) * scale + x).mean((1, 2)), (x**2).max(1)))
 
 
 @pytest.mark.parametrize(
@@ -124,6 +147,7 @@ def test_a_sharded_batch_stays_sharded(kind):
         (lambda xb: xb + "1", TypeError, "got str"),
         (lambda xb: xb.sum(4), jb.ShapeError, "out of range"),
         (lambda xb: xb.mean((1, -3)), jb.ShapeError, "twice"),
+        (lambda xb: xb[:, :0].max(), jb.ShapeError, "axis 1.*is empty"),
     ],
 )
 def test_errors(call, error, message):
@@ -140,6 +164,8 @@ def test_errors(call, error, message):
         lambda xb: jb.to_blocked(X, "nChw8c") * xb,
         lambda xb: xb.sum(),
         lambda xb: xb.mean(0),
+        lambda xb: xb.max(),
+        lambda xb: xb**2,
     ],
 )
 def test_run_time_sizes_are_refused(call):

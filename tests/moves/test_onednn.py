@@ -6,8 +6,10 @@ import os
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
 from oracle import assert_same_bits, counting
+from support import results
 
 import jax_blocked as jb
 from benchmarks import onednn
@@ -60,12 +62,53 @@ def test_shuffle_forward_and_backward_on_every_axis(tag):
         pairs = [jax.vjp(lambda x, a=a: jb.shuffle(x, 2, axis=a), xb) for a in range(len(shape))]
         return [(yb, *pullback(xb)) for yb, pullback in pairs]
 
-    for axis, results in enumerate(both_ways(xb)):
-        for backward, ours in enumerate(results):
+    for axis, pair in enumerate(both_ways(xb)):
+        for backward, ours in enumerate(pair):
             theirs = onednn.shuffle(
                 np.asarray(xb.data), shape, tag, axis, shape[axis] // 2, backward
             )
             assert_same_bits(np.ravel(ours.data), theirs)
+
+
+POWERS = np.float32([0.5, 4, 1, 0.125, 2])  # oneDNN multiplies by the reciprocal of a scale.
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+def test_reorder_that_rounds_floats(isa, dtype):
+    x = oracle.random_bits((3, 20, 400), np.float32).copy()
+    x.view(np.uint32)[0] &= 0xFFFF8000  # Ties of bfloat16,
+    x.view(np.uint32)[1] &= 0xFFFFF000  # and of float16.
+    x[0, 0, :4] = [np.inf, -np.inf, 1e-40, 3e-6]
+    x[np.isnan(x)] = np.nan
+    theirs = onednn.reorder(x, x.shape, "abc", "aBc16b", dtype=dtype)
+    ours = jb.to_blocked(x, "aBc16b", dtype=dtype)
+    # With AVX512_BF16, oneDNN flushes what is subnormal in float32.
+    compared = ~oracle.store((np.abs(x) < 2.0**-126) & (x != 0), "aBc16b").ravel() | (theirs != 0)
+    assert_same_bits(np.ravel(ours.data)[compared], theirs[compared])
+    widened = onednn.reorder(np.asarray(ours.data), x.shape, "aBc16b", "abc", dtype=np.float32)
+    assert_same_bits(np.ravel(ours.to_dense(dtype=np.float32)), widened)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize(
+    ("scale", "zero_point", "axis"), [(POWERS, None, 1), (POWERS[0], np.int32(6), None)]
+)
+def test_reorder_with_scales(scale, zero_point, axis, dtype):
+    x, tag = oracle.hard_to_round(POWERS), "ABc4b16a4b"
+    if zero_point is not None:  # oneDNN adds it before rounding, so it must be even and exact.
+        x = np.ascontiguousarray(x[:1])
+    options = {"scale": scale, "zero_point": zero_point, "axis": axis}
+    steps = onednn.reorder(np.where(np.isnan(x), 0, x), x.shape, "abc", tag, dtype=dtype, **options)
+    floats = onednn.reorder(steps, x.shape, tag, "abc", dtype=np.float32, **options)
+
+    def moves(x):
+        vectors = scale, zero_point or 0
+        quantized = jb.quantize(x, *vectors, dtype=dtype, axis=axis, layout=tag)
+        return quantized, jb.dequantize(quantized, *vectors, axis=axis, layout="abc")
+
+    for quantized, dequantized in results(moves, x):
+        assert_same_bits(np.ravel(quantized.data), steps)
+        assert_same_bits(np.ravel(dequantized.data), floats)
 
 
 def test_exchange_example(capsys):

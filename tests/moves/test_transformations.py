@@ -6,9 +6,12 @@ import numpy as np
 import oracle
 import pytest
 from oracle import assert_same_bits, counting
+from stored_programs import image_job
 from support import assert_holds, assert_stores, custom_calls, dirty, lowered_for
 
 import jax_blocked as jb
+
+IMAGE = counting(2, 12, 2, 2)
 
 
 def network(x):
@@ -141,7 +144,9 @@ def test_other_platforms_get_plain_stablehlo(platform):
         return jb.reshape_like(jb.reshape(ragged, (-1, 3)), ragged).to_dense()
 
     def everything(x, sizes):
-        return jax.value_and_grad(lambda x: loss(network)(packed(x, sizes)))(x)
+        return jax.value_and_grad(lambda x: loss(network)(packed(x, sizes)))(x), image_job(
+            IMAGE, 2.0
+        )
 
     text = lowered_for(platform, everything, counting(10, 2, 3), np.ones(10, np.int32))
     assert "stablehlo.transpose" in text and not re.search("custom_call", text)

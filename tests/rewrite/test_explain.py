@@ -2,7 +2,7 @@ import json
 
 import jax
 import numpy as np
-from stored_programs import main_job, pack, spec
+from stored_programs import image_job, main_job, pack, spec
 
 import jax_blocked as jb
 
@@ -38,6 +38,23 @@ def test_main_job():
     table = str(jb.explain(job, x)).splitlines()
     assert len(table) == 5
     assert all(text in table[1] for text in ("axis 1 in blocks of 16", "12,845,056", "9.4%"))
+
+
+def test_conversions_slices_and_pixel_shuffles():
+    args = np.ones((3, 12, 2, 2), np.float32), 2.0
+    found = [(s["operation"], s["dtype"], s["bytes_moved"]) for s in steps(image_job, *args)]
+    assert found == [
+        ("convert", "float16", 3 * 16 * 4 * 2),
+        ("slice", "float16", 3 * 8 * 4 * 2),
+        ("pad", "float16", 3 * 8 * 16 * 2),
+        ("depth_to_space", "float16", 3 * 8 * 64 * 2),
+        ("space_to_depth", "float16", 3 * 8 * 16 * 2),
+        ("quantize", "int8", 3 * 8 * 16),
+        ("dequantize", "float32", 3 * 4 * 16 * 4),
+    ]
+    assert "float16 to int8" in str(jb.explain(image_job, *args))
+    [view] = steps(lambda xb: (xb + 1)[None], jb.to_blocked(args[0], "nChw4c"))
+    assert (view["operation"], view["kind"]) == ("slice", "view")
 
 
 def test_loops_and_parts():

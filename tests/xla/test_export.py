@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import pytest
 from oracle import assert_same_bits, counting
-from stored_programs import FIXTURES, export, main_job, pack, spec
+from stored_programs import FIXTURES, export, image_job, main_job, pack, spec
 from support import ROOT, assert_stores, custom_calls, run_python
 
 import jax_blocked as jb
@@ -76,6 +76,30 @@ def test_symbolic_axes_in_every_role(lowering):
             assert_same_bits(actual, want)
 
 
+def test_symbolic_axes_in_conversions_and_slices(lowering):
+    def moves(x, scale):
+        xb = jb.dequantize(x, scale, axis=0, layout="nChw8c")
+        return (
+            jb.to_dense(jb.depth_to_space(xb[:, :4], 2, axis=1, mode="CRD"), dtype="float16"),
+            jb.pad(xb, 1)[-1::-2, 3, 1:, None, : x.shape[3]].to_dense(),
+            xb[0, :, -2:, ::-1].to_dense(),
+        )
+
+    shape = spec("b, 5, h, w")
+    call = reloaded(moves, shape, jax.ShapeDtypeStruct(shape.shape[:1], np.float32))
+    for x in (counting(2, 5, 3, 4), counting(3, 5, 1, 2)):
+        y = x * counting(len(x), 1, 1, 1)
+        expected = [
+            oracle.depth_to_space(y[:, :4], 2, -3, "CRD").astype(np.float16),
+            np.pad(y, 1)[-1::-2, 3, 1:, None, : x.shape[3]],
+            y[0, :, -2:, ::-1],
+        ]
+        for actual, want in zip(call(x, counting(len(x))), expected, strict=True):
+            assert_same_bits(actual, want)
+    with pytest.raises(jb.ShapeError, match="add a constraint"):
+        export(lambda x: jb.to_blocked(x, "nChw8c")[1], shape)
+
+
 def test_symbolic_spatial_axes_keep_the_kernels():
     exported = export(main_job, spec("b, 12, h, w"), platforms=["cpu"])
     assert custom_calls(exported.call, counting(2, 12, 3, 3)) == ["reorder", "permute", "reshape"]
@@ -127,6 +151,17 @@ def test_stored_programs_still_run():
     packed = stored("pack_v1.jaxexport")(counting(2, 4, 3), np.int32([1, 1]))
     assert packed.sizes == (3, 2)
     assert packed.data[:4].ravel().tolist() == [1, 2, 3, 13, 14, 15, 0, 0]
+
+
+def test_stored_conversions_slices_and_pixel_shuffles_still_run():
+    x, call = counting(3, 12, 2, 2), stored("image_job_v1.jaxexport")
+    padded = np.pad(x[:, ::-3], [(0, 0), (0, 0), (1, 1), (2, 0)])  # With one channel, DCR is CRD.
+    steps = oracle.quantize(padded, 2, counting(4, 1, 1), np.int8)
+    assert_same_bits(call(x, np.float32(2)), steps * np.float32(2))
+    calls = ["convert", "slice", "slice", "pixel_shuffle", "pixel_shuffle", "convert", "convert"]
+    assert custom_calls(call, x, np.float32(2)) == calls
+    current = export(image_job, spec("b, 12, 2, 2"), spec(""), platforms=["cpu"])
+    assert custom_calls(current.call, x, np.float32(2)) == calls
 
 
 def test_stored_pickles_still_open():

@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from oracle import assert_same_bits, counting
+from stored_programs import export
 from support import ROOT, finish, run_python, start_python
 
 import jax_blocked as jb
@@ -63,6 +64,58 @@ def test_sharded_batch_needs_no_collective(lowering, mode):
     assert {shard.data.shape for shard in y.addressable_shards} == {(2, 256)}
 
 
+def image_job(x, scales):
+    """With a scale for all, for each channel, and for each example."""
+    xb = jb.dequantize(jb.dequantize(x, 2.0), counting(16), axis=1, layout="nChw8c")
+    xb = jb.depth_to_space(jb.dequantize(xb, scales, axis=0), 2, axis=1, mode="CRD")
+    xb = jax.vmap(jb.dequantize)(jb.pad(xb[:, None, 1, ::-1], {3: 1}), scales)
+    return xb.to_dense(dtype=jnp.bfloat16)
+
+
+SCALES = counting(8) % 2 + 1
+IMAGES = oracle.depth_to_space(X * 2 * counting(16, 1, 1), 2, -3, "CRD")[:, None, 1, ::-1]
+IMAGES = np.pad(IMAGES * SCALES.reshape(8, 1, 1, 1) ** 2, [(0, 0)] * 3 + [(1, 1)])
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
+def test_conversions_slices_and_pixel_shuffle_need_no_collective(lowering, mode):
+    mesh = mesh_of(AxisType.Auto if mode == "auto" else AxisType.Explicit)
+
+    def fun(x, scales):
+        y, pullback = jax.vjp(image_job, x, scales)
+        return y, *pullback(y), jb.quantize(x, 16.0, 3, dtype=np.int8, layout="nChw8c")
+
+    expected = jax.jit(fun)(X, SCALES)
+    if mode == "shard_map":
+        fun = jax.shard_map(fun, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    args = jax.device_put((X, SCALES), NamedSharding(mesh, P("x")))
+    y, dx, dscales, steps = run_without_collectives(fun, *args)
+    assert_same_bits(y, IMAGES.astype(jnp.bfloat16))
+    assert_same_bits(steps, oracle.quantize(X, 16, 3, np.int8))
+    assert_same_bits(dx, expected[1])
+    np.testing.assert_allclose(dscales, expected[2], 1e-5)
+
+
+def test_an_export_for_one_device_is_right_on_several():
+    call = export(image_job, X, SCALES, platforms=["cpu"]).call
+    args = jax.device_put((X, SCALES), NamedSharding(mesh_of(AxisType.Auto), P("x")))
+    assert_same_bits(jax.jit(call)(*args), IMAGES.astype(jnp.bfloat16))
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_many_parts_keep_the_rules_short_and_the_batch_sharded(devices):
+    x = counting(4, 900, 2)
+    sharded = jax.device_put(x, NamedSharding(mesh_of(AxisType.Auto, (devices,)), P("x")))
+
+    def parts(x):
+        return jb.split(jb.to_blocked(x, "aBc2b"), 300, 1)
+
+    rules = re.findall("op_sharding_rule<.*?custom>", jax.jit(parts).lower(sharded).as_text())
+    assert max(map(len, rules)) < 2000  # jaxlib 0.10.2 copies a rule to each result.
+    for index, part in enumerate(run_without_collectives(parts, sharded)):
+        assert_same_bits(part.data, oracle.store(x[:, 3 * index : 3 * index + 3], "aBc2b"))
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_eager_calls_run_on_local_shards(kind):
     x = jax.device_put(X, NamedSharding(mesh_of(kind, (2,)), P("x")))
@@ -92,6 +145,7 @@ def test_every_other_sharding_gives_right_values(lowering, kind, spec):
     for actual, want in zip(jax.jit(moves)(x), expected, strict=True):
         assert_same_bits(actual, want)
     assert_same_bits(jb.shuffle(x, 2, axis=1), SHUFFLED)
+    assert_same_bits(jax.jit(image_job)(x, SCALES), IMAGES.astype(jnp.bfloat16))
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])

@@ -1,0 +1,69 @@
+"""Byte comparisons with ONNX Runtime."""
+
+import jax.numpy as jnp
+import numpy as np
+import onnx_oracle
+import oracle
+import pytest
+from oracle import counting
+from support import dirty, results
+
+import jax_blocked as jb
+
+pytestmark = pytest.mark.any_jax
+
+SCALES = np.float32([0.1, 0.5, 3, 0.007, 1])
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [
+        *(("float32", name) for name in ("int8", "uint8", "int16", "uint16", "int4", "uint4")),
+        *(("float32", name) for name in ("float8_e4m3fn", "float8_e5m2")),
+        ("float16", "int8"),
+    ],
+)
+def test_quantize_and_dequantize(source, dtype):
+    dtype, scales = jnp.dtype(dtype), SCALES.astype(source)
+    # ONNX Runtime ignores the zero point of a floating type.
+    zero_points = (np.arange(5) * jnp.issubdtype(dtype, jnp.integer)).astype(dtype)
+    with np.errstate(over="ignore"):
+        x = oracle.hard_to_round(SCALES).astype(source)
+    # ONNX leaves NaN open, and ONNX Runtime gives the lowest value. Here it is as 0 would be.
+    x_without_nan = np.where(np.isnan(x), 0, x)
+    if jnp.issubdtype(dtype, jnp.floating):  # XLA flushes -1e-40 to 0, of either sign.
+        x = x_without_nan = np.where(np.abs(x_without_nan) < 1e-30, -0.0, x_without_nan)
+
+    for axis, vectors in (1, (scales, zero_points)), (None, (scales[0], zero_points[3])):
+        quantized = onnx_oracle.run("QuantizeLinear", [x_without_nan, *vectors], dtype)
+        steps = np.asarray(jb.from_buffer(quantized, x.shape, "abc", dtype))
+        dequantized = onnx_oracle.run("DequantizeLinear", [steps, *vectors], source)
+
+        def moves(xb, steps, axis=axis, vectors=vectors):
+            return (
+                jb.quantize(xb, *vectors, dtype=dtype, axis=axis, layout="abc"),
+                jb.dequantize(steps, *vectors, dtype=source, axis=axis, layout="abc"),
+            )
+
+        for found in results(moves, dirty(x, "aBc4b"), steps):
+            assert found[0].tobytes() == quantized
+            assert found[1].tobytes() == dequantized
+
+
+def test_pixel_shuffle():
+    x = counting(2, 36, 6, 9)
+    expected = [
+        onnx_oracle.run("DepthToSpace", [x], x.dtype, blocksize=2, mode="DCR"),
+        onnx_oracle.run("DepthToSpace", [x], x.dtype, blocksize=3, mode="CRD"),
+        onnx_oracle.run("SpaceToDepth", [x], x.dtype, blocksize=3),
+    ]
+
+    def moves(xb):
+        return (
+            jb.depth_to_space(xb, 2, axis=1, mode="DCR").to_dense(),
+            jb.depth_to_space(xb, 3, axis=1, mode="CRD").to_dense(),
+            jb.space_to_depth(xb, 3, axis=1, mode="DCR").to_dense(),
+        )
+
+    for found in results(moves, dirty(x, "aBcd16b")):
+        assert [np.asarray(y).tobytes() for y in found] == expected
