@@ -119,6 +119,8 @@ class BlockedArray:
         jax.block_until_ready((self._data, self._sizes))
         return self
 
+    block_until_ready.__module__ = "jax_blocked"  # For pickles, as `method` sets it.
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of a BlockedArray with no axes")

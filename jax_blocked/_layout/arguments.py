@@ -2,7 +2,7 @@
 
 import operator
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import jax
@@ -40,7 +40,7 @@ def as_items(value: Any, what: str, limit: int = MAX_RANK) -> tuple[Any, ...]:
     """The entries of a sequence or concrete vector. Anything else is a single entry."""
     if isinstance(value, jax.core.Tracer | str | bytes):
         return (value,)
-    if not hasattr(value, "__len__") or (
+    if not (isinstance(value, Sized) and isinstance(value, Iterable)) or (
         not isinstance(value, Sequence) and getattr(value, "ndim", 0) == 0
     ):
         return (value,)

@@ -110,9 +110,9 @@ def _plan(
         shrinks = (role == "channels") != inverse
         if shrinks and size % ratio != 0:
             raise ShapeError(
-                f"{_name(inverse)}: factor {factor} needs {ratio} to divide the {role}, but axis "
-                f"{axis % source.ndim} of {source.shape} has size {size}"
-                f"{'' if isinstance(size, int) else ', so not' + SYMBOLIC_HINT}"
+                f"{_name(inverse)}: factor {factor} needs {ratio} to divide the {role}, axis "
+                f"{axis % source.ndim} of {source.shape} with size {size}"
+                f"{'' if isinstance(size, int) else SYMBOLIC_HINT}"
             )
         shape[axis] = size // ratio if shrinks else size * ratio
     target = Form(source.layout, tuple(shape))

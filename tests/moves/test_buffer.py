@@ -23,8 +23,6 @@ def test_bytes_are_those_of_onnx(dtype):
     assert_stores(jb.from_buffer(raw, x.shape, "Ba3b", dtype), x)
 
 
-def test_errors():
-    with pytest.raises(jb.ShapeError, match="3 bytes of int4; got 5"):
-        jb.from_buffer(bytes(5), (5,), "a", jnp.int4)
+def test_no_bytes_while_tracing():
     with pytest.raises(TypeError, match="while tracing"):
         jax.jit(lambda x: jb.to_blocked(x, "A4a").tobytes())(np.ones(3))

@@ -82,11 +82,12 @@ def test_reorder_that_rounds_floats(isa, dtype):
     x[np.isnan(x)] = np.nan
     theirs = onednn.reorder(x, x.shape, "abc", "aBc16b", dtype=dtype)
     ours = jb.to_blocked(x, "aBc16b", dtype=dtype)
-    # With AVX512_BF16, oneDNN flushes what is subnormal in float32.
-    compared = ~oracle.store((np.abs(x) < 2.0**-126) & (x != 0), "aBc16b").ravel() | (theirs != 0)
-    assert_same_bits(np.ravel(ours.data)[compared], theirs[compared])
     widened = onednn.reorder(np.asarray(ours.data), x.shape, "aBc16b", "abc", dtype=np.float32)
-    assert_same_bits(np.ravel(ours.to_dense(dtype=np.float32)), widened)
+    for actual, expected in (ours.data, theirs), (ours.to_dense(dtype=np.float32), widened):
+        # On some CPUs oneDNN writes 0 for -0, and for what is subnormal in float32.
+        actual = np.ravel(actual)
+        lost = (expected == 0) & (np.abs(actual.astype(np.float32)) <= 2.0**-126)
+        assert_same_bits(actual[~lost], expected[~lost])
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])

@@ -131,7 +131,7 @@ def test_from_buffer():
         (bytes(191), np.float32, jb.ShapeError, "192 bytes.*191"),
         (bytes(192), None, TypeError, "need a dtype"),
         (bytes(384), np.float64, TypeError, "x64"),
-        (bytes(24), jnp.int4, jb.ShapeError, "bytes of int4; got 24"),
+        (bytes(48), jnp.int4, jb.ShapeError, "24 bytes of int4; got 48"),
         (np.zeros(48, np.int32), np.float32, TypeError, "int32, not float32"),
         (np.zeros(48), np.float32, TypeError, "float64, not float32"),
         (np.zeros(48, np.int64), np.int64, TypeError, "x64"),

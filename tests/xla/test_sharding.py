@@ -145,7 +145,8 @@ def test_every_other_sharding_gives_right_values(lowering, kind, spec):
     for actual, want in zip(jax.jit(moves)(x), expected, strict=True):
         assert_same_bits(actual, want)
     assert_same_bits(jb.shuffle(x, 2, axis=1), SHUFFLED)
-    assert_same_bits(jax.jit(image_job)(x, SCALES), IMAGES.astype(jnp.bfloat16))
+    scales = SCALES + 0 * x.max((1, 2, 3))  # vmap needs it sharded as the batch is.
+    assert_same_bits(jax.jit(image_job)(x, scales), IMAGES.astype(jnp.bfloat16))
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
