@@ -81,6 +81,7 @@ def test_quantize_and_dequantize(data, shape, source_dtype, dtype):
 
 
 @pytest.mark.parametrize("source", FLOATS + BYTES)
+@pytest.mark.slow
 @pytest.mark.any_jax
 def test_astype_of_any_bits(source):
     x = oracle.random_bits((3, 37, 50), source)
@@ -160,6 +161,7 @@ def test_spellings_and_kinds_of_result():
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1, 2])
+@pytest.mark.slow
 @pytest.mark.any_jax
 def test_run_time_sizes(axis):
     scale = np.float32(2) if axis is None else SCALE[: X.shape[axis]]
@@ -208,6 +210,7 @@ ALL = (0, 1, 2)
     ],
     ids=["grad", "jvp", "scalars", "grad of grad", "vmap scale", "vmap inner", "vmap of grad"],
 )
+@pytest.mark.slow
 def test_transformations_match_jnp(lowering, transform):
     args = X[0] % 3, SCALE % 3, ZERO_POINT % 2 + np.float32(0.5)
     args = jax.tree.map(jnp.asarray, args)

@@ -13,14 +13,16 @@ import jax_blocked as jb
 pytestmark = pytest.mark.any_jax
 
 SCALES = np.float32([0.1, 0.5, 3, 0.007, 1])
+WITHOUT_KERNELS = ["int16", "uint16", "int4", "uint4", "float8_e4m3fn", "float8_e5m2"]
 
 
 @pytest.mark.parametrize(
     ("source", "dtype"),
     [
-        *(("float32", name) for name in ("int8", "uint8", "int16", "uint16", "int4", "uint4")),
-        *(("float32", name) for name in ("float8_e4m3fn", "float8_e5m2")),
+        ("float32", "int8"),
+        ("float32", "uint8"),
         ("float16", "int8"),
+        *(pytest.param("float32", name, marks=pytest.mark.slow) for name in WITHOUT_KERNELS),
     ],
 )
 def test_quantize_and_dequantize(source, dtype):
@@ -29,7 +31,7 @@ def test_quantize_and_dequantize(source, dtype):
     zero_points = (np.arange(5) * jnp.issubdtype(dtype, jnp.integer)).astype(dtype)
     with np.errstate(over="ignore"):
         x = oracle.hard_to_round(SCALES).astype(source)
-    # ONNX leaves NaN open, and ONNX Runtime gives the lowest value. Here it is as 0 would be.
+    # ONNX Runtime turns NaN into the lowest integer. Here it gives the zero point, as 0 does.
     x_without_nan = np.where(np.isnan(x), 0, x)
     if jnp.issubdtype(dtype, jnp.floating):  # XLA flushes -1e-40 to 0, of either sign.
         x = x_without_nan = np.where(np.abs(x_without_nan) < 1e-30, -0.0, x_without_nan)

@@ -103,6 +103,7 @@ def test_an_export_for_one_device_is_right_on_several():
 
 
 @pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.any_jax
 def test_many_parts_keep_the_rules_short_and_the_batch_sharded(devices):
     x = counting(4, 900, 2)
     sharded = jax.device_put(x, NamedSharding(mesh_of(AxisType.Auto, (devices,)), P("x")))
