@@ -122,6 +122,8 @@ class BlockedArray:
     block_until_ready.__module__ = "jax_blocked"  # For pickles, as `method` sets it.
 
     def __len__(self) -> int:
+        if not isinstance(self._data, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+            return 1  # Flax's tabulate puts labels in the leaves, and then asks if this is empty.
         if not self.shape:
             raise TypeError("len() of a BlockedArray with no axes")
         if isinstance(self.shape[0], Bounded):

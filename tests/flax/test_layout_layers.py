@@ -134,6 +134,18 @@ def test_model_summaries():
         assert "ChannelShuffle" in table and "2,72" in table
 
 
+def test_summaries_of_an_array_that_has_no_length():
+    class Ragged(nnx.Module):
+        def __call__(self, x):
+            return jb.with_sizes(x, {0: 1})
+
+    class LinenRagged(linen.Module):
+        __call__ = Ragged.__call__
+
+    assert "Ragged" in nnx.tabulate(Ragged(), jnp.ones(3))
+    assert "Ragged" in LinenRagged().tabulate(jax.random.key(0), jnp.ones(3))
+
+
 def test_layers_pickle():
     layers = pickle.loads(pickle.dumps(nnx.Sequential(*layout_layers(jb.nnx))))
     assert_same_bits(layers(X), EXPECTED)
