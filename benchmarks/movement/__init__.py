@@ -7,4 +7,3 @@ import os
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 # XLA starts a thread for each CPU that it may use, and the peers get as many.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
-os.environ.setdefault("JAX_PLATFORMS", "cpu")

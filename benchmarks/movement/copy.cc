@@ -23,8 +23,8 @@ void CopyRange(char* dst, const char* src, int64_t bytes, int64_t method) {
   std::memcpy(dst + at, src + at, bytes - at);
 }
 
-ffi::Error Copy(ffi::ThreadPool threads, ffi::BufferR1<ffi::U8> src,
-                ffi::ResultBufferR1<ffi::U8> dst, int64_t method) {
+ffi::Error Copy(ffi::ThreadPool threads, ffi::BufferR1<ffi::U8> src, ffi::BufferR0<ffi::S32> method,
+                ffi::ResultBufferR1<ffi::U8> dst) {
   constexpr int64_t kTaskBytes = 256 << 10;
   const int64_t bytes = std::min(src.size_bytes(), dst->size_bytes());
   XlaWorkers workers(threads);
@@ -32,7 +32,7 @@ ffi::Error Copy(ffi::ThreadPool threads, ffi::BufferR1<ffi::U8> src,
     const int64_t at = task * kTaskBytes;
     CopyRange(static_cast<char*>(dst->untyped_data()) + at,
               static_cast<const char*>(src.untyped_data()) + at, std::min(kTaskBytes, bytes - at),
-              method);
+              *method.typed_data());
   });
   return ffi::Error::Success();
 }
@@ -43,7 +43,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(BenchmarkCopy, Copy,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
                                   .Arg<ffi::BufferR1<ffi::U8>>()
-                                  .Ret<ffi::BufferR1<ffi::U8>>()
-                                  .Attr<int64_t>("method"));
+                                  .Arg<ffi::BufferR0<ffi::S32>>()
+                                  .Ret<ffi::BufferR1<ffi::U8>>());
 
 }  // namespace jb::JB_ISA

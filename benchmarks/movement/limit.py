@@ -1,45 +1,34 @@
-"""The limit of any data movement: a threaded copy. It is built here, not in the package."""
+"""The limit of any data movement: a plain copy."""
 
-import ctypes
 import functools
-import os
-import subprocess
-import tempfile
-from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-import jax_blocked as jb
-
+from . import library
 from .timing import Rival, fastest, reusing_output
 
-_METHODS = ("memcpy", "vector loop", "streaming")
-_FLAGS = {"baseline": [], "avx2": ["-mavx2"], "avx512": ["-mavx512f", "-mavx512bw"]}
+_METHODS = ("memcpy", "vector loop", "streaming")  # In the order of copy.cc.
+_PATTERN = np.tile(np.arange(251, dtype=np.uint8), 256)
 
 
-@functools.cache
-def _register() -> None:
-    here = Path(__file__).parent
-    cpp = here.parents[1] / "cpp"
-    with tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/copy.so"
-        command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-shared", "-fPIC", "-w"]
-        command += [*_FLAGS[jb.isa()], "-DJB_ISA=limit", f"-I{cpp}", f"-I{jax.ffi.include_dir()}"]
-        sources = [here / "copy.cc", cpp / "base" / "parallel.cc"]
-        subprocess.run([*command, *sources, "-o", path], check=True)
-        handler = ctypes.CDLL(path).BenchmarkCopy
-    jax.ffi.register_ffi_target("benchmark_copy", jax.ffi.pycapsule(handler))
+def _copy(x: jax.Array, method: jax.Array) -> list[jax.Array]:
+    return [jax.ffi.ffi_call(library.target("BenchmarkCopy"), x)(x, method)]
 
 
+@functools.lru_cache(maxsize=4)
 def copy_rival(size: int) -> Rival:
-    """The fastest way to copy `size` bytes into a reused buffer."""
-    _register()
-    data = np.resize(np.arange(251, dtype=np.uint8), size)
-    source = jax.device_put(data, may_alias=False)
-    call = jax.ffi.ffi_call("benchmark_copy", jax.ShapeDtypeStruct(data.shape, data.dtype))
+    """The fastest way for the CPU's threads to copy `size` bytes into a reused buffer."""
+    data = np.resize(_PATTERN, size)
     rivals = [
-        reusing_output(name, lambda x, i=i: [call(x, method=np.int64(i))], [source])
+        reusing_output(name, _copy, [data, np.int32(i)]).checked([data])
         for i, name in enumerate(_METHODS)
     ]
-    return fastest([rival.checked([data]) for rival in rivals], rounds=3)
+    return fastest(rivals, rounds=3)
+
+
+def device_copy_rival(size: int) -> Rival:
+    """XLA's own copy, on any device."""
+    data = np.arange(size // 4, dtype=np.uint32)
+    return reusing_output("device copy", lambda x: [jnp.copy(x)], [data]).checked([data])

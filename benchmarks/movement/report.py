@@ -1,31 +1,28 @@
-"""Turns the benchmark's rows into Markdown tables and a plot."""
+"""Turns the benchmark's rows into Markdown tables."""
 
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 
-from .cases import DTYPES
-from .rivals import PEERS
-from .sections import Row
+from .cases import MAIN_DTYPES
+from .rows import NOTABLE_LEAD, Row, best_peer
 
-Ratio = Callable[[Row], float | None]
+Results = dict[str, list[Row]]
 
 
-def _ratio(top: str, bottom: str) -> Ratio:
-    def ratio(row: Row) -> float | None:
-        seconds = dict(row["seconds"])
-        if peers := [seconds[name] for name in PEERS if name in seconds]:
-            seconds["peer"] = min(peers)
-        return seconds[top] / seconds[bottom] if top in seconds and bottom in seconds else None
-
-    return ratio
+def ratios(rows: Iterable[Row], top: str, bottom: str) -> list[float]:
+    """Of two rivals' times, in each row that has both. "peer" is the row's best peer."""
+    times = ({**row["seconds"], "peer": best_peer(row["seconds"])} for row in rows)
+    return [t[top] / t[bottom] for t in times if t.get(top, 0) and t.get(bottom, 0)]
 
 
-_over_copy, _speedup = _ratio("ours", "copy"), _ratio("peer", "ours")
+def grouped(rows: Iterable[Row], key: str) -> dict[str, list[Row]]:
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(row.get(key, ""), []).append(row)
+    return groups
 
 
-def _summary(rows: Iterable[Row], ratio: Ratio, how: Callable = statistics.geometric_mean) -> str:
-    values = [value for row in rows if (value := ratio(row))]
+def _figure(values: Sequence[float], how: Callable = statistics.geometric_mean) -> str:
     return f"{how(values):.2f}" if values else "-"
 
 
@@ -37,104 +34,85 @@ def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 
 
 def _cases(rows: Sequence[Row]) -> str:
-    names = list(dict.fromkeys(name for row in rows for name in row["seconds"]))
+    names, ours = list(dict.fromkeys(n for row in rows for n in row["seconds"])), rows[0]["ours"]
+    columns = {f"{name} over copy": (name, "copy") for name in ours}
+    columns |= {f"{name} speed-up": ("peer", name) for name in ours}
+    columns = {title: pair for title, pair in columns.items() if ratios(rows, *pair)}
 
     def line(row: Row) -> list[str]:
-        times = [f"{row['seconds'][n] * 1e6:.0f}" if n in row["seconds"] else "-" for n in names]
-        return [row["name"], *times, _summary([row], _over_copy), _summary([row], _speedup)]
+        times = [f"{row['seconds'][n] * 1e6:.1f}" if n in row["seconds"] else "-" for n in names]
+        figures = [_figure(ratios([row], *pair)) for pair in columns.values()]
+        return [row["name"], *times, *figures, "yes" if row["rerun"] else ""]
 
-    header = ["case", *(f"{name} µs" for name in names), "over copy", "speed-up"]
-    return _table(header, map(line, rows))
-
-
-def _by_kind(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    kinds: dict[str, list[Row]] = {}
-    for row in rows:
-        kinds.setdefault(row["kind"], []).append(row)
-    return kinds
+    return _table(["case", *(f"{name} µs" for name in names), *columns, "rerun"], map(line, rows))
 
 
-def _kinds(rows: Sequence[Row]) -> str:
-    columns = [(ratio, dtype) for ratio in (_over_copy, _speedup) for dtype in DTYPES]
-    header = [
-        "kind",
-        *(f"{what} {dtype}" for what in ("over copy", "speed-up") for dtype in DTYPES),
-    ]
+def _kinds(rows: Sequence[Row], ours: str) -> str:
+    pairs = {"over copy": (ours, "copy"), "speed-up": ("peer", ours)}
+    columns = [(what, dtype) for what in pairs for dtype in MAIN_DTYPES]
+    columns = [(what, dtype) for what, dtype in columns if ratios(rows, *pairs[what])]
+
+    def line(kind: str, members: Sequence[Row]) -> list[str]:
+        by_dtype = grouped(members, "group")
+        return [kind, *(_figure(ratios(by_dtype.get(d, []), *pairs[what])) for what, d in columns)]
+
+    kinds = {**grouped(rows, "kind"), "all": rows}
+    return _table(["kind", *map(" ".join, columns)], (line(*item) for item in kinds.items()))
+
+
+def _summary(results: Results) -> str:
+    def line(section: str, ours: str, group: str, rows: Sequence[Row]) -> list[str]:
+        over_copy, leads = ratios(rows, ours, "copy"), ratios(rows, ours, "peer")
+        ahead = str(sum(lead > NOTABLE_LEAD for lead in leads)) if leads else "-"
+        figures = [_figure(over_copy), _figure(over_copy, max), _figure(ratios(rows, "peer", ours))]
+        return [section, ours, group, str(len(rows)), *figures, _figure(leads, max), ahead]
+
+    header = ["section", "ours", "group", "cases", "over copy", "worst", "speed-up"]
+    header += ["peer's worst lead", f"leads over {NOTABLE_LEAD - 1:.0%}"]
     lines = [
-        [kind, *(_summary([r for r in group if r["dtype"] == d], ratio) for ratio, d in columns)]
-        for kind, group in {**_by_kind(rows), "all": rows}.items()
+        line(section, ours, *group)
+        for section, rows in results.items()
+        for ours in rows[0]["ours"]
+        for group in grouped(rows, "group").items()
     ]
-    return _table(header, lines)
-
-
-def _figures(results: dict[str, list[Row]]) -> str:
-    main, avx2, small, packing, large = (
-        results.get(name, []) for name in ("main", "avx2", "small", "packing", "large")
+    return (
+        f"{_table(header, lines)}\n\nOver copy and speed-up (over the best peer) are geometric "
+        "means. A lead is our time over the best peer's.\nOnly the section avx2 caps the peers too."
     )
-    parts = [row for row in main if row["operation"] == "shuffle_parts"]
-    f32 = [row for row in main if row["dtype"] == "f32"]
-
-    def per_byte(row: Row) -> float | None:
-        first = large[0]
-        cost = row["seconds"]["ours"] / row["bytes"]
-        return cost * first["bytes"] / first["seconds"]["ours"]
-
-    def growth(row: Row) -> float:
-        return row["peak_growth"] / row["bytes"]
-
-    figures = [
-        ("time over the copy's, geometric mean", _summary(main, _over_copy)),
-        ("time over the copy's, worst case", _summary(main, _over_copy, max)),
-        ("speed-up over the best peer, geometric mean", _summary(main, _speedup)),
-        ("speed-up over the best peer, f32", _summary(f32, _speedup)),
-        ("speed-up over the best peer, worst case", _summary(main, _speedup, min)),
-        ("speed-up over oneDNN, both capped to AVX2", _summary(avx2, _speedup)),
-        ("shuffle_parts over the copy, geometric mean", _summary(parts, _over_copy)),
-        ("shuffle_parts over the copy, worst case", _summary(parts, _over_copy, max)),
-        ("small tensors: speed-up over jnp, worst case", _summary(small, _speedup, min)),
-        ("eager over jitted, worst case", _summary(small, _ratio("eager", "ours"), max)),
-        ("packing over a copy of its result", _summary(packing, _over_copy)),
-        ("packing: speed-up over jnp", _summary(packing, _speedup)),
-        ("200 MB into a fresh result: speed-up over jnp", _summary(large, _speedup)),
-        ("time per byte at 2 GB over that at 200 MB", _summary(large[1:], per_byte)),
-        ("peak memory growth over the result's size", _summary(large, growth, max)),
-    ]
-
-    return _table(["figure", "measured"], [line for line in figures if line[1] != "-"])
 
 
-def markdown(results: dict[str, list[Row]]) -> str:
-    tables = {f"Cases: {name}": _cases(rows) for name, rows in results.items() if rows}
-    if results.get("main"):
-        tables["Geometric means by kind"] = _kinds(results["main"])
-    tables["Summary"] = _figures(results)
+def _scaling(rows: Sequence[Row]) -> str:
+    names, counts = list(rows[0]["seconds"]), grouped(rows, "group")
+    first = next(iter(counts.values()))
+
+    def gain(name: str, members: Sequence[Row]) -> str:
+        return _figure([a["seconds"][name] / b["seconds"][name] for a, b in zip(first, members)])
+
+    lines = [[count, *(gain(name, members) for name in names)] for count, members in counts.items()]
+    return _table(["", *names], lines)
+
+
+def _other_figures(results: Results) -> list[list[str]]:
+    small, large = results.get("small", []), results.get("large", [])
+    eager = ratios(small, "eager", small[0]["ours"][0]) if small else []
+    per_byte = [row["seconds"][row["ours"][0]] / row["bytes"] for row in large]
+    figures = {
+        "eager over jitted, worst case": eager,
+        "time per byte at 2 GB over that at 200 MB": [cost / per_byte[0] for cost in per_byte[1:]],
+        "peak memory growth over the result's size": [r["peak_growth"] / r["bytes"] for r in large],
+    }
+    return [[title, _figure(values, max)] for title, values in figures.items() if values]
+
+
+def markdown(results: Results) -> str:
+    """Each section of `results` must have a row."""
+    tables = {f"Cases: {section}": _cases(rows) for section, rows in results.items()}
+    for section in ("main", "cache"):
+        for ours in results[section][0]["ours"] if section in results else ():
+            tables[f"Geometric means by kind: {section}, {ours}"] = _kinds(results[section], ours)
+    if "threads" in results:
+        tables["Speed-up over one thread"] = _scaling(results["threads"])
+    if figures := _other_figures(results):
+        tables["Other figures"] = _table(["figure", "measured"], figures)
+    tables["Summary"] = _summary(results)
     return "\n".join(f"## {title}\n\n{table}\n" for title, table in tables.items())
-
-
-def plot(rows: Sequence[Row], path: Path) -> None:
-    """A dot for each case and for its best peer, as multiples of the copy's time."""
-    from matplotlib.figure import Figure
-
-    kinds = _by_kind(rows)
-    figure = Figure(figsize=(11, 1.5 + 0.28 * len(kinds)), layout="constrained")
-    panels = figure.subplots(1, len(DTYPES), sharex=True, sharey=True)
-    series = {"best peer": (_ratio("peer", "copy"), "C1"), "jax_blocked": (_over_copy, "C0")}
-    for panel, dtype in zip(panels, DTYPES):
-        for label, (ratio, color) in series.items():
-            dots = [
-                (value, position)
-                for position, group in enumerate(kinds.values())
-                for row in group
-                if row["dtype"] == dtype and (value := ratio(row))
-            ]
-            xs, ys = [x for x, _ in dots], [y for _, y in dots]
-            panel.scatter(xs, ys, s=16, color=color, alpha=0.7, label=label)
-        panel.axvline(1, color="gray", linewidth=0.8)
-        panel.set(title=dtype, xscale="log", xlabel="time over a copy's")
-        panel.set_xticks([1, 2, 4, 8, 16, 32], ["1", "2", "4", "8", "16", "32"])
-        panel.minorticks_off()
-        panel.grid(alpha=0.2)
-    panels[0].set_yticks(range(len(kinds)), list(kinds))
-    panels[0].invert_yaxis()
-    panels[0].legend(loc="upper right")
-    figure.savefig(path, dpi=90)

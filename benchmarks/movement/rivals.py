@@ -1,7 +1,11 @@
 """Sets up a case for jax_blocked and each of its peers."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,36 +14,75 @@ import numpy as np
 
 import jax_blocked as jb
 from benchmarks import onednn
+from jax_blocked import _native
 
-from .cases import DTYPES, Case, tag
-from .forms import forms, store
+from .cases import Case, Shape
+from .forms import forms
+from .layouts import store, tag
+from .operations import DTYPES, Slice
 from .timing import Rival, fastest, reusing_output
 
-PEERS = ("onednn", "jnp", "torch")
+_LINE_BYTES = 64
+# After AVX-512 code, a Skylake core runs AVX2 code a third slower until it has been idle.
+_IDLE_SECONDS = 0.003
+_NOISE_PERIOD = 1_000_003  # A prime, so that no stride hides a misplaced element.
 
 
-def apply(case: Case, *inputs: Any) -> Sequence[Any]:
-    """The case in jax_blocked, on the arrays that `adopt` gives."""
-    if case.operation == "shuffle_parts":
-        return jb.shuffle_parts(inputs, case.groups, axis=1)
-    (x,) = inputs
-    if case.operation == "shuffle":
-        return [jb.shuffle(x, case.groups, axis=1)]
-    if case.operation == "flatten":
-        return [jb.reshape(x, (0, -1))]
-    return [jb.to_blocked(x, tag(case.target, len(case.shape)))]
+@contextlib.contextmanager
+def _capped(isa: str) -> Iterator[None]:
+    before = jb.isa()
+    if isa != before:
+        time.sleep(_IDLE_SECONDS)
+    _native.cap_isa(isa)
+    try:
+        yield
+    finally:
+        _native.cap_isa(before)
+
+
+def on_each_isa(
+    function: Callable[..., Any], inputs: Sequence[Any], expected: Sequence[np.ndarray]
+) -> dict[str, Rival]:
+    """A checked rival for the best instruction set, and one for AVX2 if that is less."""
+    return {
+        isa: dataclasses.replace(
+            reusing_output(f"jax_blocked on {isa}", function, inputs),
+            setting=functools.partial(_capped, isa),
+        ).checked(expected)
+        for isa in (("avx512", "avx2") if jb.isa() == "avx512" else (jb.isa(),))
+    }
 
 
 def adopt(case: Case, stored: Sequence[Any]) -> list[Any]:
     layout = tag(case.source, len(case.shape))
-    return [jb.from_buffer(x, shape, layout) for x, shape in zip(stored, case.part_shapes)]
+    return [jb.from_buffer(x, shape, layout) for x, shape in zip(stored, case.input_shapes)]
 
 
-@functools.lru_cache(maxsize=2)
-def _noise(shape: tuple[int, ...], itemsize: int, seed: int) -> np.ndarray:
-    # Bits of ordinary floats, since a peer may rewrite NaNs or flush subnormals.
-    bits = np.random.default_rng(seed).integers(0x3C00_0000, 0x4400_0000, shape, np.uint32)
-    return (bits >> 16 if itemsize == 2 else bits).astype(f"u{itemsize}")
+def apply(case: Case, *inputs: Any) -> list[jax.Array]:
+    """The stored results of the case in jax_blocked, from the arrays that `adopt` gives."""
+    return [y.data for y in case.operation.ours(inputs, tag(case.target, len(case.shape)))]
+
+
+def on_stored(case: Case) -> Callable[..., list[jax.Array]]:
+    return lambda *stored: apply(case, *adopt(case, stored))
+
+
+@functools.cache
+def _noise_period(dtype: np.dtype, seed: int) -> np.ndarray:
+    random = np.random.default_rng(seed)
+    if dtype.itemsize == 1:
+        return random.integers(0, 256, _NOISE_PERIOD, np.uint8)
+    # Ordinary floats, since a peer may rewrite NaNs or flush subnormals.
+    sizes = random.integers(0x3C00_0000, 0x4400_0000, _NOISE_PERIOD, np.uint32).view(np.float32)
+    return _bits((sizes * random.choice(np.float32([-1, 1]), _NOISE_PERIOD)).astype(dtype))
+
+
+def _noise(shape: Shape, dtype: np.dtype, seed: int) -> np.ndarray:
+    return np.resize(_noise_period(dtype, seed)[: math.prod(shape)], shape)
+
+
+def _bits(array: np.ndarray) -> np.ndarray:
+    return array.view(f"u{array.itemsize}")
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:
@@ -58,65 +101,73 @@ class Problem:
 
     def __init__(self, case: Case) -> None:
         self.case = case
-        self.dtype = DTYPES[case.dtype]
-        self.bits = [
-            _aligned(store(np, _noise(shape, self.dtype.itemsize, seed), case.source))
-            for seed, shape in enumerate(case.part_shapes)
+        dtype = DTYPES[case.dtype]
+        self.stored = [
+            np.ascontiguousarray(store(np, _noise(shape, dtype, seed), case.source)).view(dtype)
+            for seed, shape in enumerate(case.input_shapes)
         ]
-        self.expected = [np.ascontiguousarray(y) for y in forms(np, case)["via nchw"](*self.bits)]
-        self.inputs = [jax.device_put(x.view(self.dtype)) for x in self.bits]
+        # NumPy and XLA move uint16 faster than bfloat16, which they convert.
+        as_bits = case.dtype == "bf16" and not case.converts
+        self._plain = [_bits(x) if as_bits else x for x in self.stored]
+        self.expected = [np.ascontiguousarray(y) for y in forms(np, case)["via nchw"](*self._plain)]
+        # A peer may multiply by a scale's reciprocal, or fuse the arithmetic, and so round apart.
+        self._last_places = int(case.operation.name in ("quantize", "dequantize"))
 
-    @property
+    @functools.cached_property
     def moved_bytes(self) -> int:
-        """The size of a copy with as much traffic: padding makes input and output differ."""
-        return sum(x.nbytes for x in (*self.bits, *self.expected)) // 2
+        """The size of a copy with as much traffic: the mean of what is read and written."""
+        case, read = self.case, sum(x.nbytes for x in self.stored)
+        if isinstance(case.operation, Slice):
+            wanted = np.zeros(case.shape, bool)
+            wanted[case.operation.index] = True
+            lines = store(np, wanted, case.source).reshape(read // _LINE_BYTES, -1)
+            read = int(lines.any(axis=1).sum()) * _LINE_BYTES
+        return (read + sum(y.nbytes for y in self.expected)) // 2
 
-    def ours(self) -> Rival:
-        def function(*stored: Any) -> list[Any]:
-            return [y.data for y in apply(self.case, *adopt(self.case, stored))]
+    def ours(self) -> dict[str, Rival]:
+        return on_each_isa(on_stored(self.case), self.stored, self.expected)
 
-        return reusing_output("jax_blocked", function, self.inputs).checked(self.expected)
-
-    def peer(self, name: str) -> Rival | None:
-        return {"onednn": self._onednn, "jnp": self._jnp, "torch": self._torch}[name]()
+    def peers(self, names: Sequence[str]) -> dict[str, Rival]:
+        """Those of `names` that can do the case."""
+        makers = {"onednn": self._onednn, "jnp": self._jnp, "torch": self._torch}
+        return {name: rival for name in names if (rival := makers[name]())}
 
     def _jnp(self) -> Rival:
-        # XLA moves uint16 faster than bfloat16, which it converts.
-        inputs = (
-            [jax.device_put(x) for x in self.bits] if self.case.dtype == "bf16" else self.inputs
-        )
-        rivals = [reusing_output(*form, inputs) for form in forms(jnp, self.case).items()]
-        return fastest(rivals).checked(self.expected)
+        rivals = [reusing_output(*form, self._plain) for form in forms(jnp, self.case).items()]
+        return fastest([rival.checked(self.expected, self._last_places) for rival in rivals])
 
     def _onednn(self) -> Rival | None:
-        case = self.case
-        if case.operation == "shuffle_parts":
-            return None
+        case, operation, x = self.case, self.case.operation, _aligned(self.stored[0])
         source, target = (tag(layout, len(case.shape)) for layout in (case.source, case.target))
-        x = self.bits[0].view(self.dtype)
-        out = _aligned(np.zeros_like(self.expected[0])).view(self.dtype)
-        if case.operation == "shuffle":
-            size = case.shape[1] // case.groups
-            try:
+        out = _aligned(np.zeros_like(self.expected[0]))
+        try:
+            if case.converts:
+                scaling = {key: getattr(operation, key) for key in ("scale", "zero_point", "axis")}
+                primitive = onednn.prepare_reorder(x, case.shape, source, target, out, **scaling)
+            elif operation.name in ("reorder", "flatten"):
+                primitive = onednn.prepare_reorder(x, case.shape, source, target, out.view(x.dtype))
+            elif operation.name == "shuffle":
+                size = case.shape[1] // operation.groups
                 primitive = onednn.prepare_shuffle(x, case.shape, source, 1, size, out=out)
-            except NotImplementedError:  # It has no bfloat16 shuffle below AVX-512.
+            else:
                 return None
-        else:
-            primitive = onednn.prepare_reorder(x, case.shape, source, target, out)
-        return Rival("oneDNN", lambda: [primitive()], openmp=True).checked(self.expected)
+        except NotImplementedError:  # For one, it has no bfloat16 shuffle below AVX-512.
+            return None
+        rival = Rival("oneDNN", lambda: [primitive()], openmp=True)
+        return rival.checked(self.expected, self._last_places)
 
     def _torch(self) -> Rival | None:
+        case = self.case
+        if case.operation.name != "shuffle" or case.source not in ("nchw", "nhwc"):
+            return None
         import torch
 
-        case = self.case
-        if case.operation != "shuffle" or case.source not in ("nchw", "nhwc"):
-            return None
         dtype = {"f32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}[case.dtype]
         axis = 1 if case.source == "nchw" else -1
-        x = torch.from_numpy(self.bits[0].view(np.uint8)).view(dtype).movedim(axis, 1)
+        x = torch.from_numpy(_aligned(self.stored[0]).view(np.uint8)).view(dtype).movedim(axis, 1)
 
         def run() -> list[Any]:
-            return [torch.channel_shuffle(x, case.groups)]
+            return [torch.channel_shuffle(x, case.operation.groups)]
 
         stored = run()[0].movedim(1, axis).contiguous().view(torch.uint8)
         Rival("PyTorch", lambda: [stored.numpy()]).checked(self.expected)
