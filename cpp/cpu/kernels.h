@@ -20,11 +20,10 @@ enum class Swizzle {
   kWords32,          // A whole vector of 4-byte words.
   kWords16,          // A whole vector of 2-byte words.
 };
-inline constexpr int kSwizzles = 4;
 
 struct SwizzleSupport {
-  int vector_bytes;      // 0 without any.
-  int costs[kSwizzles];  // 0 for the last ones, which the instruction set lacks.
+  int vector_bytes;
+  int count;  // The instruction set has the first so many.
 };
 
 // Defined, with what each kernel does, in move/kernels/arguments.h and nn/kernels/arguments.h.
@@ -48,10 +47,10 @@ struct TapSums;
 // X(result, name, parameters...) for each function that jb::<instruction set> defines.
 #define JB_KERNELS(X)                                                                          \
   X(void, CopyBox, const BoxStrides&, const Box&, Lookahead&)                                  \
-  X(void, StreamRun, char* dst, const char* src, int64_t bytes) \
-  X(SwizzleSupport, SupportedSwizzles, void) \
-  X(void, FillStrips, const Strips&, Lookahead&) \
-  X(void, ConvertNumbers, const NumberRuns&, Lookahead&) \
+  X(void, StreamRun, char* dst, const char* src, int64_t bytes)                                \
+  X(SwizzleSupport, SupportedSwizzles, void)                                                   \
+  X(void, FillStrips, const Strips&, Lookahead&)                                               \
+  X(void, ConvertNumbers, const NumberRuns&, Lookahead&)                                       \
   X(void, Pack, const nn::Packing&)                                                            \
   X(void, Stage, const nn::Staging&)                                                           \
   X(void, Multiply, const nn::Product&)                                                        \

@@ -18,7 +18,7 @@ constexpr int64_t kNever = INT64_MAX;
 // Larger caches count as these: the last level is then shared among so many cores that no one call
 // can count on more.
 struct Caches {
-  int64_t first = 32 << 10, second = 512 << 10, last = 32 << 20;
+  int64_t first = 32 << 10, second = 1 << 20, last = 32 << 20;
 };
 
 Caches CachesOfThisCpu() {
@@ -47,12 +47,12 @@ bool StreamingPays() {
 Tuning TuningForThisCpu() {
   const Caches caches = CachesOfThisCpu();
   Tuning tuning;
-  tuning.box_bytes = caches.first;
+  tuning.box_bytes = std::max(caches.first, caches.second / 16);
   tuning.chunk_floats = caches.first / 2 / sizeof(float);
-  tuning.task_pixels = caches.second / (8 * kLineBytes);
+  tuning.task_pixels = std::min<int64_t>(caches.second / (8 * kLineBytes), 1024);
   tuning.repacking_task_pixels = tuning.task_pixels / 2;
-  tuning.prefetch_bytes = caches.last / 5;
-  tuning.streaming_bytes = StreamingPays() ? caches.last / 2 : kNever;
+  tuning.prefetch_bytes = caches.last / 8;
+  tuning.streaming_bytes = StreamingPays() ? caches.last * 3 / 8 : kNever;
   return tuning;
 }
 

@@ -131,6 +131,11 @@ struct Tuning {
   int64_t gradient_tasks_per_thread = 3;
 };
 
+// A box may come out half as large again, and a streamed one has to fit the stage.
+static inline int64_t BoxBytes(const Tuning& tuning, bool streaming) {
+  return streaming && tuning.box_bytes > kStageBytes / 2 ? kStageBytes / 2 : tuning.box_bytes;
+}
+
 // Any values within these ranges give right results.
 struct TuningField {
   const char* name;

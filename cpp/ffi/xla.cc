@@ -9,7 +9,9 @@
 namespace jb {
 namespace {
 
-static_assert(kS32 == static_cast<int>(ffi::S32) && kF32 == static_cast<int>(ffi::F32) && kS8 == static_cast<int>(ffi::S8) && kU8 == static_cast<int>(ffi::U8) && kF16 == static_cast<int>(ffi::F16) && kBf16 == static_cast<int>(ffi::BF16));
+static_assert(kS32 == static_cast<int>(ffi::S32) && kF32 == static_cast<int>(ffi::F32) &&
+              kS8 == static_cast<int>(ffi::S8) && kU8 == static_cast<int>(ffi::U8) &&
+              kF16 == static_cast<int>(ffi::F16) && kBf16 == static_cast<int>(ffi::BF16));
 
 // Types narrower than a byte arrive packed, and are not listed.
 int64_t WidthOf(ffi::DataType type) {

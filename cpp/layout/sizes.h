@@ -17,7 +17,8 @@ class Sizes {
   // axes.
   Sizes(const Tensor& tensor, const Buffer* operand, bool allow_example_axes = false);
   // For two tensors with the same run-time axes.
-  Sizes(const Tensor& source, const Buffer* operand, const Tensor& target) : Sizes(source, operand) {
+  Sizes(const Tensor& source, const Buffer* operand, const Tensor& target)
+      : Sizes(source, operand) {
     if (operand) Sizes(target, operand);
   }
 

@@ -50,7 +50,9 @@ Scales BindScales(const Conversion& conversion, const Tensor& source) {
 class Stage {
  public:
   Stage(int64_t slots, int64_t width)
-      : width_(width), bytes_(slots * width + 2 * kLineBytes), memory_(slots ? new char[bytes_] : nullptr) {}
+      : width_(width),
+        bytes_(slots * width + 2 * kLineBytes),
+        memory_(slots ? new char[bytes_] : nullptr) {}
 
   // With the digits of `view`, and no gaps.
   View Like(View view) const {
@@ -101,7 +103,8 @@ class Chunks {
     ParallelFor(workers, workload, [&](int64_t task) {
       const KeepSubnormals exact;
       Converter converter(conversion.from, conversion.to, scales);
-      const Stage before(copies_first_ * slots, source_.width), after(copies_last_ * slots, target_.width);
+      const Stage before(copies_first_ * slots, source_.width),
+          after(copies_last_ * slots, target_.width);
       Chunk next = Locate(cut[task].begin, scales);
       for (int64_t i = cut[task].begin; i < cut[task].end; ++i) {
         const Chunk chunk = next;
@@ -134,7 +137,9 @@ class Chunks {
     int64_t first_scale;
   };
 
-  int64_t ChunksAlong(int axis) const { return CeilDiv(target_.axes[axis].capacity, extents_[axis]); }
+  int64_t ChunksAlong(int axis) const {
+    return CeilDiv(target_.axes[axis].capacity, extents_[axis]);
+  }
   int64_t SourceSlots(int axis, int64_t size) const {
     return CeilDiv(size, source_blocks_[axis]) * source_blocks_[axis];
   }
@@ -200,10 +205,11 @@ void Convert(Workers& workers, const Conversion& conversion, const Tensor& sourc
   const Scales scales = BindScales(conversion, source);
   const Sizes sizes(source, sizes_operand, target);
   if (target.bytes == 0) return;
-  ForEachShape(workers, sizes, target.bytes, [&](const auto& select, int64_t example, Workers& helpers) {
-    Chunks(select(source.view), select(target.view), target.bytes)
-        .Run(helpers, conversion, scales, example * scales.steps[0]);
-  });
+  ForEachShape(workers, sizes, target.bytes,
+               [&](const auto& select, int64_t example, Workers& helpers) {
+                 Chunks(select(source.view), select(target.view), target.bytes)
+                     .Run(helpers, conversion, scales, example * scales.steps[0]);
+               });
 }
 
 }  // namespace jb

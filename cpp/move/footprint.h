@@ -26,7 +26,8 @@ class Footprint {
   void Add(const View& view) {
     if (!HasSlots(view)) return;
     Add(reinterpret_cast<uintptr_t>(view.data), view.width);
-    for (int i = view.digits.size() - 1; i >= 0; --i) Repeat(view.digits[i].extent, view.digits[i].stride);
+    for (int i = view.digits.size() - 1; i >= 0; --i)
+      Repeat(view.digits[i].extent, view.digits[i].stride);
   }
 
   // Becomes `count` copies of itself, `stride` bytes apart.
@@ -52,7 +53,11 @@ class Footprint {
     if (ranges_.empty()) return {};
     const int64_t own = bytes();
     const bool even = own < written + written / 8 && own > written / 2;
-    return {0, 0, 0, ranges_.begin(), ranges_.end(),
+    return {0,
+            0,
+            0,
+            ranges_.begin(),
+            ranges_.end(),
             even ? kEvenPace : CeilDiv(own * kEvenPace, written)};
   }
 

@@ -82,7 +82,8 @@ void Permute(Workers& workers, const PermuteAttributes& attributes,
   Mapping mapping(BindParts(attributes, sources, input_buffers, like),
                   BindParts(attributes, targets, output_buffers, like), along, 0);
   const auto end_of = [&](const Part& last) { return last.first + last.view.axes[along].size; };
-  const int64_t total = end_of(mapping.sources.back()), output_total = end_of(mapping.targets.back());
+  const int64_t total = end_of(mapping.sources.back()),
+                output_total = end_of(mapping.targets.back());
   Require(total == output_total, "the sources add up to ", total, " and the targets to ",
           output_total);
   Require(groups >= 1 && total % groups == 0, groups, " groups do not divide the size ", total);
@@ -101,7 +102,8 @@ void Permute(Workers& workers, const PermuteAttributes& attributes,
            Regrouped(select(target), along, shuffled, true), bytes);
     });
   }
-  mapping.rules[along] = {0, 1, {{shuffled, along, total / shuffled}, {total / shuffled, along, 1}}};
+  mapping.rules[along] = {
+      0, 1, {{shuffled, along, total / shuffled}, {total / shuffled, along, 1}}};
   GatherPresent(workers, mapping, sizes);
 }
 

@@ -32,8 +32,8 @@ void PixelShuffle(Workers& workers, const PixelShuffleAttributes& attributes, co
   Require(factor >= 1 && factor <= INT32_MAX && deep[c].size % factor == 0 &&
               is_multiple(deep[c].size / factor, channels) &&
               is_multiple(flat[h].size, deep[h].size) && is_multiple(flat[w].size, deep[w].size),
-          "a factor of ", factor, " does not turn ", deep[c].size, " channels of ", deep[h].size, "x",
-          deep[w].size, " into ", channels, " of ", flat[h].size, "x", flat[w].size);
+          "a factor of ", factor, " does not turn ", deep[c].size, " channels of ", deep[h].size,
+          "x", deep[w].size, " into ", channels, " of ", flat[h].size, "x", flat[w].size);
 
   Mapping mapping(source.view, target.view, target.bytes);
   auto& rules = mapping.rules;

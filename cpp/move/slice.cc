@@ -45,7 +45,8 @@ void Slice(Workers& workers, const Tensor& source, const Buffer* sizes, Ints ran
     from = Checked(from, count, source.view.axes[axis + 1].size, "source", axis);
     to = Checked(to, count, target.view.axes[axis + 1].size, "target", axis);
     if (to.step < 0) {
-      for (Indices* side : {&from, &to}) *side = {side->start + (count - 1) * side->step, -side->step};
+      for (Indices* side : {&from, &to})
+        *side = {side->start + (count - 1) * side->step, -side->step};
     }
     mapping.rules[axis + 1] = {to.start, to.step, {{count, axis + 1, from.step}}};
     mapping.source_starts[axis + 1] = from.start;

@@ -84,7 +84,9 @@ JB_INLINE Floats LoadHalves(const char* src) {
   const Words half = LoadWidened<uint16_t>(src), size = half & 0x7fff;
   const auto subnormal = (Words)(__builtin_convertvector((Mask)size, Floats) * 0x1p-24f);
   const Words special = size << 13 | 0x7f800000 | (Words(size > 0x7c00) & 0x400000);
-  const Words bits = size < 0x400 ? subnormal : size < 0x7c00 ? (size << 13) + (112 << 23) : special;
+  const Words bits = size < 0x400    ? subnormal
+                     : size < 0x7c00 ? (size << 13) + (112 << 23)
+                                     : special;
   return (Floats)(bits | (half & 0x8000) << 16);
 #endif
 }

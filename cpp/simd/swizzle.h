@@ -16,7 +16,7 @@ template <Swizzle kSwizzle>
 class Swizzler;
 
 #if defined(__AVX512F__)
-inline constexpr SwizzleSupport kSwizzleSupport = {kVectorBytes, {1, 1, 1, 2}};
+inline constexpr SwizzleSupport kSwizzleSupport = {kVectorBytes, 4};
 
 template <Swizzle kSwizzle>
 class Swizzler {
@@ -50,11 +50,11 @@ class Swizzler {
 #else
 #if defined(__AVX2__)
 // Its swizzle of words across granules is slow on AMD's CPUs, and would seldom save a load.
-inline constexpr SwizzleSupport kSwizzleSupport = {kVectorBytes, {1, 1, 0, 0}};
+inline constexpr SwizzleSupport kSwizzleSupport = {kVectorBytes, 2};
 #elif defined(__aarch64__)
-inline constexpr SwizzleSupport kSwizzleSupport = {kVectorBytes, {1, 0, 0, 0}};
+inline constexpr SwizzleSupport kSwizzleSupport = {kVectorBytes, 1};
 #else
-inline constexpr SwizzleSupport kSwizzleSupport = {};  // SSE2 cannot swizzle bytes.
+inline constexpr SwizzleSupport kSwizzleSupport = {kVectorBytes, 0};  // SSE2 cannot swizzle bytes.
 #endif
 
 template <Swizzle kSwizzle>
@@ -78,14 +78,5 @@ class Swizzler {
   Bytes<> control_;
 };
 #endif
-
-// Calls body(Constant<swizzle>) for a supported swizzle.
-template <int kFirst = 0, class Body>
-JB_INLINE void WithSwizzle(Swizzle swizzle, const Body& body) {
-  if constexpr (kFirst + 1 < kSwizzles && kSwizzleSupport.costs[(kFirst + 1) % kSwizzles]) {
-    if (swizzle != Swizzle(kFirst)) return WithSwizzle<kFirst + 1>(swizzle, body);
-  }
-  body(Constant<kFirst>{});
-}
 
 }  // namespace jb::JB_ISA

@@ -108,8 +108,7 @@ struct Interleaver {
 
 // Granule i comes from src + offsets[i * step].
 template <int kBytes>
-JB_INLINE Bytes<kBytes> LoadGranules(uintptr_t src, const int64_t* offsets,
-                                     int step) {
+JB_INLINE Bytes<kBytes> LoadGranules(uintptr_t src, const int64_t* offsets, int step) {
   const auto load = [&](int i) JB_INLINE_LAMBDA {
     return Load<kGranuleBytes>(reinterpret_cast<const char*>(src + offsets[i * step]));
   };

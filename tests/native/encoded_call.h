@@ -94,8 +94,9 @@ class EncodedCall {
   // An empty buffer may have any other extents.
   TypedBuffer Allocate(const std::string& type_name, std::istream& words) {
     static const std::map<std::string, std::pair<int, int64_t>> kTypes = {
-        {"s4", {21, 0}},    {"s8", {kS8, 1}}, {"u8", {kU8, 1}}, {"bf16", {kBf16, 2}}, {"f16", {kF16, 2}},  {"f32", {kF32, 4}},
-        {"s32", {kS32, 4}}, {"f64", {12, 8}}, {"c128", {18, 16}}};
+        {"s4", {21, 0}},      {"s8", {kS8, 1}},   {"u8", {kU8, 1}},
+        {"bf16", {kBf16, 2}}, {"f16", {kF16, 2}}, {"f32", {kF32, 4}},
+        {"s32", {kS32, 4}},   {"f64", {12, 8}},   {"c128", {18, 16}}};
     Require(kTypes.count(type_name), "no type is called ", type_name);
     const auto [type, width] = kTypes.at(type_name);
     const Shape& shape = shapes_.emplace_back(Integers(words));

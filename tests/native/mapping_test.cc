@@ -18,7 +18,8 @@ Spec LayoutAfter(Random& random, Spec from, const Shape& extents) {
 // Gives run-time sizes to some of the axes that `kept` marks.
 void AddSizesToBoth(Random& random, Spec& from, Spec& to, const std::vector<bool>& kept) {
   if (!random.OneIn(4)) return;
-  for (int axis = 0; axis < from.rank(); ++axis) from.run_time[axis] = kept[axis] && random.OneIn(2);
+  for (int axis = 0; axis < from.rank(); ++axis)
+    from.run_time[axis] = kept[axis] && random.OneIn(2);
   for (int64_t example = 0; example < Product(from.batch); ++example) {
     for (int axis = 0; axis < from.rank(); ++axis) {
       if (from.run_time[axis]) from.sizes.push_back(random.Between(0, from.extents[axis]));

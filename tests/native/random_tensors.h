@@ -31,7 +31,8 @@ inline Shape RandomExtents(Random& random, int least_rank) {
   return extents;
 }
 
-inline Spec RandomLayout(Random& random, const Shape& batch, const Shape& extents, int kept_axes = 0) {
+inline Spec RandomLayout(Random& random, const Shape& batch, const Shape& extents,
+                         int kept_axes = 0) {
   Spec spec;
   spec.batch = batch;
   spec.extents = extents;

@@ -36,15 +36,13 @@ void AddLoops(const View& source, const View& target, int axis, Nest& nest) {
     const bool whole = last ? bound.size == span && span % weight == 0
                             : bound.size % span == 0 && bound.capacity % span == 0;
     nest.loops.push_back({CeilDiv(span, weight), OffsetAlong(source, axis, weight),
-                          OffsetAlong(target, axis, weight),
-                          whole ? kUnbounded : axis, weight});
+                          OffsetAlong(target, axis, weight), whole ? kUnbounded : axis, weight});
   }
 }
 
 // Merges `outer` into `inner` if it continues it on both sides.
 bool Merge(Loop& inner, const Loop& outer, Nest& nest) {
-  if (inner.bound != kUnbounded ||
-      outer.src_stride != inner.src_stride * inner.extent ||
+  if (inner.bound != kUnbounded || outer.src_stride != inner.src_stride * inner.extent ||
       outer.dst_stride != inner.dst_stride * inner.extent) {
     return false;
   }

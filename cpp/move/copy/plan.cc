@@ -9,6 +9,7 @@ namespace jb {
 
 CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
     : nest(BuildNest(source, target)), tuning_(ActiveTuning()), width_(target.width) {
+  strides.streaming = result_bytes >= tuning_.streaming_bytes;
   ChooseSides();
   CutSides();
   for (const Loop& loop : nest.loops) outer.push_back({loop, kRoles});
@@ -25,7 +26,6 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
   outer.Sort(
       [](const RoleLoop& a, const RoleLoop& b) { return a.loop.dst_stride < b.loop.dst_stride; });
 
-  strides.streaming = result_bytes >= tuning_.streaming_bytes;
   if (strides.streaming) TryStaging();
   if (result_bytes >= tuning_.prefetch_bytes) {
     lookahead.src = TraceBox(&Loop::src_stride, src_footprint_);
@@ -48,7 +48,6 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
 }
 
 bool CopyPlan::HasAwkwardCells() const {
-  if (const char* forced = getenv("AWK")) return *forced == '1';
   const int64_t cell = sides[kCell].steps * width_;
   if (cell >= 2 * kGranuleBytes) return false;
   const auto is_power = [](int64_t n) { return (n & (n - 1)) == 0; };
@@ -95,8 +94,7 @@ void CopyPlan::ChooseSides() {
     }
     return best < 0 ? kSingleStep : loops.Take(best);
   };
-  if (!loops.empty() && loops[0].src_stride == width_ &&
-      loops[0].dst_stride == width_) {
+  if (!loops.empty() && loops[0].src_stride == width_ && loops[0].dst_stride == width_) {
     sides[kCell].loop = loops.Take(0);
   }
   Side &rows = sides[kRows], &columns = sides[kColumns];
@@ -140,7 +138,7 @@ void CopyPlan::CutSides() {
     }
     return side.steps * tabled_cells;
   };
-  const int64_t box = tuning_.box_bytes;
+  const int64_t box = BoxBytes(tuning_, strides.streaming);
   const int64_t cell_bytes = cut(sides[kCell], box / width_, width_, 2 * box) * width_;
   int64_t cells = box / cell_bytes;
   // A square box gives both sides the longest runs, unless one side is short enough to take whole.

@@ -34,7 +34,7 @@ class CopyPlan {
 
   Nest nest;
   Side sides[kRoles];
-  SmallVector<Role, kRoles> bounded;        // The sides that may end early, by descending weight.
+  SmallVector<Role, kRoles> bounded;       // The sides that may end early, by descending weight.
   SmallVector<RoleLoop, kMaxLoops> outer;  // The loops over boxes, innermost first.
   BoxStrides strides;
   // Unless it is empty, kernels write a box into the stage, which these loops then stream out.

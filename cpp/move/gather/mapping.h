@@ -46,7 +46,10 @@ struct Mapping {
   Mapping(const View& source, const View& target, int64_t result_bytes)
       : Mapping({{source, 0}}, {{target, 0}}, kNoAxis, result_bytes) {}
   Mapping(std::vector<Part> from, std::vector<Part> to, int joined_axis, int64_t result_bytes)
-      : sources(std::move(from)), targets(std::move(to)), joined_axis(joined_axis), result_bytes(result_bytes) {
+      : sources(std::move(from)),
+        targets(std::move(to)),
+        joined_axis(joined_axis),
+        result_bytes(result_bytes) {
     for (const Axis& axis : sources[0].view.axes) {
       rules.push_back(Rule::Keeping(rules.size(), axis.size));
       source_starts.push_back(0);

@@ -8,7 +8,7 @@
 namespace jb {
 
 bool PickPlanner::Add(const std::vector<Transfer>& transfers, const std::vector<Range>& readable,
-                      const std::vector<int64_t>& strides, int64_t most_cost) {
+                      const std::vector<Walk>& walks, int64_t most_cost) {
   int64_t word_bytes = kGranuleBytes;
   for (const Transfer& transfer : transfers) word_bytes = std::gcd(word_bytes, transfer.bytes);
   std::vector<Word> all;
@@ -29,9 +29,9 @@ bool PickPlanner::Add(const std::vector<Transfer>& transfers, const std::vector<
     }
     Swizzle swizzle = {};
     int64_t least = most_cost;
-    for (int i = 0; i < kSwizzles; ++i) {
-      const int64_t cost = support_.costs[i];
-      if (!cost || !Cover(Swizzle(i), words, word_bytes, readable, loads)) continue;
+    for (int i = 0; i < support_.count; ++i) {
+      const int64_t cost = Swizzle(i) == Swizzle::kWords16 ? 2 : 1;
+      if (!Cover(Swizzle(i), words, word_bytes, readable, loads)) continue;
       if (const int64_t total = cost * loads.size() + 1; total < least) {
         least = total;
         best.swap(loads);
@@ -44,25 +44,41 @@ bool PickPlanner::Add(const std::vector<Transfer>& transfers, const std::vector<
       return false;
     }
     most_cost -= least;
-    AddPasses(first * word_bytes, swizzle, best, strides);
+    AddPasses(first * word_bytes, swizzle, best, walks);
   }
+  // One kernel call takes all the passes of a kind. Those that add must come last.
+  const auto order = [](const Pass& pass) {
+    return std::pair(kPassShapes[pass.kind % kPassShapeCount].adds, pass.kind);
+  };
+  std::sort(passes.begin() + first_pass, passes.end(), [&](const Pass& a, const Pass& b) {
+    return std::pair(order(a), a.offset) < std::pair(order(b), b.offset);
+  });
   return true;
 }
 
 void PickPlanner::AddPasses(int64_t offset, Swizzle swizzle, std::vector<Load>& loads,
-                            const std::vector<int64_t>& strides) {
-  std::sort(loads.begin(), loads.end(), [&](const Load& a, const Load& b) {
-    return std::tie(strides[a.source], a.source, a.offset) < std::tie(strides[b.source], b.source, b.offset);
-  });
-  passes.push_back({offset, static_cast<int64_t>(picks.size()), 0, swizzle, 0, false});
-  for (const Load& load : loads) {
-    const Pass& last = passes.back();
-    if (last.picks == kMostPicks || (last.picks && last.step_stride != strides[load.source])) {
-      passes.push_back({offset, static_cast<int64_t>(picks.size()), 0, swizzle, 0, true});
+                            const std::vector<Walk>& walks) {
+  const auto strides_of = [&](const Load& load) {
+    return std::pair(walks[load.source].step_stride, walks[load.source].row_stride);
+  };
+  std::sort(loads.begin(), loads.end(),
+            [&](const Load& a, const Load& b) { return strides_of(a) < strides_of(b); });
+  const int first_kind = static_cast<int>(swizzle) * kPassShapeCount;
+  if (loads.empty()) passes.push_back({offset, 0, 0, 0, first_kind});
+  for (int first = 0, count, total = loads.size(); first < total; first += count) {
+    const auto strides = strides_of(loads[first]);
+    count = 1;
+    while (count < Min(kMostPicks, total - first) && strides_of(loads[first + count]) == strides)
+      ++count;
+    int shape = 0;
+    while (kPassShapes[shape].picks < count || kPassShapes[shape].adds != (first > 0)) ++shape;
+    passes.push_back({offset, strides.first, strides.second, static_cast<int>(picks.size()),
+                      first_kind + shape});
+    // Taking a pick twice changes nothing.
+    for (int i = 0; i < kPassShapes[shape].picks; ++i) {
+      const Load& load = loads[first + Min(i, count - 1)];
+      picks.push_back({load.offset, load.source, IndexOf(load.control)});
     }
-    passes.back().step_stride = strides[load.source];
-    ++passes.back().picks;
-    picks.push_back({load.offset, load.source, IndexOf(load.control)});
   }
 }
 

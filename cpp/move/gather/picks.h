@@ -15,10 +15,11 @@ class PickPlanner {
  public:
   explicit PickPlanner(const SwizzleSupport& support) : support_(support) {}
 
-  // Adds the passes for consecutive transfers. Loads from part i stay within `readable[i]`.
+  // Adds the passes for consecutive transfers. Loads from part i stay within `readable[i]`, and
+  // `walks[i]` has its strides.
   // Returns false, having added nothing, if that cannot be done for less than `most_cost`.
   bool Add(const std::vector<Transfer>& transfers, const std::vector<Range>& readable,
-           const std::vector<int64_t>& strides, int64_t most_cost);
+           const std::vector<Walk>& walks, int64_t most_cost);
 
   std::vector<Pass> passes;
   std::vector<Pick> picks;
@@ -39,7 +40,8 @@ class PickPlanner {
 
   bool Cover(Swizzle swizzle, std::vector<Word> words, int word_bytes,
              const std::vector<Range>& readable, std::vector<Load>& loads) const;
-  void AddPasses(int64_t offset, Swizzle swizzle, std::vector<Load>& loads, const std::vector<int64_t>& strides);
+  void AddPasses(int64_t offset, Swizzle swizzle, std::vector<Load>& loads,
+                 const std::vector<Walk>& walks);
   int IndexOf(const Control& control);
 
   struct ByBytes {

@@ -63,14 +63,14 @@ void TablePlan::GatherStrips(const Mapping& mapping) {
 }
 
 bool TablePlan::TryVectors(Strip& strip, const std::vector<Range>& readable) {
-  const int64_t vector_bytes = kernels_.SupportedSwizzles().vector_bytes;
+  const auto [vector_bytes, swizzles] = kernels_.SupportedSwizzles();
   const auto& [steps, strides] = loops_[0];
   const Transfer* const first = &transfers_[strip.transfers.begin];
   const int64_t count = strip.transfers.size();
   const bool adjoining = strides[strip.target] == strip.bytes;
-  strip.one_run =
-      adjoining && count == 1 && (first->source == kPadding || strides[first->source] == strip.bytes);
-  if (!vector_bytes || strip.one_run || strip.bytes >= count * tuning_.gathered_run_bytes) return false;
+  strip.one_run = adjoining && count == 1 &&
+                  (first->source == kPadding || strides[first->source] == strip.bytes);
+  if (!swizzles || strip.one_run || strip.bytes >= count * tuning_.gathered_run_bytes) return false;
 
   // Short strips that adjoin fill whole vectors together.
   int64_t unrolled = 1;
@@ -79,7 +79,8 @@ bool TablePlan::TryVectors(Strip& strip, const std::vector<Range>& readable) {
     unrolled *= 2;
   }
   // A single transfer has a loop of its own.
-  const int64_t by_runs = (count == 1 ? 1 : count * tuning_.run_cost) + CeilDiv(strip.bytes, vector_bytes);
+  const int64_t by_runs =
+      (count == 1 ? 1 : count * tuning_.run_cost) + CeilDiv(strip.bytes, vector_bytes);
   // More steps at a time leave room for loads from a narrow source.
   for (int tries = 0; !TryUnrolled(strip, unrolled, readable, unrolled * by_runs); unrolled *= 2) {
     if (!adjoining || ++tries == 4 || 2 * unrolled > steps) return false;
@@ -94,25 +95,28 @@ bool TablePlan::TryUnrolled(Strip& strip, int64_t unrolled, std::vector<Range> r
   for (int64_t step = 0; step < unrolled; ++step) {
     for (int64_t i = strip.transfers.begin; i < strip.transfers.end; ++i) {
       const auto [source, offset, bytes] = transfers_[i];
-      transfers.push_back({source, source == kPadding ? 0 : offset + step * strides[source], bytes});
+      transfers.push_back(
+          {source, source == kPadding ? 0 : offset + step * strides[source], bytes});
     }
   }
+  std::vector<Walk> walks;
   for (size_t i = 0; i < parts_.size(); ++i) {
+    walks.push_back({nullptr, strides[i], loops_[1].strides[i]});
     (strides[i] < 0 ? readable[i].begin : readable[i].end) += (unrolled - 1) * strides[i];
   }
   const int64_t first = picks_.passes.size();
-  if (!picks_.Add(transfers, readable, strides, most_cost)) return false;
+  if (!picks_.Add(transfers, readable, walks, most_cost)) return false;
   strip.unrolled = unrolled;
   strip.passes = {first, static_cast<int64_t>(picks_.passes.size())};
-  strip.together = strip.passes.size() == 1
-                       ? INT32_MAX
-                       : Max(tuning_.passed_bytes / (strip.bytes * unrolled), kGatheredSteps) & -4;
+  const int64_t vectors = Max(tuning_.passed_bytes / (strip.bytes * unrolled), kGatheredSteps) & -4;
+  strip.together = strip.passes.size() == 1 ? INT32_MAX : vectors * unrolled;
   return true;
 }
 
 // An item takes all strips if it can, so that each line of a source is fetched once.
 void TablePlan::CutItems() {
-  const int64_t box = tuning_.box_bytes, steps = loops_[0].extent, rows = loops_[1].extent;
+  const int64_t box = BoxBytes(tuning_, streaming_), steps = loops_[0].extent,
+                rows = loops_[1].extent;
   int64_t bytes = 0, longest = 0;
   for (const Strip& strip : strips_) bytes += strip.bytes, longest = Max(longest, strip.bytes);
   const int64_t budget = bytes > longest ? tuning_.boxes_per_item * box : box;
@@ -217,7 +221,8 @@ void TablePlan::Locate(const Mapping& mapping, int64_t index, Item& item) const 
   }
   for (size_t loop = 2; loop < loops_.size(); ++loop) {
     const int64_t step = next_digit(loops_[loop].extent);
-    for (size_t i = 0; i < parts_.size(); ++i) item.walks[i].origin += step * loops_[loop].strides[i];
+    for (size_t i = 0; i < parts_.size(); ++i)
+      item.walks[i].origin += step * loops_[loop].strides[i];
   }
 }
 

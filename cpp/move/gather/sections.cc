@@ -41,8 +41,8 @@ void AxisSections::ChoosePeriod(int64_t longest) {
   for (const Term& term : rule_.terms) {
     const int64_t source_block = BlockOf(mapping_.sources[0].view, term.axis);
     const int64_t stride = weight * rule_.step;
-    const int64_t steps = std::lcm(source_block / std::gcd(source_block, term.step),
-                                   block / std::gcd(block, stride));
+    const int64_t steps =
+        std::lcm(source_block / std::gcd(source_block, term.step), block / std::gcd(block, stride));
     if (stride <= longest / steps) {
       period_ = steps * stride;
       digit_steps_ = steps;

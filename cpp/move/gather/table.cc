@@ -111,8 +111,8 @@ class Tabulator {
     int64_t room = tuning.table_transfers;
     for (int axis : order_) {
       // Each section takes a pass of its own, which wastes the lines that it shares with others.
-      const bool shares_lines = Min(OffsetAlong(target, axis, 1), OffsetAlong(source, axis, 1)) <
-                                tuning.long_run_bytes;
+      const bool shares_lines =
+          Min(OffsetAlong(target, axis, 1), OffsetAlong(source, axis, 1)) < tuning.long_run_bytes;
       room /= axes_.emplace_back(mapping, axis, room, shares_lines).longest_period();
       chosen_.push_back({});
     }

@@ -88,15 +88,21 @@ struct Pick {
   int source, control;
 };
 
-inline constexpr int kMostPicks = 8;
-
-// Writes the union of some picks to one vector of a strip, or adds it to what the pass before wrote.
-struct Pass {
-  int64_t offset, first_pick;
-  int64_t step_stride;  // Of all its picks' sources.
-  Swizzle swizzle;
-  int16_t picks;
+// A pass writes the union of its picks to one vector of a strip, or adds it to what is there.
+struct PassShape {
+  int picks;
   bool adds;
+};
+inline constexpr PassShape kPassShapes[] = {{0, false}, {1, false}, {2, false}, {3, false},
+                                            {4, false}, {6, false}, {8, false}, {2, true},
+                                            {4, true},  {8, true}};
+inline constexpr int kPassShapeCount = sizeof(kPassShapes) / sizeof(PassShape), kMostPicks = 8;
+
+struct Pass {
+  int64_t offset;
+  int64_t step_stride, row_stride;  // Of all its picks' sources.
+  int first_pick;
+  int kind;  // Its swizzle times kPassShapeCount, plus its shape.
 };
 
 // Contiguous bytes of a target, which consecutive transfers fill at each step.
@@ -109,7 +115,7 @@ struct Strip {
   // call has at least as many.
   int64_t unrolled;
   Range passes;
-  int64_t together;  // How many vectors a pass writes before the next has its turn.
+  int64_t together;  // How many steps a pass takes before the next has its turn.
 };
 
 // For FillStrips. Parts are numbered as `walks` are.

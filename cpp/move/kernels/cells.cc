@@ -20,13 +20,19 @@ void FillCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
       for (int64_t row = 0; row < box.rows; row += rows) {
         char* dst = box.dst + repeat * s.repeat_dst + row * s.row_dst +
                     (s.columns.step ? column * s.columns.step : s.columns.table[column]);
-        const char* src = !box.src ? nullptr
-                                   : box.src + repeat * s.repeat_src + column * s.column_src + s.rows.table[row];
-        const int64_t own_rows = Min(rows, box.rows - row), own_columns = Min(columns, box.columns - column);
+        const char* src =
+            !box.src ? nullptr
+                     : box.src + repeat * s.repeat_src + column * s.column_src + s.rows.table[row];
+        const int64_t own_rows = Min(rows, box.rows - row),
+                      own_columns = Min(columns, box.columns - column);
         if (own_rows < (box.cell_bytes < kPaceBytes ? Min(kLoopedRows, own_columns) : 2)) {
-          copy({dst, src, own_columns, column_dst, s.column_src, own_rows, s.row_dst, row_src, box.cell_bytes, s.streaming}, prefetcher);
+          copy({dst, src, own_columns, column_dst, s.column_src, own_rows, s.row_dst, row_src,
+                box.cell_bytes, s.streaming},
+               prefetcher);
         } else {
-          copy({dst, src, own_rows, s.row_dst, row_src, own_columns, column_dst, s.column_src, box.cell_bytes, s.streaming}, prefetcher);
+          copy({dst, src, own_rows, s.row_dst, row_src, own_columns, column_dst, s.column_src,
+                box.cell_bytes, s.streaming},
+               prefetcher);
         }
       }
     }
@@ -41,7 +47,8 @@ void ZeroCells(BoxStrides s, Box box, int64_t first_row, int64_t first_byte, Loo
   box.cell_bytes -= first_byte;
   if (box.rows == 0 || box.cell_bytes == 0) return;
   if (s.row_dst == box.cell_bytes) box.cell_bytes *= box.rows, box.rows = 1;
-  if (box.rows == 1 && s.columns.step == box.cell_bytes) box.cell_bytes *= box.columns, box.columns = 1;
+  if (box.rows == 1 && s.columns.step == box.cell_bytes)
+    box.cell_bytes *= box.columns, box.columns = 1;
   FillCells(s, box, lookahead);
 }
 

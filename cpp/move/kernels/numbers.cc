@@ -50,7 +50,8 @@ void ConvertRuns(const NumberRuns runs, Prefetcher& outer) {
           zero_point = Load(runs.zero_point + phase);
           phase += phase + kStep < period ? kStep : kStep - period;
         }
-        ConvertVector<kFrom, kTo, kScaling != Scaling::kNone>(dst + at * kToBytes, src + at * kFromBytes, scale, zero_point);
+        ConvertVector<kFrom, kTo, kScaling != Scaling::kNone>(
+            dst + at * kToBytes, src + at * kFromBytes, scale, zero_point);
       } while ((at += kStep) < end);
     }
   }

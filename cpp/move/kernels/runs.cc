@@ -42,15 +42,16 @@ void CopyExactRuns(const Runs& runs, Prefetcher& prefetcher) {
 // For up to twice kBytes.
 template <int kBytes>
 void CopyRunsByEnds(const Runs& runs, Prefetcher& prefetcher) {
-  ForEachRun<4>(runs, prefetcher, [bytes = runs.bytes](char* dst, const char* src) JB_INLINE_LAMBDA {
-    CopyEnds<kBytes>(dst, src, bytes);
-  });
+  ForEachRun<4>(runs, prefetcher,
+                [bytes = runs.bytes](char* dst, const char* src)
+                    JB_INLINE_LAMBDA { CopyEnds<kBytes>(dst, src, bytes); });
 }
 
 void CopyMiddlingRuns(const Runs& runs, Prefetcher& prefetcher) {
-  ForEachRun<1>(runs, prefetcher, [bytes = runs.bytes](char* dst, const char* src) JB_INLINE_LAMBDA {
-    WriteShortRun(dst, bytes, [=](int64_t at) JB_INLINE_LAMBDA { return Load(src + at); });
-  });
+  ForEachRun<1>(
+      runs, prefetcher, [bytes = runs.bytes](char* dst, const char* src) JB_INLINE_LAMBDA {
+        WriteShortRun(dst, bytes, [=](int64_t at) JB_INLINE_LAMBDA { return Load(src + at); });
+      });
 }
 
 void CopyLongRuns(const Runs& given, Prefetcher& outer) {
@@ -82,13 +83,15 @@ RunCopier* ShortCopierOf(int64_t bytes) {
 
 }  // namespace
 
-RunCopier* CopierOf(int64_t bytes) { return bytes < kPaceBytes ? ShortCopierOf(bytes) : CopyLongRuns; }
+RunCopier* CopierOf(int64_t bytes) {
+  return bytes < kPaceBytes ? ShortCopierOf(bytes) : CopyLongRuns;
+}
 
 void Prefetcher::CrossRanges(Cursor& cursor) {
   int64_t bytes = cursor.pace * (kPaceBytes / kEvenPace);
   for (uintptr_t at = cursor.at, end = cursor.end;; ++cursor.next) {
     const uintptr_t stop = end < at + bytes ? end : at + bytes;
-    for (; at < stop; at += kLineBytes, bytes -= kLineBytes) Prefetch(at);
+    for (; at < stop; at += kLineBytes, bytes -= kLineBytes) Prefetch<kSecondLevel>(at);
     if (at < end) {
       cursor.at = at;
       cursor.end = end;

@@ -27,7 +27,7 @@ class Prefetcher {
     if (at + kPaceBytes <= cursor.end && cursor.pace == kEvenPace) {
       cursor.at = at + kPaceBytes;
       JB_UNROLL
-      for (int i = 0; i < kPaceBytes; i += kLineBytes) Prefetch(at + i);
+      for (int i = 0; i < kPaceBytes; i += kLineBytes) Prefetch<kSecondLevel>(at + i);
     } else if (cursor.next) {
       CrossRanges(cursor);
     }
@@ -97,7 +97,8 @@ void StreamRun(char* dst, const char* src, int64_t bytes);
 alignas(kLineBytes) inline constexpr char kZeros[kPaceBytes] = {};
 
 JB_INLINE void ZeroLongRun(char* dst, int64_t bytes, bool streaming, Prefetcher& prefetcher) {
-  WriteLongRun(dst, bytes, streaming, prefetcher, [](int64_t) JB_INLINE_LAMBDA { return Bytes<>{}; });
+  WriteLongRun(dst, bytes, streaming, prefetcher,
+               [](int64_t) JB_INLINE_LAMBDA { return Bytes<>{}; });
 }
 
 // Lines of evenly spaced runs, which are zeros without a source.

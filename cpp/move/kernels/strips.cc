@@ -1,144 +1,163 @@
 // Fills a table's strips in the order of their addresses, run by run or vector by vector.
+#include <utility>
+
 #include "move/kernels/runs.h"
 #include "simd/swizzle.h"
 
 namespace jb::JB_ISA {
 namespace {
 
-// Where one row of a strip is written: in its target, or in the stage.
-struct Row {
-  int64_t index;
-  char* dst;
-  int64_t step_stride;
+// Some rows and steps of a strip, and where the first goes: to its target, or to a stage.
+struct Portion {
+  int64_t row, rows, step, steps;
+  Walk to;
 };
 
-JB_INLINE const char* OriginOf(const Walk& walk, const Row& row, int64_t step) {
-  return walk.origin + row.index * walk.row_stride + step * walk.step_stride;
-}
-
-// `count` vectors, for every `unrolled` steps from `step` on.
-struct Vectors {
-  int64_t step, count, unrolled;
-  char* dst;
-  int64_t dst_stride;
-};
-
-// Keeps a pass's controls in registers. Taking a pick twice changes nothing.
+// Runs passes for as long as they have this kind, with their controls in registers.
 template <Swizzle kSwizzle, int kPicks, bool kAdds>
-void RunPass(const Strips& all, const Row& row, const Pass& pass, const Vectors& vectors,
-             Prefetcher& outer) {
-  uintptr_t src[kPicks + 1];
-  Swizzler<kSwizzle> swizzlers[kPicks + 1];
-  JB_UNROLL
-  for (int i = 0; i < kPicks; ++i) {
-    const Pick& pick = all.picks[pass.first_pick + (kPicks <= 4 && !kAdds ? i : Min(i, pass.picks - 1))];
-    src[i] = Opaque(Address(OriginOf(all.walks[pick.source], row, vectors.step)) + pick.offset);
-    swizzlers[i].Take(Load(all.controls[pick.control].bytes));
-  }
-  const int64_t src_stride = pass.step_stride * vectors.unrolled, dst_stride = vectors.dst_stride;
-  char* dst = vectors.dst;
-  int64_t at = 0;
-  const auto next = [&]() JB_INLINE_LAMBDA {
-    Bytes<> out = kAdds ? Load(dst) : Bytes<>{};
+const Pass* RunPasses(const Strips& all, const Pass* pass, const Pass* end, const Portion& portion,
+                      int64_t unrolled, Prefetcher& outer) {
+  const int64_t count = portion.steps >> __builtin_ctzll(unrolled);
+  const int64_t overlap = -portion.steps & (unrolled - 1);
+  const int64_t dst_stride = portion.to.step_stride * unrolled;
+  const int kind = pass->kind;
+  Prefetcher prefetcher = outer;
+  do {
+    uintptr_t src[kPicks + 1];
+    Swizzler<kSwizzle> swizzlers[kPicks + 1];
     JB_UNROLL
     for (int i = 0; i < kPicks; ++i) {
-      out = swizzlers[i].Insert(out, reinterpret_cast<const char*>(src[i] + at));
+      const Pick& pick = all.picks[pass->first_pick + i];
+      src[i] = Opaque(Address(all.walks[pick.source].origin) + pick.offset);
+      swizzlers[i].Take(Load(all.controls[pick.control].bytes));
     }
-    Store(dst, out);
-    at = Opaque(at + src_stride);
-    dst = Opaque(dst + dst_stride);
-  };
-  Prefetcher prefetcher = outer;
-  int64_t left = vectors.count;
-  for (; left >= 4; left -= 4) {
-    if (!kAdds) prefetcher.Written(4 * kVectorBytes);
-    next(), next(), next(), next();
-  }
-  if (!kAdds) prefetcher.Written(left * kVectorBytes);
-  for (; left > 0; --left) next();
+    const int64_t src_stride = pass->step_stride * unrolled;
+    for (int64_t row = 0; row < portion.rows; ++row) {
+      int64_t at = (portion.row + row) * pass->row_stride + portion.step * pass->step_stride;
+      char* dst = portion.to.origin + row * portion.to.row_stride + pass->offset;
+      const auto next = [&]() JB_INLINE_LAMBDA {
+        Bytes<> out = kAdds ? Load(dst) : Bytes<>{};
+        JB_UNROLL
+        for (int i = 0; i < kPicks; ++i) {
+          out = swizzlers[i].Insert(out, reinterpret_cast<const char*>(src[i] + at));
+        }
+        Store(dst, out);
+        at = Opaque(at + src_stride);
+        dst = Opaque(dst + dst_stride);
+      };
+      int64_t left = count;
+      for (; left >= 4; left -= 4) {
+        if (!kAdds) prefetcher.Written(4 * kVectorBytes);
+        next(), next(), next(), next();
+      }
+      if (!(left | overlap)) continue;
+      if (!kAdds) prefetcher.Written(left * kVectorBytes);
+      for (left += overlap > 0; left > 0; --left) {
+        if (left == 1) at -= overlap * pass->step_stride, dst -= overlap * portion.to.step_stride;
+        next();
+      }
+    }
+  } while (++pass < end && pass->kind == kind);
   outer = prefetcher;
+  return pass;
 }
 
-using PassKernel = void(const Strips&, const Row&, const Pass&, const Vectors&, Prefetcher&);
+template <int... kKind>
+JB_INLINE auto KernelOf(int kind, std::integer_sequence<int, kKind...>) {
+  static constexpr decltype(&RunPasses<Swizzle{}, 0, false>) kKernels[] = {
+      RunPasses<Swizzle(kKind / kPassShapeCount), kPassShapes[kKind % kPassShapeCount].picks,
+                kPassShapes[kKind % kPassShapeCount].adds>...};
+  return kKernels[kind];
+}
 
-template <Swizzle kSwizzle>
-constexpr PassKernel* kPassKernels[2][kMostPicks + 1] = {
-    {RunPass<kSwizzle, 0, false>, RunPass<kSwizzle, 1, false>, RunPass<kSwizzle, 2, false>,
-     RunPass<kSwizzle, 3, false>, RunPass<kSwizzle, 4, false>, RunPass<kSwizzle, 6, false>,
-     RunPass<kSwizzle, 6, false>, RunPass<kSwizzle, 8, false>, RunPass<kSwizzle, 8, false>},
-    {nullptr, RunPass<kSwizzle, 2, true>, RunPass<kSwizzle, 2, true>, RunPass<kSwizzle, 4, true>,
-     RunPass<kSwizzle, 4, true>, RunPass<kSwizzle, 8, true>, RunPass<kSwizzle, 8, true>,
-     RunPass<kSwizzle, 8, true>, RunPass<kSwizzle, 8, true>}};
-
-JB_INLINE void RunPasses(const Strips& all, const Strip& strip, const Row& row, Vectors vectors,
-                         Prefetcher& prefetcher) {
-  char* const dst = vectors.dst;
-  for (int64_t i = strip.passes.begin; i < strip.passes.end; ++i) {
-    const Pass& pass = all.passes[i];
-    vectors.dst = dst + pass.offset;
-    WithSwizzle(pass.swizzle, [&](auto swizzle) JB_INLINE_LAMBDA {
-      kPassKernels<Swizzle(swizzle.value)>[pass.adds][pass.picks](all, row, pass, vectors, prefetcher);
-    });
+JB_INLINE void GatherVectors(const Strips& all, const Strip& strip, const Portion& portion,
+                             Prefetcher& prefetcher) {
+  constexpr auto kKinds =
+      std::make_integer_sequence<int, int(Max(kSwizzleSupport.count, 1)) * kPassShapeCount>();
+  const Pass* const end = all.passes + strip.passes.end;
+  for (const Pass* pass = all.passes + strip.passes.begin; pass < end;) {
+    pass = KernelOf(pass->kind, kKinds)(all, pass, end, portion, strip.unrolled, prefetcher);
   }
 }
 
-// Takes so few steps at a time that each pass finds the lines of the one before in the cache.
-void GatherRow(const Strips& all, const Strip& strip, const Row& row, Prefetcher& prefetcher) {
+// For a strip that is shorter than a vector, even when it is unrolled.
+void GatherShort(const Strips& all, const Strip& strip, const Portion& whole,
+                 Prefetcher& prefetcher) {
+  Bytes<> vectors[kLineBytes];
   const int64_t unrolled = strip.unrolled, bytes = unrolled * strip.bytes;
-  const int64_t stride = unrolled * row.step_stride;
-  for (int64_t step = 0; step < all.steps;) {
-    step = Min(step, all.steps - unrolled);  // The last overlaps.
-    const int64_t left = (all.steps - step) >> __builtin_ctzll(unrolled);
-    char* dst = row.dst + step * row.step_stride;
-    int64_t count = left < strip.together + strip.together / 2 ? left : strip.together;
-    if (bytes >= kVectorBytes) {
-      RunPasses(all, strip, row, {step, count, unrolled, dst, stride}, prefetcher);
-    } else {
-      Bytes<> whole[kLineBytes];
-      count = Min(count, kLineBytes);
-      RunPasses(all, strip, row,
-                {step, count, unrolled, reinterpret_cast<char*>(whole), kVectorBytes}, prefetcher);
-      for (int64_t i = 0; i < count; ++i) StoreFirst(dst + i * stride, whole[i], bytes);
+  const Walk stage = {reinterpret_cast<char*>(vectors), kVectorBytes / unrolled, 0};
+  for (int64_t row = 0; row < whole.rows; ++row) {
+    for (int64_t step = 0, count; step < whole.steps; step += count * unrolled) {
+      step = Min(step, whole.steps - unrolled);
+      count = Min((whole.steps - step) / unrolled, kLineBytes);
+      GatherVectors(all, strip, {row, 1, step, count * unrolled, stage}, prefetcher);
+      const auto [origin, step_stride, row_stride] = whole.to;
+      CopierOf(bytes)({origin + row * row_stride + step * step_stride, stage.origin, count,
+                       unrolled * step_stride, kVectorBytes, 1, 0, 0, bytes, false},
+                      prefetcher);
     }
-    step += count * unrolled;
   }
 }
 
-void TransferRow(const Strips& all, const Strip& strip, const Row& row, bool streaming,
-                 Prefetcher& outer) {
+// Takes so little at a time that each pass finds the lines of the one before in the cache.
+JB_INLINE void GatherStrip(const Strips& all, const Strip& strip, const Portion& whole,
+                           Prefetcher& prefetcher) {
+  const int64_t most = strip.together;
+  if (strip.unrolled * strip.bytes < kVectorBytes)
+    return GatherShort(all, strip, whole, prefetcher);
+  if (whole.rows * whole.steps <= most) return GatherVectors(all, strip, whole, prefetcher);
+  Portion portion = whole;
+  const int64_t rows = Max(most / whole.steps, 1);
+  for (; portion.row < whole.rows; portion.row += rows) {
+    portion.rows = Min(rows, whole.rows - portion.row);
+    for (portion.step = 0; portion.step < whole.steps; portion.step += portion.steps) {
+      const int64_t left = whole.steps - portion.step;
+      portion.steps = left < most + most / 2 ? left : most;
+      portion.to.origin =
+          whole.to.origin + portion.row * whole.to.row_stride + portion.step * whole.to.step_stride;
+      GatherVectors(all, strip, portion, prefetcher);
+    }
+  }
+}
+
+void TransferStrip(const Strips& all, const Strip& strip, const Walk to, bool streaming,
+                   Prefetcher& outer) {
+  const Transfer *const first = all.transfers + strip.transfers.begin, *const last =
+                                                                           all.transfers +
+                                                                           strip.transfers.end;
+  if (last == first + 1) {
+    Runs runs = {to.origin, nullptr,       all.steps, to.step_stride, 0,
+                 all.rows,  to.row_stride, 0,         strip.bytes,    streaming};
+    if (first->source != kPadding) {
+      const Walk& from = all.walks[first->source];
+      runs.src = from.origin + first->offset;
+      runs.src_stride = from.step_stride;
+      runs.line_src = from.row_stride;
+    }
+    if (strip.one_run) runs.bytes *= runs.count, runs.count = 1;
+    return CopierOf(runs.bytes)(runs, outer);
+  }
   Prefetcher prefetcher = outer;
-  const Transfer *const first = all.transfers + strip.transfers.begin,
-                        *const last = all.transfers + strip.transfers.end;
-  const int64_t steps = strip.one_run ? 1 : all.steps, length = strip.one_run ? all.steps : 1;
-  for (int64_t step = 0; step < steps; ++step) {
-    char* dst = row.dst + step * row.step_stride;
-    for (const Transfer* transfer = first; transfer < last; dst += transfer++->bytes) {
-      const auto [source, offset, own_bytes] = *transfer;
-      const int64_t bytes = own_bytes * length;
-      if (bytes < kPaceBytes) prefetcher.Written(bytes);
-      if (source == kPadding && bytes >= kPaceBytes) {
-        ZeroLongRun(dst, bytes, streaming, prefetcher);
-      } else {
-        CopyRun(dst, source == kPadding ? kZeros : OriginOf(all.walks[source], row, step) + offset, bytes, streaming, prefetcher);
+  for (int64_t row = 0; row < all.rows; ++row) {
+    for (int64_t step = 0; step < all.steps; ++step) {
+      char* dst = to.origin + row * to.row_stride + step * to.step_stride;
+      for (const Transfer* transfer = first; transfer < last; dst += transfer++->bytes) {
+        const auto [source, offset, bytes] = *transfer;
+        if (bytes < kPaceBytes) prefetcher.Written(bytes);
+        if (source != kPadding) {
+          const Walk& from = all.walks[source];
+          const char* src =
+              from.origin + (offset + row * from.row_stride + step * from.step_stride);
+          CopyRun(dst, src, bytes, streaming, prefetcher);
+        } else if (bytes < kPaceBytes) {
+          CopyRun(dst, kZeros, bytes, false, prefetcher);
+        } else {
+          ZeroLongRun(dst, bytes, streaming, prefetcher);
+        }
       }
     }
   }
   outer = prefetcher;
-}
-
-void FillRow(const Strips& all, const Strip& strip, const Row& row, bool streaming,
-             Prefetcher& prefetcher) {
-  if constexpr (kSwizzleSupport.vector_bytes > 0) {
-    if (strip.unrolled) return GatherRow(all, strip, row, prefetcher);
-  }
-  if (strip.transfers.size() > 1 || strip.one_run) {
-    return TransferRow(all, strip, row, streaming, prefetcher);
-  }
-  const Transfer& only = all.transfers[strip.transfers.begin];
-  const Walk* walk = only.source == kPadding ? nullptr : all.walks + only.source;
-  CopierOf(strip.bytes)({row.dst, walk ? OriginOf(*walk, row, 0) + only.offset : nullptr, all.steps,
-                         row.step_stride, walk ? walk->step_stride : 0, 1, 0, 0, strip.bytes, streaming},
-                        prefetcher);
 }
 
 }  // namespace
@@ -149,17 +168,21 @@ void FillStrips(const Strips& all, Lookahead& lookahead) {
   alignas(kLineBytes) char stage[kStageBytes];
   Prefetcher prefetcher(lookahead);
   for (const Strip* strip = all.strips; strip < all.strips + all.count; ++strip) {
-    const Walk& walk = all.walks[strip->target];
-    const int64_t bytes = all.steps * strip->bytes;
+    Walk target = all.walks[strip->target];
+    target.origin += strip->offset;
+    const int64_t row_bytes = all.steps * strip->bytes;
     // Long runs stream by themselves.
-    const bool staged = all.streaming && !strip->one_run && walk.step_stride == strip->bytes &&
+    const bool staged = all.streaming && !strip->one_run && target.step_stride == strip->bytes &&
                         strip->bytes < strip->transfers.size() * kPaceBytes &&
-                        bytes >= kPaceBytes && bytes <= kStageBytes;
-    for (int64_t index = 0; index < all.rows; ++index) {
-      char* dst = walk.origin + strip->offset + index * walk.row_stride;
-      FillRow(all, *strip, {index, staged ? stage : dst, walk.step_stride},
-              all.streaming && !staged, prefetcher);
-      if (staged) StreamRun(dst, stage, bytes);
+                        row_bytes >= kPaceBytes && all.rows * row_bytes <= kStageBytes;
+    const Walk to = staged ? Walk{stage, strip->bytes, row_bytes} : target;
+    if (kSwizzleSupport.count && strip->unrolled) {
+      GatherStrip(all, *strip, {0, all.rows, 0, all.steps, to}, prefetcher);
+    } else {
+      TransferStrip(all, *strip, to, all.streaming && !staged, prefetcher);
+    }
+    for (int64_t row = 0; staged && row < all.rows; ++row) {
+      StreamRun(target.origin + row * target.row_stride, stage + row * row_bytes, row_bytes);
     }
   }
 }

@@ -90,7 +90,8 @@ template <int kWidth, int kColumns>
     const auto tile = [&](int64_t at, const auto& store) JB_INLINE_LAMBDA {
       Bytes<> out[kColumns];
       Interleaver<kWidth, kColumns>::Deinterleave(
-          [&](int i) JB_INLINE_LAMBDA { return Load(src + at * kColumns + i * kVectorBytes); }, out);
+          [&](int i) JB_INLINE_LAMBDA { return Load(src + at * kColumns + i * kVectorBytes); },
+          out);
       char* to = Opaque(dst + at);
       JB_UNROLL
       for (int i = kColumns - 1; i >= 0; --i) store(to + columns[i], out[i]);
@@ -102,7 +103,8 @@ template <int kWidth, int kColumns>
       });
     } else {
       prefetcher.Written(box.columns * column_bytes);
-      tile(0, [&](char* to, Bytes<> value) JB_INLINE_LAMBDA { StoreFirst(to, value, column_bytes); });
+      tile(0,
+           [&](char* to, Bytes<> value) JB_INLINE_LAMBDA { StoreFirst(to, value, column_bytes); });
     }
   }
 }
@@ -116,7 +118,8 @@ JB_INLINE void TransposeTile(const char* src, const int64_t* rows, char* dst,
   if constexpr (kColumnBytes == kGranuleBytes) {
     Bytes<kRowBytes> v[kColumns];
     JB_UNROLL
-    for (int i = 0; i < kColumns; ++i) v[i] = LoadGranules<kRowBytes>(Address(src), rows + i, kColumns);
+    for (int i = 0; i < kColumns; ++i)
+      v[i] = LoadGranules<kRowBytes>(Address(src), rows + i, kColumns);
     Transpose<kWidth, kGranuleBytes, kColumns>(v);
     JB_UNROLL
     for (int i = 0; i < kColumns; ++i) {
@@ -223,9 +226,10 @@ bool TransposeCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
       const bool ahead = CanRead(s, box, lacking);
       if (box.present_rows < box.rows || (!ahead && box.src - s.src_begin < lacking)) return false;
       if constexpr (kWidth < kGranule) {
-        (row_bytes >= kVector ? TransposeTiles<kWidth, kVector, kGranule, true>
-                              : TransposeTiles<kWidth, kGranule, kGranule, true>)(
-            s, box, lookahead, ahead ? 0 : lacking / kWidth);
+        (row_bytes >= kVector
+             ? TransposeTiles<kWidth, kVector, kGranule, true>
+             : TransposeTiles<kWidth, kGranule, kGranule, true>)(s, box, lookahead,
+                                                                 ahead ? 0 : lacking / kWidth);
       }
       return true;
     }
