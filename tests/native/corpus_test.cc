@@ -40,10 +40,11 @@ std::string Outcome(const std::string& line) {
   }
 }
 
-// Fails each allocation in turn. New threads have to allocate their scratch inside a task.
+// Fails each allocation in turn, and later ones ever more sparsely, since a plan makes thousands.
+// New threads have to allocate their scratch inside a task.
 void ExpectErrorsWithoutMemory(const std::string& line) {
   const EncodedCall call(line);
-  for (int64_t allowed = 0, left = -1; left < 0; ++allowed) {
+  for (int64_t allowed = 0, left = -1; left < 0; allowed += 1 + allowed / 32) {
     ThreadPool workers(2);
     std::optional<Failure> failure;
     std::thread([&] {
