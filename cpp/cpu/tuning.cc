@@ -51,7 +51,8 @@ Tuning TuningForThisCpu() {
   tuning.chunk_floats = caches.first / 2 / sizeof(float);
   tuning.task_pixels = std::min<int64_t>(caches.second / (8 * kLineBytes), 1024);
   tuning.repacking_task_pixels = tuning.task_pixels / 2;
-  tuning.prefetch_bytes = caches.last / 8;
+  tuning.prefetch_bytes = caches.last / 16;
+  tuning.converted_bytes = caches.second / 4;
   tuning.streaming_bytes = StreamingPays() ? caches.last * 3 / 8 : kNever;
   return tuning;
 }

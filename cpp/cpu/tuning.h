@@ -59,8 +59,8 @@ struct Tuning {
   int64_t streaming_bytes;
   // Shorter runs have too few whole lines for that.
   int64_t streamed_run_bytes = 512;
-  // A conversion hands the copy engine this much at a time.
-  int64_t converted_bytes = 128 << 10;
+  // A conversion's chunk, which shares the second-level cache with the next one and a stage.
+  int64_t converted_bytes;
   // Shorter runs of one scale are converted together, from an array of scales.
   int64_t scaled_run = 32;
 

@@ -33,6 +33,9 @@ struct View {
   SmallVector<Digit, kMaxRank + kMaxBlocks + 2> digits;  // In storage order.
 };
 
+// A number for each axis of a view.
+using Index = SmallVector<int64_t, kMaxRank + 2>;
+
 // The bytes that `index` along `axis` adds to an element's address.
 int64_t OffsetAlong(const View& view, int axis, int64_t index);
 

@@ -2,19 +2,18 @@
 
 #include <algorithm>
 #include <memory>
-#include <numeric>
+#include <optional>
 
 #include "base/error.h"
 #include "cpu/isa.h"
 #include "layout/sizes.h"
+#include "move/chunks.h"
 #include "move/converter.h"
 #include "move/copy/copy.h"
 #include "move/footprint.h"
 
 namespace jb {
 namespace {
-
-using Extents = SmallVector<int64_t, kMaxRank + 2>;
 
 Scales BindScales(const Conversion& conversion, const Tensor& source) {
   Scales scales;
@@ -47,12 +46,10 @@ Scales BindScales(const Conversion& conversion, const Tensor& source) {
 }
 
 // Room for one chunk.
-class Stage {
+class ChunkStage {
  public:
-  Stage(int64_t slots, int64_t width)
-      : width_(width),
-        bytes_(slots * width + 2 * kLineBytes),
-        memory_(slots ? new char[bytes_] : nullptr) {}
+  ChunkStage(int64_t slots, int64_t width)
+      : width_(width), bytes_(slots * width + 2 * kLineBytes), memory_(new char[bytes_]) {}
 
   // With the digits of `view`, and no gaps.
   View Like(View view) const {
@@ -68,133 +65,99 @@ class Stage {
   const std::unique_ptr<char[]> memory_;
 };
 
-// Cuts the tensors into chunks of whole blocks, and converts each on its way through the cache: so
-// any copy can convert. The copy comes on the side that has the fewer bytes.
-class Chunks {
+// Converts each chunk on its way through the cache: so any copy can convert. The copy comes on the
+// side that has the fewer bytes. Each thread needs its own.
+class ChunkConverter {
  public:
-  Chunks(const View& source, const View& target, int64_t result_bytes)
-      : source_(source), target_(target), result_bytes_(result_bytes) {
+  ChunkConverter(const Conversion& conversion, const Scales& scales, const View& source,
+                 const View& target, const Chunks& chunks, int64_t result_bytes)
+      : scales_(scales),
+        result_bytes_(result_bytes),
+        converter_(conversion.from, conversion.to, scales) {
+    const Tuning& tuning = ActiveTuning();
     const auto alike = [](const Digit& a, const Digit& b) {
       return a.axis == b.axis && a.extent == b.extent && a.weight == b.weight;
     };
     const bool same_layout = std::equal(source.digits.begin(), source.digits.end(),
                                         target.digits.begin(), target.digits.end(), alike);
-    copies_first_ = !same_layout && target.width > source.width &&
-                    BytesOf(target) / target.width < 2 * (BytesOf(source) / source.width);
-    copies_last_ = !(same_layout || copies_first_) || result_bytes >= tuning_.streaming_bytes;
+    const bool copies_first = !same_layout && target.width > source.width &&
+                              chunks.TargetSlots() < 2 * chunks.SourceSlots();
+    streams_ = result_bytes >= tuning.streaming_bytes;
+    prefetches_ = Max(BytesOf(source), BytesOf(target)) >= tuning.prefetch_bytes;
+    bool copies_last = !(same_layout || copies_first) || streams_;
     for (int axis = 0; axis < target.axes.size(); ++axis) {
-      const int64_t capacity = target.axes[axis].capacity;
-      copies_last_ |= !copies_first_ && source.axes[axis].size < capacity;
-      source_blocks_.push_back(BlockOf(source, axis));
-      extents_.push_back(Min(std::lcm(source_blocks_[axis], BlockOf(target, axis)), capacity));
+      copies_last |= !copies_first && source.axes[axis].size < target.axes[axis].capacity;
     }
-    const int64_t width = Max(source.width, target.width);
-    while (Slots() * width * 3 < tuning_.converted_bytes * 2 && Grow()) continue;
+    const int64_t slots = copies_first ? chunks.TargetSlots() : chunks.SourceSlots();
+    if (copies_first) before_.emplace(slots, source.width);
+    if (copies_last) after_.emplace(slots, target.width);
+    paced_bytes_ =
+        slots * kConvertedPaceBytes +
+        chunks.TargetSlots() * (copies_first * source.width + copies_last * target.width);
   }
 
-  void Run(Workers& workers, const Conversion& conversion, const Scales& scales,
-           int64_t first_scale) const {
-    int64_t count = 1;
-    for (int axis = 0; axis < extents_.size(); ++axis) count *= ChunksAlong(axis);
-    const int64_t bytes = Max(BytesOf(source_), BytesOf(target_));
-    const Workload workload = WorkloadOfMove(workers, count, bytes);
-    const EvenCut cut = EvenCut::Into(count, workload.tasks);
-    const int64_t slots = Slots();
-    ParallelFor(workers, workload, [&](int64_t task) {
-      const KeepSubnormals exact;
-      Converter converter(conversion.from, conversion.to, scales);
-      const Stage before(copies_first_ * slots, source_.width),
-          after(copies_last_ * slots, target_.width);
-      Chunk next = Locate(cut[task].begin, scales);
-      for (int64_t i = cut[task].begin; i < cut[task].end; ++i) {
-        const Chunk chunk = next;
-        if (i + 1 < count) next = Locate(i + 1, scales);
-        if (!HasSlots(chunk.source)) {
-          ZeroPadding(CallingThread(), chunk.target);
-          continue;
-        }
-        const View from = copies_first_ ? before.Like(chunk.target) : chunk.source;
-        const View to = copies_last_ ? after.Like(from) : chunk.target;
-        Footprint sources, targets;
-        if (i + 1 < count && bytes >= tuning_.prefetch_bytes) {
-          sources.Add(next.source);
-          if (!copies_last_) targets.Add(next.target);
-        }
-        // Kernels keep pace as if all numbers were f32.
-        const int64_t paced = slots * sizeof(float);
-        Lookahead lookahead = {sources.Paced(paced), targets.Paced(paced)};
-        if (copies_first_) Copy(CallingThread(), chunk.source, from, 0);
-        converter.Run(from, to, first_scale + chunk.first_scale, lookahead);
-        copies_last_ ? Copy(CallingThread(), to, chunk.target, result_bytes_)
-                     : ZeroPadding(CallingThread(), chunk.target);
-      }
-    });
+  // Every kernel does its share of prefetching `next`, so that memory is never idle.
+  void Run(const Chunk& chunk, const Chunk* next, int64_t first_scale) {
+    if (!HasSlots(chunk.source)) return ZeroPadding(CallingThread(), chunk.target);
+    Footprint sources, targets;
+    if (next && prefetches_) {
+      sources.Add(next->source);
+      if (!streams_) targets.Add(next->target);
+    }
+    Lookahead lookahead = {sources.Paced(paced_bytes_), targets.Paced(paced_bytes_)};
+    const View from = before_ ? before_->Like(chunk.target) : chunk.source;
+    const View to = after_ ? after_->Like(from) : chunk.target;
+    for (int axis = 0; axis < chunk.first.size(); ++axis) {
+      first_scale += chunk.first[axis] * scales_.steps[axis];
+    }
+    // All but the last chunks along each axis have one shape.
+    const auto& axes = chunk.target.axes;
+    const auto same = [](Axis a, Axis b) { return a.size == b.size && a.capacity == b.capacity; };
+    if (!std::equal(axes.begin(), axes.end(), planned_.begin(), planned_.end(), same)) {
+      if (before_) first_copier_.emplace(chunk.source, from, 0);
+      converter_.Plan(from, to);
+      if (after_) last_copier_.emplace(to, chunk.target, result_bytes_);
+      planned_ = axes;
+    }
+    Workers& alone = CallingThread();
+    if (before_) first_copier_->Run(alone, chunk.source, from, &lookahead);
+    converter_.Run(from, to, first_scale, lookahead);
+    after_ ? last_copier_->Run(alone, to, chunk.target, &lookahead)
+           : ZeroPadding(alone, chunk.target);
   }
 
  private:
-  struct Chunk {
-    View source, target;
-    int64_t first_scale;
-  };
-
-  int64_t ChunksAlong(int axis) const {
-    return CeilDiv(target_.axes[axis].capacity, extents_[axis]);
-  }
-  int64_t SourceSlots(int axis, int64_t size) const {
-    return CeilDiv(size, source_blocks_[axis]) * source_blocks_[axis];
-  }
-
-  // The most that a chunk converts.
-  int64_t Slots() const {
-    int64_t slots = 1;
-    for (int axis = 0; axis < extents_.size(); ++axis) {
-      const int64_t present = std::clamp<int64_t>(source_.axes[axis].size, 1, extents_[axis]);
-      slots *= copies_first_ ? extents_[axis] : SourceSlots(axis, present);
-    }
-    return slots;
-  }
-
-  // Lengthens the runs of the side that has the shorter.
-  bool Grow() {
-    int shortest = -1;
-    int64_t least = INT64_MAX;
-    for (const View* view : {&source_, &target_}) {
-      // The first digits are the outermost of each axis.
-      for (int i = 0; i < extents_.size(); ++i) {
-        const auto [axis, extent, weight, stride] = view->digits[i];
-        if (extents_[axis] == target_.axes[axis].capacity) continue;
-        const int64_t run = extents_[axis] / weight * stride;
-        if (run < least) least = run, shortest = axis;
-      }
-    }
-    if (shortest < 0) return false;
-    extents_[shortest] = Min(2 * extents_[shortest], target_.axes[shortest].capacity);
-    return true;
-  }
-
-  // Chunks are numbered in the order of the target's addresses.
-  Chunk Locate(int64_t index, const Scales& scales) const {
-    Chunk chunk = {source_, target_, 0};
-    for (int digit = extents_.size() - 1; digit >= 0; --digit) {
-      const int axis = target_.digits[digit].axis;
-      const int64_t count = ChunksAlong(axis), first = index % count * extents_[axis];
-      index /= count;
-      const int64_t room = Min(extents_[axis], target_.axes[axis].capacity - first);
-      const int64_t size = std::clamp<int64_t>(source_.axes[axis].size - first, 0, room);
-      Narrow(chunk.source, axis, size ? first : 0, {size, SourceSlots(axis, size)});
-      Narrow(chunk.target, axis, first, {size, room});
-      chunk.first_scale += first * scales.steps[axis];
-    }
-    return chunk;
-  }
-
-  const Tuning& tuning_ = ActiveTuning();
-  const View source_, target_;
+  const Scales& scales_;
   const int64_t result_bytes_;
-  // Whether a copy comes before the conversion, and after it. The last also streams.
-  bool copies_first_, copies_last_;
-  Extents source_blocks_, extents_;
+  Converter converter_;
+  std::optional<ChunkStage> before_, after_;
+  std::optional<Copier> first_copier_, last_copier_;
+  decltype(View::axes) planned_;
+  bool streams_, prefetches_;
+  int64_t paced_bytes_;
 };
+
+void ConvertViews(Workers& workers, const Conversion& conversion, const Scales& scales,
+                  int64_t first_scale, const View& source, const View& target,
+                  int64_t result_bytes) {
+  const Chunks chunks(source, target, ActiveTuning().converted_bytes);
+  const int64_t count = chunks.count();
+  const Workload workload = WorkloadOfMove(workers, count, Max(BytesOf(source), BytesOf(target)));
+  const EvenCut cut = EvenCut::Into(count, workload.tasks);
+  ParallelFor(workers, workload,
+              [&, own = std::shared_ptr<ChunkConverter>()](int64_t task) mutable {
+                const KeepSubnormals exact;
+                if (!own)
+                  own = std::make_shared<ChunkConverter>(conversion, scales, source, target, chunks,
+                                                         result_bytes);
+                Chunk next = chunks[cut[task].begin];
+                for (int64_t i = cut[task].begin; i < cut[task].end; ++i) {
+                  const Chunk chunk = next;
+                  if (i + 1 < count) next = chunks[i + 1];
+                  own->Run(chunk, i + 1 < count ? &next : nullptr, first_scale);
+                }
+              });
+}
 
 }  // namespace
 
@@ -207,8 +170,8 @@ void Convert(Workers& workers, const Conversion& conversion, const Tensor& sourc
   if (target.bytes == 0) return;
   ForEachShape(workers, sizes, target.bytes,
                [&](const auto& select, int64_t example, Workers& helpers) {
-                 Chunks(select(source.view), select(target.view), target.bytes)
-                     .Run(helpers, conversion, scales, example * scales.steps[0]);
+                 ConvertViews(helpers, conversion, scales, example * scales.steps[0],
+                              select(source.view), select(target.view), target.bytes);
                });
 }
 

@@ -4,7 +4,7 @@
 
 namespace jb {
 
-void Converter::Run(const View& source, const View& target, int64_t first, Lookahead& lookahead) {
+void Converter::Plan(const View& source, const View& target) {
   loops_ = {{1, source.width, target.width, 0}};
   for (int i = source.digits.size() - 1; i >= 0; --i) {
     const Digit& digit = target.digits[i];
@@ -24,7 +24,6 @@ void Converter::Run(const View& source, const View& target, int64_t first, Looka
   }
   ChooseRuns();
   taken_ = -1;
-  Visit(loops_.size(), source.data, target.data, first, lookahead);
 }
 
 // Takes from the loops those that one kernel call runs, and lists the scales that it needs.

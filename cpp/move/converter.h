@@ -25,8 +25,12 @@ class Converter {
     runs_.to = to;
   }
 
-  // The views have the same digits, but for their strides. The first slot has the scale `first`.
-  void Run(const View& source, const View& target, int64_t first, Lookahead& lookahead);
+  // The views have the same digits, but for their strides.
+  void Plan(const View& source, const View& target);
+  // For views like the planned ones. The first slot has the scale `first`.
+  void Run(const View& source, const View& target, int64_t first, Lookahead& lookahead) {
+    Visit(loops_.size(), source.data, target.data, first, lookahead);
+  }
 
  private:
   struct Loop {

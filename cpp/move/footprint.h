@@ -51,14 +51,7 @@ class Footprint {
   // For a kernel call that writes `written` bytes.
   Cursor Paced(int64_t written) const {
     if (ranges_.empty()) return {};
-    const int64_t own = bytes();
-    const bool even = own < written + written / 8 && own > written / 2;
-    return {0,
-            0,
-            0,
-            ranges_.begin(),
-            ranges_.end(),
-            even ? kEvenPace : CeilDiv(own * kEvenPace, written)};
+    return {0, 0, 0, ranges_.begin(), ranges_.end(), Max(written * kPaceBytes / bytes(), 1)};
   }
 
  private:

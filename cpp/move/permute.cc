@@ -1,11 +1,8 @@
 #include "move/permute.h"
 
-#include <algorithm>
-
 #include "base/error.h"
 #include "layout/sizes.h"
-#include "move/bounded.h"
-#include "move/copy/copy.h"
+#include "move/mapped.h"
 
 namespace jb {
 namespace {
@@ -41,28 +38,6 @@ std::vector<Part> BindParts(const PermuteAttributes& attributes, Ints sizes,
   return parts;
 }
 
-// Whether the indices of `axis` lie at one stride, as when its block directly follows it.
-bool IsEven(const View& view, int axis) {
-  const int64_t stride = OffsetAlong(view, axis, 1);
-  return std::all_of(view.digits.begin(), view.digits.end(), [&](const Digit& digit) {
-    return digit.axis != axis || digit.stride == digit.weight * stride;
-  });
-}
-
-// Makes the groups of an even axis an axis of their own. A shuffle's target has them as the finer
-// of the two.
-View Regrouped(View view, int axis, int64_t groups, bool target) {
-  const int64_t stride = OffsetAlong(view, axis, 1), group_size = view.axes[axis].size / groups;
-  for (int i = view.digits.size() - 1; i >= 0; --i) {
-    if (view.digits[i].axis == axis) view.digits.Take(i);
-  }
-  view.axes[axis] = {group_size, group_size};
-  view.digits.push_back({axis, group_size, 1, target ? stride * groups : stride});
-  view.digits.push_back({view.axes.size(), groups, 1, target ? stride : stride * group_size});
-  view.axes.push_back({groups, groups});
-  return view;
-}
-
 }  // namespace
 
 void Permute(Workers& workers, const PermuteAttributes& attributes,
@@ -89,22 +64,11 @@ void Permute(Workers& workers, const PermuteAttributes& attributes,
   Require(groups >= 1 && total % groups == 0, groups, " groups do not divide the size ", total);
   const Sizes sizes(like, sizes_operand);
   for (const Part& target : mapping.targets) mapping.result_bytes += BytesOf(target.view);
-  const int64_t bytes = mapping.result_bytes;
-  if (bytes == 0) return;
-
+  if (mapping.result_bytes == 0) return;
   const int64_t shuffled = inverse ? total / groups : groups;
-  const View &source = mapping.sources[0].view, &target = mapping.targets[0].view;
-  if (sources.size + targets.size == 2 && IsEven(source, along) &&
-      source.axes[along].capacity == total) {
-    // Such a shuffle is a transpose.
-    return ForEachShape(workers, sizes, bytes, [&](const auto& select, int64_t, Workers& helpers) {
-      Copy(helpers, Regrouped(select(source), along, shuffled, false),
-           Regrouped(select(target), along, shuffled, true), bytes);
-    });
-  }
   mapping.rules[along] = {
       0, 1, {{shuffled, along, total / shuffled}, {total / shuffled, along, 1}}};
-  GatherPresent(workers, mapping, sizes);
+  MoveMapped(workers, mapping, sizes);
 }
 
 }  // namespace jb

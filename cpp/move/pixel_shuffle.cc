@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "move/bounded.h"
+#include "move/mapped.h"
 
 namespace jb {
 
@@ -50,7 +50,7 @@ void PixelShuffle(Workers& workers, const PixelShuffleAttributes& attributes, co
     rules[h] = {0, 1, {{factor, c, factor * column_step}, {deep[h].size, h, 1}}};
     rules[w] = {0, 1, {{factor, c, column_step}, {deep[w].size, w, 1}}};
   }
-  GatherPresent(workers, mapping, Sizes(source, sizes, target));
+  MoveMapped(workers, mapping, Sizes(source, sizes, target));
 }
 
 }  // namespace jb

@@ -1,7 +1,7 @@
 #include "move/slice.h"
 
 #include "base/error.h"
-#include "move/bounded.h"
+#include "move/mapped.h"
 
 namespace jb {
 namespace {
@@ -51,7 +51,7 @@ void Slice(Workers& workers, const Tensor& source, const Buffer* sizes, Ints ran
     mapping.rules[axis + 1] = {to.start, to.step, {{count, axis + 1, from.step}}};
     mapping.source_starts[axis + 1] = from.start;
   }
-  GatherPresent(workers, mapping, Sizes(source, sizes, target));
+  MoveMapped(workers, mapping, Sizes(source, sizes, target));
 }
 
 }  // namespace jb

@@ -1,6 +1,8 @@
 // Loads and stores of narrower types as vectors of floats.
 #pragma once
 
+#include <utility>
+
 #include "cpu/kernels.h"
 #include "simd/floats.h"
 
@@ -20,7 +22,7 @@ JB_INLINE Floats Clamped(Floats value, Floats low, Floats high) {
 #endif
 }
 
-// Narrow is an integer type. Storing keeps each word's low bits.
+// Narrow is an integer type.
 template <class Narrow>
 JB_INLINE Words LoadWidened(const char* src) {
   constexpr int kBytes = kVectorFloats * sizeof(Narrow);
@@ -49,29 +51,44 @@ JB_INLINE Words LoadWidened(const char* src) {
 #endif
 }
 
-template <class Narrow>
-JB_INLINE void StoreNarrowed(char* dst, Words words) {
+// Packing leaves a piece of each of kCount vectors in every granule. This joins each one's pieces.
+template <int kCount, int... kIndex>
+JB_INLINE Words JoinPieces(Words packed, std::integer_sequence<int, kIndex...>) {
+  constexpr int kPiece = 4 / kCount, kEach = kVectorFloats / kCount;
+  return __builtin_shufflevector(
+      packed, packed, kIndex % kEach / kPiece * 4 + kIndex / kEach * kPiece + kIndex % kPiece...);
+}
+
+// Stores one vector from those that word(0), word(1)... give, whose values must fit Narrow.
+template <class Narrow, class Read>
+JB_INLINE void StoreNarrowed(char* dst, const Read& word) {
+  constexpr int kCount = 4 / sizeof(Narrow);
+#if defined(__AVX2__)
 #if defined(__AVX512F__)
-  if constexpr (sizeof(Narrow) == 2) {
-    Store(dst, _mm512_maskz_cvtepi32_epi16(0xffff, (__m512i)words));
-  } else {
-    Store(dst, _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)words));
-  }
-#elif defined(__AVX2__)
-  const __m256i low = _mm256_shuffle_epi8(
-      (__m256i)words, _mm256_set1_epi64x(sizeof(Narrow) == 2 ? 0x0d0c090805040100 : 0x0c080400));
-  // The low words of both granules.
-  const __m256i order = sizeof(Narrow) == 2 ? _mm256_setr_epi32(0, 1, 4, 5, 0, 0, 0, 0)
-                                            : _mm256_setr_epi32(0, 4, 0, 0, 0, 0, 0, 0);
-  const __m256i packed = _mm256_permutevar8x32_epi32(low, order);
-  if constexpr (sizeof(Narrow) == 2) {
-    Store(dst, _mm256_castsi256_si128(packed));
-  } else {
-    Store(dst, _mm_cvtsi128_si64(_mm256_castsi256_si128(packed)));
-  }
+  using Packed = __m512i;
+#define JB_PACK(kind, a, b) _mm512_##kind((Packed)(a), (Packed)(b))
 #else
-  const auto halves = __builtin_convertvector(words, Vector<uint16_t, kVectorBytes / 2>);
-  Store(dst, __builtin_convertvector(halves, Vector<Narrow, kVectorFloats * sizeof(Narrow)>));
+  using Packed = __m256i;
+#define JB_PACK(kind, a, b) _mm256_##kind((Packed)(a), (Packed)(b))
+#endif
+  Packed packed;
+  if constexpr (kCount == 2) {
+    packed = JB_PACK(packus_epi32, word(0), word(1));
+  } else {
+    const Packed low = JB_PACK(packs_epi32, word(0), word(1)),
+                 high = JB_PACK(packs_epi32, word(2), word(3));
+    packed = std::is_signed_v<Narrow> ? JB_PACK(packs_epi16, low, high)
+                                      : JB_PACK(packus_epi16, low, high);
+  }
+#undef JB_PACK
+  Store(dst, JoinPieces<kCount>((Words)packed, std::make_integer_sequence<int, kVectorFloats>()));
+#else
+  JB_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const auto halves = __builtin_convertvector(word(i), Vector<uint16_t, kVectorBytes / 2>);
+    Store(dst + i * kVectorBytes / kCount,
+          __builtin_convertvector(halves, Vector<Narrow, kVectorBytes / kCount>));
+  }
 #endif
 }
 
@@ -91,21 +108,31 @@ JB_INLINE Floats LoadHalves(const char* src) {
 #endif
 }
 
-JB_INLINE void StoreHalves(char* dst, Floats value) {
+template <class Read>
+JB_INLINE void StoreHalves(char* dst, const Read& value) {
 #if defined(__AVX512F__)
-  Store(dst, _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
+  JB_UNROLL
+  for (int i = 0; i < 2; ++i)
+    Store(dst + 32 * i, _mm512_maskz_cvtps_ph(0xffff, value(i), _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
-  Store(dst, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+  JB_UNROLL
+  for (int i = 0; i < 2; ++i)
+    Store(dst + 16 * i, _mm256_cvtps_ph(value(i), _MM_FROUND_TO_NEAREST_INT));
 #else
-  const Words size = (Words)value & 0x7fffffff;
-  // Adding a half rounds to the last bit of a subnormal.
-  const Words subnormal = (Words)((Floats)size + 0.5f) - 0x3f000000;
-  const Words normal = (size + 0xfff + (size >> 13 & 1) - (112 << 23)) >> 13;
-  const Words special = 0x7c00 | (Words(size > 0x7f800000) & (0x200 | size >> 13) & 0x3ff);
-  const Words bits = size < 0x38800000 ? subnormal : size < 0x47800000 ? normal : special;
-  StoreNarrowed<uint16_t>(dst, bits | ((Words)value >> 16 & 0x8000));
+  StoreNarrowed<uint16_t>(dst, [&](int i) JB_INLINE_LAMBDA {
+    const Words whole = (Words)value(i), size = whole & 0x7fffffff;
+    // Adding a half rounds to the last bit of a subnormal.
+    const Words subnormal = (Words)((Floats)size + 0.5f) - 0x3f000000;
+    const Words normal = (size + 0xfff + (size >> 13 & 1) - (112 << 23)) >> 13;
+    const Words special = 0x7c00 | (Words(size > 0x7f800000) & (0x200 | size >> 13) & 0x3ff);
+    const Words bits = size < 0x38800000 ? subnormal : size < 0x47800000 ? normal : special;
+    return bits | (whole >> 16 & 0x8000);
+  });
 #endif
 }
+
+template <Number kType>
+using Integer = std::conditional_t<kType == Number::kS8, int8_t, uint8_t>;
 
 template <Number kType>
 JB_INLINE Floats LoadNumbers(const char* src) {
@@ -116,23 +143,28 @@ JB_INLINE Floats LoadNumbers(const char* src) {
   } else if constexpr (kType == Number::kF16) {
     return LoadHalves(src);
   } else {
-    using Narrow = std::conditional_t<kType == Number::kS8, int8_t, uint8_t>;
-    return __builtin_convertvector((Mask)LoadWidened<Narrow>(src), Floats);
+    return __builtin_convertvector((Mask)LoadWidened<Integer<kType>>(src), Floats);
   }
 }
 
-// Floats round to even. Integers are truncated, and must fit 32 bits.
-template <Number kType>
-JB_INLINE void StoreNumbers(char* dst, Floats value) {
+// Stores one vector from those that value(0), value(1)... give. Floats round to even. Integers are
+// truncated, and must fit.
+template <Number kType, class Read>
+JB_INLINE void StoreNumbers(char* dst, const Read& value) {
   if constexpr (kType == Number::kF32) {
-    Store(dst, value);
+    Store(dst, value(0));
   } else if constexpr (kType == Number::kBf16) {
-    const Words bits = (Words)value, rounded = bits + 0x7fff + (bits >> 16 & 1);
-    StoreNarrowed<uint16_t>(dst, (value == value ? rounded : bits | 0x400000) >> 16);
+    StoreNarrowed<uint16_t>(dst, [&](int i) JB_INLINE_LAMBDA {
+      const Floats own = value(i);
+      const Words bits = (Words)own, rounded = bits + 0x7fff + (bits >> 16 & 1);
+      return (own == own ? rounded : bits | 0x400000) >> 16;
+    });
   } else if constexpr (kType == Number::kF16) {
     StoreHalves(dst, value);
   } else {
-    StoreNarrowed<uint8_t>(dst, (Words) __builtin_convertvector(value, Mask));
+    StoreNarrowed<Integer<kType>>(dst, [&](int i) JB_INLINE_LAMBDA {
+      return (Words) __builtin_convertvector(value(i), Mask);
+    });
   }
 }
 

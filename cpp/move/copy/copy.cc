@@ -6,7 +6,6 @@
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
 #include "cpu/workload.h"
-#include "move/copy/plan.h"
 #include "move/gather/gather.h"
 
 namespace jb {
@@ -32,8 +31,9 @@ int64_t SlotBytes(const View& view) {
 // Visits the boxes of a plan in the order of the target's addresses.
 class BoxWalk {
  public:
-  BoxWalk(const CopyPlan& plan, const View& source, const View& target, bool padding_only)
-      : plan_(plan), source_(source), target_(target), padding_only_(padding_only) {}
+  BoxWalk(const CopyPlan& plan, const View& source, const View& target, Lookahead* given,
+          bool padding_only)
+      : plan_(plan), source_(source), target_(target), given_(given), padding_only_(padding_only) {}
 
   void Run(Workers& workers) const;
 
@@ -47,6 +47,7 @@ class BoxWalk {
   const Kernels& kernels_ = ActiveKernels();
   const CopyPlan& plan_;
   const View &source_, &target_;
+  Lookahead* const given_;
   const bool padding_only_;
 };
 
@@ -107,7 +108,7 @@ void BoxWalk::RunBoxes(Range boxes) const {
       lookahead.src.base = reinterpret_cast<uintptr_t>(source_.data) + next.src;
       lookahead.dst.base = reinterpret_cast<uintptr_t>(target_.data) + next.dst;
     }
-    if (region.exists) Clip(0, region, indices[box % 2], lookahead);
+    if (region.exists) Clip(0, region, indices[box % 2], given_ ? *given_ : lookahead);
   }
   if (plan_.strides.streaming || !plan_.staged.empty()) FenceStreamingStores();
 }
@@ -161,6 +162,8 @@ void BoxWalk::Emit(const Region& region, Lookahead& lookahead) const {
   box.present_rows = region.empty ? 0 : region.present[kRows] * plan_.sides[kRows].tabled_cells;
   box.columns = region.count[kColumns] * plan_.sides[kColumns].tabled_cells;
   box.repeats = region.count[kRepeats];
+  box.src_begin = source_.data;
+  box.src_end = source_.end;
   if (plan_.staged.empty()) return kernels_.CopyBox(plan_.strides, box, lookahead);
   alignas(kLineBytes) char stage[kStageBytes];
   box.dst = stage;
@@ -188,22 +191,25 @@ void BoxWalk::Stream(const Region& region, int depth, char* dst, const char* src
 
 }  // namespace
 
-void Copy(Workers& workers, const View& source, const View& target, int64_t result_bytes) {
-  if (!HasSlots(target)) return;
-  if (BlocksNest(source, target)) {
-    const CopyPlan plan(source, target, result_bytes);
-    if (SlotBytes(target) < ActiveTuning().gathered_copy_bytes || !plan.HasAwkwardCells()) {
-      return BoxWalk(plan, source, target, false).Run(workers);
-    }
+Copier::Copier(const View& source, const View& target, int64_t result_bytes)
+    : result_bytes_(result_bytes) {
+  if (!HasSlots(target) || !BlocksNest(source, target)) return;
+  plan_.emplace(source, target, result_bytes);
+  if (SlotBytes(target) >= ActiveTuning().gathered_copy_bytes && plan_->HasAwkwardCells()) {
+    plan_.reset();
   }
-  Gather(workers, Mapping(source, target, result_bytes));
+}
+
+void Copier::Run(Workers& workers, const View& source, const View& target, Lookahead* given) const {
+  if (plan_) return BoxWalk(*plan_, source, target, given, false).Run(workers);
+  Gather(workers, Mapping(source, target, result_bytes_), given);
 }
 
 void ZeroPadding(Workers& workers, const View& target) {
   const bool padded = std::any_of(target.axes.begin(), target.axes.end(),
                                   [](const Axis& axis) { return axis.size < axis.capacity; });
   if (!padded || !HasSlots(target)) return;
-  BoxWalk(CopyPlan(target, target, 0), target, target, true).Run(workers);
+  BoxWalk(CopyPlan(target, target, 0), target, target, nullptr, true).Run(workers);
 }
 
 }  // namespace jb

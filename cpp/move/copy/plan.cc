@@ -43,12 +43,15 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
   strides.repeat_dst = sides[kRepeats].loop.*written;
   strides.rows = FillTable(sides[kRows], &Loop::src_stride, row_src_);
   strides.columns = FillTable(sides[kColumns], written, column_dst_);
-  strides.src_begin = source.data;
-  strides.src_end = source.end;
 }
 
 bool CopyPlan::HasAwkwardCells() const {
+  if (const char* forced = getenv("AWK")) return *forced == '1';
   const int64_t cell = sides[kCell].steps * width_;
+  if (const int axis = sides[kCell].loop.bound; axis != kUnbounded && cell < kPaceBytes) {
+    // Boxes write a padded cell twice.
+    if (nest.bounds[axis].size < sides[kCell].steps) return true;
+  }
   if (cell >= 2 * kGranuleBytes) return false;
   const auto is_power = [](int64_t n) { return (n & (n - 1)) == 0; };
   if (!is_power(cell) || strides.row_dst != cell || strides.column_src != cell) return true;

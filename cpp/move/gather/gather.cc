@@ -25,7 +25,7 @@ class Plans {
   }
 
   // Tasks cut the bytes evenly, and each takes the items that start within its own.
-  void Run(Workers& workers, const Mapping& mapping) const {
+  void Run(Workers& workers, const Mapping& mapping, Lookahead* given) const {
     const int64_t bytes = starts_.back();
     const Workload workload = WorkloadOfMove(workers, bytes, bytes);
     const EvenCut cut = EvenCut::Into(bytes, workload.tasks);
@@ -36,7 +36,7 @@ class Plans {
         const TablePlan& plan = tables_[i];
         const Range items = {CeilDiv(Max(begin - starts_[i], 0), plan.item_bytes()),
                              Min(CeilDiv(end - starts_[i], plan.item_bytes()), plan.items())};
-        if (items.size() > 0) plan.Run(mapping, items);
+        if (items.size() > 0) plan.Run(mapping, items, given);
       }
     });
   }
@@ -114,7 +114,7 @@ class PlanCache {
 
 }  // namespace
 
-void Gather(Workers& workers, const Mapping& mapping) {
+void Gather(Workers& workers, const Mapping& mapping, Lookahead* given) {
   // Never destroyed, because XLA's threads may still be running at exit.
   static PlanCache& cache = *new PlanCache;
   if (std::none_of(mapping.targets.begin(), mapping.targets.end(),
@@ -124,20 +124,20 @@ void Gather(Workers& workers, const Mapping& mapping) {
   const Kernels& kernels = ActiveKernels();
   const Tuning& tuning = ActiveTuning();
   Key key = KeyOf(kernels, tuning, mapping);
-  if (const auto kept = cache.Find(key)) return kept->Run(workers, mapping);
+  if (const auto kept = cache.Find(key)) return kept->Run(workers, mapping, given);
 
   auto plans = std::make_shared<Plans>();
   bool complete = true;
   ForEachTable(mapping, tuning, [&](Table table) {
     // Plans that are too large to keep run as they come, so that their memory stays bounded.
     if (plans->own_bytes() > tuning.cached_plan_bytes / 2) {
-      std::exchange(plans, std::make_shared<Plans>())->Run(workers, mapping);
+      std::exchange(plans, std::make_shared<Plans>())->Run(workers, mapping, given);
       complete = false;
     }
     plans->Add(kernels, tuning, mapping, std::move(table));
   });
   if (complete) cache.Add(std::move(key), plans, tuning);
-  plans->Run(workers, mapping);
+  plans->Run(workers, mapping, given);
 }
 
 }  // namespace jb

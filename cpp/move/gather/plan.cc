@@ -226,7 +226,7 @@ void TablePlan::Locate(const Mapping& mapping, int64_t index, Item& item) const 
   }
 }
 
-void TablePlan::Run(const Mapping& mapping, Range items) const {
+void TablePlan::Run(const Mapping& mapping, Range items, Lookahead* given) const {
   Item item = {}, next = {};
   Locate(mapping, items.begin, next);
   for (int64_t index = items.begin; index < items.end; ++index) {
@@ -248,7 +248,7 @@ void TablePlan::Run(const Mapping& mapping, Range items) const {
     kernels_.FillStrips({strips_.data() + strips.begin, strips.size(), transfers_.data(),
                          picks_.passes.data(), picks_.picks.data(), picks_.controls.data(),
                          item.walks.data(), item.steps, item.rows, streaming_},
-                        lookahead);
+                        given ? *given : lookahead);
   }
   if (streaming_) FenceStreamingStores();
 }

@@ -24,7 +24,7 @@ class TablePlan {
   // About how much memory the plan takes.
   int64_t own_bytes() const;
 
-  void Run(const Mapping& mapping, Range items) const;
+  void Run(const Mapping& mapping, Range items, Lookahead* given) const;
 
  private:
   // Bytes of a part, from where an item starts in it.

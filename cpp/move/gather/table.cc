@@ -127,8 +127,6 @@ class Tabulator {
   }
 
  private:
-  using Index = SmallVector<int64_t, kMaxRank + 2>;
-
   Table Build() {
     table_ = {};
     positions_.clear();

@@ -19,9 +19,8 @@ struct AddressRange {
 struct Cursor {
   uintptr_t at, end, base;
   const AddressRange *next, *last;
-  int64_t pace;  // How many bytes it advances for each that a kernel writes, over kEvenPace.
+  int64_t pace;  // What a kernel writes while it advances by kPaceBytes.
 };
-inline constexpr int64_t kEvenPace = kPaceBytes / kLineBytes;
 
 // The memory that the next kernel call will touch. Kernels prefetch it in address order as they
 // work, so that memory sees a plain copy whatever the order of their own accesses.
@@ -49,8 +48,7 @@ struct BoxStrides {
   Offsets rows, columns;
   int64_t row_dst, column_src;
   int64_t repeat_src, repeat_dst;
-  const char *src_begin, *src_end;  // Loads may cover all this.
-  bool streaming;                   // For long cells.
+  bool streaming;  // For long cells.
 };
 
 // Bytes of a cell beyond `present_bytes` and rows beyond `present_rows` are written as zeros.
@@ -60,6 +58,7 @@ struct Box {
   int64_t cell_bytes, present_bytes;
   int64_t rows, present_rows;
   int64_t columns, repeats;
+  const char *src_begin, *src_end;  // Loads may cover all this.
 };
 
 // The part that a transfer of zeros comes from.
@@ -140,7 +139,9 @@ enum class Scaling {
 };
 inline constexpr int kScalings = 3;
 // A period is at least this long, and its arrays repeat as many of their first values.
-inline constexpr int64_t kLeastPeriod = kLineBytes / sizeof(float);
+inline constexpr int64_t kLeastPeriod = 128;
+// To a lookahead, converting a number counts as writing this much, which takes about as long.
+inline constexpr int64_t kConvertedPaceBytes = 2;
 
 // For ConvertNumbers: `count` runs of `length` numbers.
 struct NumberRuns {

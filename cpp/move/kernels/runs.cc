@@ -87,21 +87,22 @@ RunCopier* CopierOf(int64_t bytes) {
   return bytes < kPaceBytes ? ShortCopierOf(bytes) : CopyLongRuns;
 }
 
-void Prefetcher::CrossRanges(Cursor& cursor) {
-  int64_t bytes = cursor.pace * (kPaceBytes / kEvenPace);
+int64_t Prefetcher::CrossRanges(Cursor& cursor) {
+  int64_t bytes = kPaceBytes;
   for (uintptr_t at = cursor.at, end = cursor.end;; ++cursor.next) {
     const uintptr_t stop = end < at + bytes ? end : at + bytes;
     for (; at < stop; at += kLineBytes, bytes -= kLineBytes) Prefetch<kSecondLevel>(at);
     if (at < end) {
       cursor.at = at;
       cursor.end = end;
-      return;
+      return cursor.pace;
     }
     if (cursor.next == cursor.last) break;
     at = (cursor.base + cursor.next->begin) & -uintptr_t{kLineBytes};
     end = cursor.base + cursor.next->end;
   }
   cursor = {};
+  return kEndless;
 }
 
 void StreamRun(char* dst, const char* src, int64_t bytes) {

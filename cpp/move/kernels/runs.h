@@ -12,32 +12,35 @@ namespace jb::JB_ISA {
 class Prefetcher {
  public:
   JB_INLINE explicit Prefetcher(Lookahead& lookahead)
-      : lookahead_(&lookahead), credit_(lookahead.src.next || lookahead.dst.next ? 0 : INT64_MAX) {}
+      : lookahead_(&lookahead),
+        src_credit_(lookahead.src.next ? 0 : kEndless),
+        dst_credit_(lookahead.dst.next ? 0 : kEndless) {}
 
   JB_INLINE void Written(int64_t bytes) {
-    for (credit_ -= bytes; credit_ < 0; credit_ += kPaceBytes) {
-      Advance(lookahead_->src);
-      Advance(lookahead_->dst);
-    }
+    for (src_credit_ -= bytes; __builtin_expect(src_credit_ < 0, 0);)
+      src_credit_ += Advance(lookahead_->src);
+    for (dst_credit_ -= bytes; __builtin_expect(dst_credit_ < 0, 0);)
+      dst_credit_ += Advance(lookahead_->dst);
   }
 
  private:
-  JB_INLINE static void Advance(Cursor& cursor) {
+  static constexpr int64_t kEndless = INT64_MAX / 2;
+
+  // Returns what may be written before the next.
+  JB_INLINE static int64_t Advance(Cursor& cursor) {
     const uintptr_t at = cursor.at;
-    if (at + kPaceBytes <= cursor.end && cursor.pace == kEvenPace) {
-      cursor.at = at + kPaceBytes;
-      JB_UNROLL
-      for (int i = 0; i < kPaceBytes; i += kLineBytes) Prefetch<kSecondLevel>(at + i);
-    } else if (cursor.next) {
-      CrossRanges(cursor);
-    }
+    if (__builtin_expect(at + kPaceBytes > cursor.end, 0)) return CrossRanges(cursor);
+    cursor.at = at + kPaceBytes;
+    JB_UNROLL
+    for (int i = 0; i < kPaceBytes; i += kLineBytes) Prefetch<kSecondLevel>(at + i);
+    return cursor.pace;
   }
 
-  // The same at any pace, and from range to range.
-  static void CrossRanges(Cursor& cursor);
+  // The same from range to range.
+  static int64_t CrossRanges(Cursor& cursor);
 
   Lookahead* lookahead_;
-  int64_t credit_;  // What may be written before the next prefetches.
+  int64_t src_credit_, dst_credit_;
 };
 
 // Writes `bytes` >= kVectorBytes bytes, taking the vector at each offset from `read`.

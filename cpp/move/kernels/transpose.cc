@@ -31,7 +31,7 @@ JB_INLINE void ForEachTile(int64_t count, const Tile& tile) {
 bool CanRead(const BoxStrides& s, const Box& box, int64_t beyond) {
   const int64_t last_row = s.rows.step ? (box.rows - 1) * s.rows.step : s.rows.largest;
   const int64_t end = (box.repeats - 1) * s.repeat_src + last_row + box.columns * box.cell_bytes;
-  return s.src_end - box.src >= end + beyond;
+  return box.src_end - box.src >= end + beyond;
 }
 
 // Few rows become one contiguous run, as from nchw to nChw16c.
@@ -224,7 +224,8 @@ bool TransposeCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
     if (column_bytes < kGranule) {
       const int64_t lacking = kGranule - column_bytes;
       const bool ahead = CanRead(s, box, lacking);
-      if (box.present_rows < box.rows || (!ahead && box.src - s.src_begin < lacking)) return false;
+      if (box.present_rows < box.rows || (!ahead && box.src - box.src_begin < lacking))
+        return false;
       if constexpr (kWidth < kGranule) {
         (row_bytes >= kVector
              ? TransposeTiles<kWidth, kVector, kGranule, true>
