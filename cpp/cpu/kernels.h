@@ -47,6 +47,7 @@ struct TapSums;
 // X(result, name, parameters...) for each function that jb::<instruction set> defines.
 #define JB_KERNELS(X)                                                                          \
   X(void, CopyBox, const BoxStrides&, const Box&, Lookahead&)                                  \
+  X(int64_t, TiledBytes, const BoxStrides&, const Box&)                                        \
   X(void, StreamRun, char* dst, const char* src, int64_t bytes)                                \
   X(SwizzleSupport, SupportedSwizzles, void)                                                   \
   X(void, FillStrips, const Strips&, Lookahead&)                                               \

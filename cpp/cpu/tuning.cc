@@ -86,7 +86,7 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(streamed_run_bytes, 0, kNever),
     JB_FIELD(converted_bytes, 1, 1 << 24),
     JB_FIELD(scaled_run, 1, 1024),
-    JB_FIELD(gathered_copy_bytes, 0, kNever),
+    JB_FIELD(gather_setup_bytes, 0, kNever),
     JB_FIELD(table_transfers, 1, 1 << 20),
     JB_FIELD(long_run_bytes, 0, kNever),
     JB_FIELD(looped_steps, 1, 64),

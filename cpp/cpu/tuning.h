@@ -65,8 +65,8 @@ struct Tuning {
   int64_t scaled_run = 32;
 
   // ---- Gathers
-  // A smaller copy is not worth looking up a plan, however badly it suits the tiles.
-  int64_t gathered_copy_bytes = 2 << 10;
+  // Looking up a plan takes as long as copying this much.
+  int64_t gather_setup_bytes = 64 << 10;
   // The most transfers of a table, before those that continue one another are joined.
   int64_t table_transfers = 16 << 10;
   // Runs of this length fill whole cache lines, so writing them in separate passes wastes little.

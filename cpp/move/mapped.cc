@@ -91,13 +91,20 @@ void GatherPresent(Workers& workers, const Mapping& mapping, const Sizes& sizes)
 void MoveMapped(Workers& workers, const Mapping& mapping, const Sizes& sizes) {
   const int64_t bytes = mapping.result_bytes;
   if (bytes == 0) return;
-  if (!IsTranspose(mapping)) {
-    return sizes.axes().empty() ? Gather(workers, mapping) : GatherPresent(workers, mapping, sizes);
+  if (IsTranspose(mapping)) {
+    const View &source = mapping.sources[0].view, &target = mapping.targets[0].view;
+    const View from = SplitByTerms(mapping, source, false),
+               to = SplitByTerms(mapping, target, true);
+    // The gather engine plans better from the mapping itself.
+    if (const Copier copier(from, to, bytes); !copier.gathers()) {
+      if (sizes.axes().empty()) return copier.Run(workers, from, to);
+      return ForEachShape(workers, sizes, bytes,
+                          [&](const auto& select, int64_t, Workers& helpers) {
+                            Copy(helpers, select(from), select(to), bytes);
+                          });
+    }
   }
-  ForEachShape(workers, sizes, bytes, [&](const auto& select, int64_t, Workers& helpers) {
-    Copy(helpers, SplitByTerms(mapping, select(mapping.sources[0].view), false),
-         SplitByTerms(mapping, select(mapping.targets[0].view), true), bytes);
-  });
+  sizes.axes().empty() ? Gather(workers, mapping) : GatherPresent(workers, mapping, sizes);
 }
 
 }  // namespace jb

@@ -6,6 +6,7 @@
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
 #include "cpu/workload.h"
+#include "move/copy/costs.h"
 #include "move/gather/gather.h"
 
 namespace jb {
@@ -195,9 +196,7 @@ Copier::Copier(const View& source, const View& target, int64_t result_bytes)
     : result_bytes_(result_bytes) {
   if (!HasSlots(target) || !BlocksNest(source, target)) return;
   plan_.emplace(source, target, result_bytes);
-  if (SlotBytes(target) >= ActiveTuning().gathered_copy_bytes && plan_->HasAwkwardCells()) {
-    plan_.reset();
-  }
+  if (GatherIsFaster(*plan_, source, SlotBytes(target))) plan_.reset();
 }
 
 void Copier::Run(Workers& workers, const View& source, const View& target, Lookahead* given) const {

@@ -45,26 +45,6 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
   strides.columns = FillTable(sides[kColumns], written, column_dst_);
 }
 
-bool CopyPlan::HasAwkwardCells() const {
-  if (const char* forced = getenv("AWK")) return *forced == '1';
-  const int64_t cell = sides[kCell].steps * width_;
-  if (const int axis = sides[kCell].loop.bound; axis != kUnbounded && cell < kPaceBytes) {
-    // Boxes write a padded cell twice.
-    if (nest.bounds[axis].size < sides[kCell].steps) return true;
-  }
-  if (cell >= 2 * kGranuleBytes) return false;
-  const auto is_power = [](int64_t n) { return (n & (n - 1)) == 0; };
-  if (!is_power(cell) || strides.row_dst != cell || strides.column_src != cell) return true;
-  const int64_t rows = sides[kRows].steps * sides[kRows].tabled_cells;
-  const int64_t columns = sides[kColumns].steps * sides[kColumns].tabled_cells;
-  if (strides.columns.step == rows * cell && is_power(rows)) return false;
-  if (strides.rows.step == columns * cell && is_power(columns)) return false;
-  if (rows * cell < kGranuleBytes) return true;
-  // Few columns leave most of a tile empty. Where the rows are packed, a swizzle wastes less.
-  const int64_t packed = strides.rows.step;
-  return columns * cell < kGranuleBytes && packed < kGranuleBytes && packed && !is_power(packed);
-}
-
 // Long cells stream by themselves. Others need the stage, and long runs in the target.
 void CopyPlan::TryStaging() {
   if (sides[kCell].steps * width_ >= kPaceBytes) return;
@@ -105,15 +85,21 @@ void CopyPlan::ChooseSides() {
   columns.loop = take_finest(&Loop::src_stride);
   for (bool extended = true; extended;) {
     // Both sides may want the same loop: the shorter needs it more.
-    extended = rows.tabled_cells * rows.loop.extent < columns.tabled_cells * columns.loop.extent
-                   ? Extend(rows, &Loop::dst_stride) || Extend(columns, &Loop::src_stride)
-                   : Extend(columns, &Loop::src_stride) || Extend(rows, &Loop::dst_stride);
+    extended = rows.cells() < columns.cells() ? Extend(kRows) || Extend(kColumns)
+                                              : Extend(kColumns) || Extend(kRows);
   }
   sides[kRepeats].loop = take_finest(&Loop::dst_stride);
 }
 
 // Adds to a short side the loop that continues it in memory.
-bool CopyPlan::Extend(Side& side, int64_t Loop::* stride) {
+bool CopyPlan::Extend(Role role) {
+  Side& side = sides[role];
+  const auto stride = role == kRows ? &Loop::dst_stride : &Loop::src_stride;
+  const auto across = role == kRows ? &Loop::src_stride : &Loop::dst_stride;
+  // The best tiles for a narrow side need the other to be evenly spaced.
+  const int64_t other =
+      sides[role == kRows ? kColumns : kRows].cells() * sides[kCell].cells() * width_;
+  if (other < kGranuleBytes && side.loop.*across == other) return false;
   const int64_t bytes = side.loop.*stride * side.loop.extent;
   if (side.loop.bound != kUnbounded || side.loop.extent == 1) return false;
   // An empty source has strides of 0, which would continue one another without end.
@@ -145,13 +131,12 @@ void CopyPlan::CutSides() {
   const int64_t cell_bytes = cut(sides[kCell], box / width_, width_, 2 * box) * width_;
   int64_t cells = box / cell_bytes;
   // A square box gives both sides the longest runs, unless one side is short enough to take whole.
-  const auto length = [](const Side& side) { return side.tabled_cells * side.loop.extent; };
-  const bool fewer_rows = length(sides[kRows]) <= length(sides[kColumns]);
+  const bool fewer_rows = sides[kRows].cells() <= sides[kColumns].cells();
   Side &shorter = sides[fewer_rows ? kRows : kColumns],
        &longer = sides[fewer_rows ? kColumns : kRows];
   const int64_t edge = static_cast<int64_t>(std::sqrt(cells));
   const auto most = [&](const Side& side) { return side.tabled.empty() ? 2 * box : kMaxBoxSide; };
-  cells /= cut(shorter, length(shorter) <= 2 * edge ? 2 * edge : edge, cell_bytes, most(shorter));
+  cells /= cut(shorter, shorter.cells() <= 2 * edge ? 2 * edge : edge, cell_bytes, most(shorter));
   cells /= cut(longer, Min(cells, most(longer)), cell_bytes, most(longer));
   cut(sides[kRepeats], cells, kLineBytes, 2 * box);
 }

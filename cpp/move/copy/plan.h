@@ -20,6 +20,8 @@ struct Side {
   SmallVector<Loop, 8> tabled;
   int64_t tabled_cells = 1;  // The product of the tabled extents.
   int64_t steps = 1;         // Those of `loop` in one box.
+
+  int64_t cells() const { return tabled_cells * loop.extent; }
 };
 
 struct RoleLoop {
@@ -41,12 +43,9 @@ class CopyPlan {
   SmallVector<RoleLoop, kMaxLoops> staged;
   Lookahead lookahead = {};  // Of one box, without bases.
 
-  // Whether boxes would move a few bytes at a time.
-  bool HasAwkwardCells() const;
-
  private:
   void ChooseSides();
-  bool Extend(Side& side, int64_t Loop::* stride);
+  bool Extend(Role role);
   void CutSides();
   void TryStaging();
   Offsets FillTable(const Side& side, int64_t Loop::* stride, int64_t* table) const;

@@ -52,6 +52,7 @@ struct BoxStrides {
 };
 
 // Bytes of a cell beyond `present_bytes` and rows beyond `present_rows` are written as zeros.
+// TiledBytes gives the bytes of all vectors that tile one repeat, or 0 if it takes no tiles.
 struct Box {
   const char* src;
   char* dst;

@@ -146,13 +146,12 @@ JB_INLINE void TransposeTile(const char* src, const int64_t* rows, char* dst,
   }
 }
 
-// With kFew, the columns are fewer than a tile's, and loads start `first` columns early.
+// With kFew, the columns are fewer than a tile's. Loads then start early where the source ends.
 template <int kWidth, int kRowBytes, int kColumnBytes, bool kFew = false>
-[[gnu::noinline]] void TransposeTiles(const BoxStrides s, const Box box, Lookahead& lookahead,
-                                      int first = 0) {
+[[gnu::noinline]] void TransposeTiles(const BoxStrides s, const Box box, Lookahead& lookahead) {
   constexpr int kRows = kRowBytes / kWidth, kColumns = kColumnBytes / kWidth;
   const int count = kFew ? box.columns : kColumns;
-  if (!kFew) first = 0;
+  const int first = kFew && !CanRead(s, box, (kColumns - count) * kWidth) ? kColumns - count : 0;
   const int64_t tabled_rows = s.rows.step ? 0 : -1, tabled_columns = s.columns.step ? 0 : -1;
   Prefetcher prefetcher(lookahead);
   for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
@@ -170,90 +169,102 @@ template <int kWidth, int kRowBytes, int kColumnBytes, bool kFew = false>
   }
 }
 
-using BoxKernel = void(BoxStrides, Box, Lookahead&);
+// How a box is cut into tiles. Without a kernel, it cannot be.
+struct Tiling {
+  void (*kernel)(BoxStrides, Box, Lookahead&);
+  int row_bytes, column_bytes;
+  int64_t beyond;  // How far loads go past each repeat.
+  int toll;        // How many tiles' time one takes.
+};
 
-// Runs a kernel whose loads go `beyond` bytes past each repeat, but not on the repeats for which
-// that would leave the source.
-void RunWithin(BoxKernel* kernel, const BoxStrides& s, Box box, int64_t beyond,
-               Lookahead& lookahead) {
-  Box rest = box;
-  while (beyond > 0 && box.repeats > 0 && !CanRead(s, box, beyond)) --box.repeats;
-  kernel(s, box, lookahead);
-  if (box.repeats == rest.repeats) return;
-  rest.src += box.repeats * s.repeat_src;
-  rest.dst += box.repeats * s.repeat_dst;
-  rest.repeats -= box.repeats;
-  CopyCells(s, rest, lookahead);
-}
+template <int kWidth, int kRowBytes, int kColumnBytes, bool kFew = false>
+constexpr Tiling kTiles = {TransposeTiles<kWidth, kRowBytes, kColumnBytes, kFew>, kRowBytes,
+                           kColumnBytes, 0, 1};
 
 // For a side of 2, 4, 8... cells that is packed tightly.
 template <int kWidth, int kCount = 2>
-bool TransposeNarrow(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
+Tiling NarrowTiling(const BoxStrides& s, const Box& box) {
   constexpr int kBytes = kCount * kWidth;
   if constexpr (kCount > kMostRows || kBytes > kVectorBytes) {
-    return false;
+    return {};
   } else {
     const bool interleaves = box.rows == kCount && s.columns.step == kBytes;
     if (!interleaves && !(s.rows.step == kBytes && box.columns <= kCount)) {
-      return TransposeNarrow<kWidth, 2 * kCount>(s, box, lookahead);
+      return NarrowTiling<kWidth, 2 * kCount>(s, box);
     }
     const int64_t lacking = Max(kVectorBytes - (interleaves ? box.columns : box.rows) * kWidth, 0);
     const bool stores_well = kMaskedStores || (interleaves && s.repeat_dst == box.columns * kBytes);
     const bool fits_tiles = Min(box.rows, box.columns) * kWidth >= kGranuleBytes;
-    if (lacking && (box.present_rows < box.rows || (fits_tiles && !stores_well))) return false;
-    if (interleaves) {
-      RunWithin(Interleave<kWidth, kCount>, s, box, lacking, lookahead);
-    } else {
-      const int64_t beyond = lacking * kCount + kBytes - box.columns * kWidth;
-      RunWithin(Deinterleave<kWidth, kCount>, s, box, beyond, lookahead);
-    }
-    return true;
+    if (lacking && (box.present_rows < box.rows || (fits_tiles && !stores_well))) return {};
+    const int toll = lacking && !stores_well ? 3 : 1;
+    if (interleaves) return {Interleave<kWidth, kCount>, kBytes, kVectorBytes, lacking, toll};
+    return {Deinterleave<kWidth, kCount>, kVectorBytes, kBytes,
+            lacking * kCount + kBytes - box.columns * kWidth, toll};
   }
 }
 
 template <int kWidth = 1>
-bool TransposeCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
+Tiling TilingOf(const BoxStrides& s, const Box& box) {
   constexpr int kVector = kVectorBytes, kGranule = kGranuleBytes;
   if constexpr (kWidth > kGranule) {
-    return false;
+    return {};
   } else {
-    if (box.cell_bytes != kWidth) return TransposeCells<2 * kWidth>(s, box, lookahead);
-    if (TransposeNarrow<kWidth>(s, box, lookahead)) return true;
+    if (box.cell_bytes != kWidth) return TilingOf<2 * kWidth>(s, box);
+    if (s.row_dst != kWidth || s.column_src != kWidth) return {};
+    if (const Tiling narrow = NarrowTiling<kWidth>(s, box); narrow.kernel) return narrow;
     const int64_t row_bytes = box.rows * kWidth, column_bytes = box.columns * kWidth;
-    if (row_bytes < kGranule || kWidth == kVector) return false;
-    if (column_bytes < kGranule) {
-      const int64_t lacking = kGranule - column_bytes;
-      const bool ahead = CanRead(s, box, lacking);
-      if (box.present_rows < box.rows || (!ahead && box.src - box.src_begin < lacking))
-        return false;
-      if constexpr (kWidth < kGranule) {
-        (row_bytes >= kVector
-             ? TransposeTiles<kWidth, kVector, kGranule, true>
-             : TransposeTiles<kWidth, kGranule, kGranule, true>)(s, box, lookahead,
-                                                                 ahead ? 0 : lacking / kWidth);
+    if (row_bytes < kGranule || kWidth == kVector) return {};
+    if constexpr (kWidth < kGranule) {
+      if (const int64_t lacking = kGranule - column_bytes; lacking > 0) {
+        if (box.present_rows < box.rows) return {};
+        if (box.src - box.src_begin < lacking && !CanRead(s, box, lacking)) return {};
+        return row_bytes >= kVector ? kTiles<kWidth, kVector, kGranule, true>
+                                    : kTiles<kWidth, kGranule, kGranule, true>;
       }
-      return true;
     }
-    auto* kernel = row_bytes >= kVector      ? TransposeTiles<kWidth, kVector, kGranule>
-                   : column_bytes >= kVector ? TransposeTiles<kWidth, kGranule, kVector>
-                                             : TransposeTiles<kWidth, kGranule, kGranule>;
     if constexpr (kVector > kGranule && kVector / kWidth <= kMostRows / 2) {
       // Whole lines where the rows allow, and enough work to pay for the loop.
       if (column_bytes >= kVector && row_bytes >= kVector) {
-        kernel = row_bytes >= kLineBytes ? TransposeTiles<kWidth, kLineBytes, kVector>
-                                         : TransposeTiles<kWidth, kVector, kVector>;
+        return row_bytes >= kLineBytes ? kTiles<kWidth, kLineBytes, kVector>
+                                       : kTiles<kWidth, kVector, kVector>;
       }
     }
-    kernel(s, box, lookahead, 0);
-    return true;
+    return row_bytes >= kVector      ? kTiles<kWidth, kVector, kGranule>
+           : column_bytes >= kVector ? kTiles<kWidth, kGranule, kVector>
+                                     : kTiles<kWidth, kGranule, kGranule>;
   }
+}
+
+// Repeats whose loads would leave the source are copied cell by cell.
+bool TransposeCells(const BoxStrides& s, Box box, Lookahead& lookahead) {
+  const Tiling tiling = TilingOf(s, box);
+  if (!tiling.kernel) return false;
+  Box rest = box;
+  while (tiling.beyond > 0 && box.repeats > 0 && !CanRead(s, box, tiling.beyond)) --box.repeats;
+  tiling.kernel(s, box, lookahead);
+  if (box.repeats == rest.repeats) return true;
+  rest.src += box.repeats * s.repeat_src;
+  rest.dst += box.repeats * s.repeat_dst;
+  rest.repeats -= box.repeats;
+  CopyCells(s, rest, lookahead);
+  return true;
 }
 
 }  // namespace
 
+int64_t TiledBytes(const BoxStrides& s, const Box& box) {
+  const auto [kernel, row_bytes, column_bytes, beyond, toll] = TilingOf(s, box);
+  if (!kernel) return 0;
+  const int64_t cell = box.cell_bytes;
+  const int64_t tiles =
+      CeilDiv(box.rows * cell, row_bytes) * CeilDiv(box.columns * cell, column_bytes);
+  return toll * tiles * Max(Max(row_bytes, column_bytes), kVectorBytes) *
+         Min(row_bytes, column_bytes) / cell;
+}
+
 bool TransposeBox(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
   const int64_t cell = box.cell_bytes;
-  if (box.present_bytes != cell || s.row_dst != cell || s.column_src != cell) return false;
+  if (box.present_bytes != cell) return false;
   if (box.present_rows == box.rows) return TransposeCells(s, box, lookahead);
   if (box.rows > kLineBytes || box.columns * cell > kStageBytes) return false;
 

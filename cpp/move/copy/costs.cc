@@ -1,0 +1,47 @@
+#include "move/copy/costs.h"
+
+#include <cstdlib>
+
+#include "cpu/kernels.h"
+
+namespace jb {
+namespace {
+
+// Costs are times that of a plain copy in the cache. They were fitted to transposes of 2 to 196
+// rows and columns.
+constexpr double kTileCost = 2.2, kGatherCost = 2, kPickCost = 0.6;
+// A cell that is copied alone costs as much as this many bytes.
+constexpr double kLoneCellBytes = 56;
+
+}  // namespace
+
+bool GatherIsFaster(const CopyPlan& plan, const View& source, int64_t bytes) {
+  if (const char* forced = getenv("AWK")) return *forced == '1';
+  const auto cells_of = [&](Role role) {
+    return plan.sides[role].steps * plan.sides[role].tabled_cells;
+  };
+  const int64_t cell = cells_of(kCell) * source.width, rows = cells_of(kRows),
+                columns = cells_of(kColumns);
+  const int bound = plan.sides[kCell].loop.bound;
+  // Boxes write such a cell twice: as zeros, and then its elements.
+  const bool padded = bound != kUnbounded && plan.nest.bounds[bound].size < cells_of(kCell);
+  if (cell >= (padded ? kPaceBytes : 2 * kGranuleBytes)) return false;
+
+  const Kernels& kernels = ActiveKernels();
+  const Box box = {source.data, nullptr, cell, cell,        rows,
+                   rows,        columns, 1,    source.data, source.end};
+  const double tiled = padded ? 0 : kernels.TiledBytes(plan.strides, box);
+  const double by_boxes = tiled ? kTileCost * tiled / (rows * columns * cell)
+                                : kLoneCellBytes * (1 + padded) / Min(cell, kGranuleBytes);
+
+  // A vector takes a pick from each of its rows, unless one load reaches several.
+  const auto [vector_bytes, swizzles] = kernels.SupportedSwizzles();
+  if (!swizzles && tiled) return false;
+  const int64_t reach =
+      cell % 2 || swizzles <= int(Swizzle::kWords16) ? kGranuleBytes : vector_bytes;
+  const int64_t apart = rows > 1 ? Min(plan.strides.rows.table[1], reach) : reach;
+  const double picks = double(Min(rows, CeilDiv(vector_bytes, cell))) * apart / reach;
+  return (by_boxes - kGatherCost - kPickCost * picks) * bytes > ActiveTuning().gather_setup_bytes;
+}
+
+}  // namespace jb
