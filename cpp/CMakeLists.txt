@@ -11,8 +11,10 @@ target_include_directories(options INTERFACE .)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS move/kernels/*.cc nn/kernels/*.cc)
 # These unroll by hand. Further cloning of their loops would only take time.
-file(GLOB move_kernels move/kernels/*.cc)
-set_source_files_properties(${move_kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+if(CMAKE_BUILD_TYPE STREQUAL Release)
+  file(GLOB move_kernels move/kernels/*.cc)
+  set_source_files_properties(${move_kernels} PROPERTIES COMPILE_OPTIONS -O2)
+endif()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 list(REMOVE_ITEM sources ${kernel_sources})
 list(FILTER sources EXCLUDE REGEX "/ffi/(xla|module)\\.cc$")

@@ -37,7 +37,7 @@ def image_job(x, scale):
     """Every mode of convert, slice both ways, and pixel shuffle both ways."""
     xb = jb.pad(jb.to_blocked(x, "nChw8c", dtype="float16")[:, ::-3], {2: (1, 1), 3: (2, 0)})
     xb = jb.space_to_depth(jb.depth_to_space(xb, 2, axis=1, mode="CRD"), 2, axis=1, mode="DCR")
-    steps = jb.quantize(xb, scale, [1, 2, 3, 4], dtype="int8", axis=1)
+    steps = jb.quantize(xb, scale, np.arange(1, 9), dtype="int8", axis=1)
     return jb.dequantize(steps, scale, layout="nchw").to_dense()
 
 
@@ -49,7 +49,7 @@ def _contents():
         "main_job_v1.jaxexport": export(main_job, spec("b, 12, h, w")).serialize(vjp_order=1),
         "parts_v1.jaxexport": export(parts, blocked).serialize(),
         "pack_v1.jaxexport": export(pack, counting(2, 4, 3), np.int32([1, 1])).serialize(),
-        "image_job_v1.jaxexport": export(image_job, spec("b, 12, 2, 2"), spec("")).serialize(),
+        "image_job_v1.jaxexport": export(image_job, spec("b, 24, 2, 2"), spec("")).serialize(),
         "objects_v1.pickle": pickle.dumps((blocked.layout, jb.Bounded(1, 6), *arrays)),
     }
 

@@ -28,6 +28,7 @@ CALLABLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLABLES)
 @pytest.mark.any_jax
 def test_docstring(name, on_cpu):

@@ -16,6 +16,7 @@ def code_of(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch, on_cpu):
     if "import torch" in page.read_text():
@@ -38,6 +39,7 @@ def test_reference_covers_the_api():
     assert [name for name in jb.__all__ if not re.search(rf"`(jb\.)?{name}\b", reference)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.any_jax
 def test_demo(capsys):
     demo.main()

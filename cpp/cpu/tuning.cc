@@ -94,6 +94,7 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(strip_bytes, 1, 1 << 16),
     JB_FIELD(gathered_run_bytes, 0, 4096),
     JB_FIELD(passed_bytes, 0, 1 << 20),
+    JB_FIELD(tiled_table_bytes, 0, kNever),
     JB_FIELD(run_cost, 0, 1024),
     JB_FIELD(unrolled_bytes, 0, 4096),
     JB_FIELD(boxes_per_item, 1, 64),

@@ -23,6 +23,18 @@ inline constexpr int64_t kLoopedRows = 4;
 // The widest register tile of a convolution. Planners cut at multiples of it.
 inline constexpr int kWidestTileBlocks = 2, kWidestTilePixels = 14;
 
+// What the planners take things to cost, fitted to transposes of 2 to 196 rows and columns.
+// As multiples of a plain copy in the cache: tiles, and a gather with each pick of its vectors.
+inline constexpr double kTileCost = 2.2, kGatherCost = 2, kPickCost = 0.6;
+// As bytes of such a copy: a cell that is copied alone, and finding the next box.
+inline constexpr double kLoneCellBytes = 56, kBoxWalkBytes = 4000;
+// As picks: what a gather's tile adds to each, and one of its rounds of interleaves.
+inline constexpr double kTilePickToll = 0.25, kInterleavePicks = 0.6;
+// With fewer picks for a vector, no tile could save any.
+inline constexpr int kTiledPicks = 4;
+// To a prefetcher, converting a number counts as writing this much, which takes about as long.
+inline constexpr int64_t kConvertedPaceBytes = 2;
+
 // What arrays have room for. Address ranges beyond these are left to the hardware prefetcher.
 inline constexpr int kMostPrefetchedRanges = 256;
 // Where a kernel call writes what is then streamed.
@@ -73,7 +85,7 @@ struct Tuning {
   int64_t long_run_bytes = 512;
   // A loop of fewer steps, or over fewer bytes, goes into the table.
   int64_t looped_steps = 8;
-  int64_t looped_bytes = 512;
+  int64_t looped_bytes = 256;
   // A shorter strip takes several steps at a time, until it is whole vectors.
   int64_t unrolled_bytes = 256;
   // The longest strip of several transfers.
@@ -82,6 +94,8 @@ struct Tuning {
   int64_t gathered_run_bytes = 128;
   // What the passes over a strip write in turn.
   int64_t passed_bytes = 8 << 10;
+  // A smaller table is not worth the search for tiles.
+  int64_t tiled_table_bytes = 16 << 10;
   // What a run costs beyond its stores, in picks.
   int64_t run_cost = 5;
   // The size of an item of several strips.

@@ -7,7 +7,7 @@
 namespace jb {
 namespace {
 
-int64_t Product(const Index& factors) {
+int64_t ProductOf(const Index& factors) {
   return std::accumulate(factors.begin(), factors.end(), int64_t{1}, std::multiplies());
 }
 
@@ -27,7 +27,7 @@ Chunks::Chunks(const View& source, const View& target, int64_t bytes)
   }
 }
 
-int64_t Chunks::count() const { return Product(counts_); }
+int64_t Chunks::count() const { return ProductOf(counts_); }
 
 Chunk Chunks::operator[](int64_t index) const {
   Chunk chunk = {source_, target_, extents_};
@@ -55,7 +55,7 @@ int64_t Chunks::SourceSlots() const {
   return slots;
 }
 
-int64_t Chunks::TargetSlots() const { return Product(extents_); }
+int64_t Chunks::TargetSlots() const { return ProductOf(extents_); }
 
 // Lengthens the runs of the side that has the shorter.
 bool Chunks::Grow() {

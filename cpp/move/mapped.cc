@@ -19,7 +19,6 @@ bool IsEven(const View& view, int axis) {
 
 // Whether a mapping only regroups even axes. Tiles then do it with fewer swizzles than a gather.
 bool IsTranspose(const Mapping& mapping) {
-  if (getenv("NOT")) return false;
   if (mapping.sources.size() + mapping.targets.size() > 2) return false;
   const View &source = mapping.sources[0].view, &target = mapping.targets[0].view;
   int terms = 0;
@@ -91,20 +90,14 @@ void GatherPresent(Workers& workers, const Mapping& mapping, const Sizes& sizes)
 void MoveMapped(Workers& workers, const Mapping& mapping, const Sizes& sizes) {
   const int64_t bytes = mapping.result_bytes;
   if (bytes == 0) return;
-  if (IsTranspose(mapping)) {
-    const View &source = mapping.sources[0].view, &target = mapping.targets[0].view;
-    const View from = SplitByTerms(mapping, source, false),
-               to = SplitByTerms(mapping, target, true);
-    // The gather engine plans better from the mapping itself.
-    if (const Copier copier(from, to, bytes); !copier.gathers()) {
-      if (sizes.axes().empty()) return copier.Run(workers, from, to);
-      return ForEachShape(workers, sizes, bytes,
-                          [&](const auto& select, int64_t, Workers& helpers) {
-                            Copy(helpers, select(from), select(to), bytes);
-                          });
-    }
+  if (!IsTranspose(mapping)) {
+    return sizes.axes().empty() ? Gather(workers, mapping) : GatherPresent(workers, mapping, sizes);
   }
-  sizes.axes().empty() ? Gather(workers, mapping) : GatherPresent(workers, mapping, sizes);
+  const View source = SplitByTerms(mapping, mapping.sources[0].view, false);
+  const View target = SplitByTerms(mapping, mapping.targets[0].view, true);
+  ForEachShape(workers, sizes, bytes, [&](const auto& select, int64_t, Workers& helpers) {
+    Copy(helpers, select(source), select(target), bytes);
+  });
 }
 
 }  // namespace jb

@@ -145,34 +145,37 @@ def _reduce_to_extreme(
     axes, keepdims = _read_options(form, axis, keepdims, out, operation)
     if empty := [axis for axis in axes if form.shape[axis] == 0]:
         raise ShapeError(f"{operation}: axis {empty[0]} of {form.shape} is empty")
-    found = _extreme(function, _padded_only_along(form, axes), _digits(form, axes), data)
+    found = _extreme(function, form, axes, data)
     return _dense_result(found, form, axes, keepdims)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _extreme(function: Any, form: Form, digits: tuple[int, ...], data: jax.Array) -> jax.Array:
+def _extreme(function: Any, whole: Form, axes: tuple[int, ...], data: jax.Array) -> jax.Array:
+    form = _padded_only_along(whole, axes)
+
     def first() -> jax.Array:
         """An element of the same reduction changes no extreme, and every dtype has one."""
         padded = {a for a in range(form.ndim) if form.shape[a] != form.padded_extents[a]}
         ends = (1 if a in padded else n for a, n in zip(form.digit_axes, data.shape))
         return lax.slice(data, (0,) * data.ndim, tuple(ends))
 
-    return function(fill_padding(data, form, first), digits, keepdims=True)
+    return function(fill_padding(data, form, first), _digits(form, axes), keepdims=True)
 
 
 @_extreme.defjvp
 def _extreme_jvp(
-    function: Any, form: Form, digits: tuple[int, ...], primals: Any, tangents: Any
+    function: Any, form: Form, axes: tuple[int, ...], primals: Any, tangents: Any
 ) -> tuple[jax.Array, Any]:
     """As JAX's, the mean over the ties, but the padding is never one of them."""
     [data], [tangent] = primals, tangents
-    found = _extreme(function, form, digits, data)
+    found, digits = _extreme(function, form, axes, data), _digits(form, axes)
     if tangent.dtype == jax.dtypes.float0:
         return found, np.zeros(found.shape, tangent.dtype)
-    ties, wide = clear_padding(data == found, form), accumulator(tangent.dtype)
+    undefined = jnp.isnan(found)
+    ties, wide = clear_padding((data == found) | undefined, form), accumulator(tangent.dtype)
     total = jnp.where(ties, tangent, 0).sum(digits, wide, keepdims=True)
     count = jnp.maximum(ties.sum(digits, jnp.int32, keepdims=True), 1)
-    return found, (total / count.astype(wide)).astype(tangent.dtype)
+    return found, (total / jnp.where(undefined, jnp.nan, count.astype(wide))).astype(tangent.dtype)
 
 
 def _read_options(

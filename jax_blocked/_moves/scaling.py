@@ -46,11 +46,12 @@ def _jvp(primals: Arrays, tangents: Any, *, move: Scaling, portable: bool) -> tu
 
 
 def _transpose(cotangents: Arrays, operands: Any, *, move: Scaling, portable: bool) -> list[Any]:
-    """Only `dequantize` with a zero point of 0 is linear, as it is in a tangent."""
+    """Of the linear part of `dequantize`, as JAX transposes a subtraction of a constant."""
     _, scale, zero_point, *sizes = operands
     if not isinstance(move, Dequantize) or any(map(ad.is_undefined_primal, (scale, zero_point))):
         raise TypeError(f"{move.name} cannot be transposed directly; use jax.vjp")
-    [x] = move.transposed()(*cotangents, scale, zero_point, *sizes, portable=portable)
+    tables = scale, jnp.zeros_like(zero_point)
+    [x] = move.transposed()(*cotangents, *tables, *sizes, portable=portable)
     return [x, *[None] * (len(operands) - 1)]
 
 

@@ -20,6 +20,16 @@ _WITHOUT_METHOD = (
 )
 
 
+@method("__float__")
+def _float(self: BlockedArray) -> float:
+    return float(to_dense(self))
+
+
+@method("__int__")
+def _int(self: BlockedArray) -> int:
+    return int(to_dense(self))
+
+
 @method("__array__")
 def _array(self: BlockedArray, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     dense = to_dense(self)

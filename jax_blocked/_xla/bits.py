@@ -16,6 +16,17 @@ def is_under_a_byte(dtype: Any) -> bool:
     return dtype != jnp.bool_ and jax.dtypes.itemsize_bits(dtype) < 8
 
 
+def _byte_pairs(x: jax.Array) -> jax.Array:
+    """By shifts, because an export cannot bitcast a symbolic shape to another rank."""
+    bits = lax.bitcast_convert_type(x, jnp.uint16)
+    return jnp.stack([bits, bits >> 8], -1).astype(jnp.uint8)
+
+
+def _joined(pairs: jax.Array) -> jax.Array:
+    low, high = jnp.unstack(pairs.astype(jnp.uint16), axis=-1)
+    return low | high << 8
+
+
 def keeping_bits(move: Move, xs: Arrays, on_cpu: bool) -> Arrays:
     """`move(xs)`, on a stand-in where XLA would change the elements or abort."""
     dtype = xs[0].dtype
@@ -27,7 +38,7 @@ def keeping_bits(move: Move, xs: Arrays, on_cpu: bool) -> Arrays:
         # XLA widens narrow floats even to move them, which rewrites their NaNs, so integers move.
         # On CPU, LLVM turns a padded uint16 back into a bfloat16; it leaves pairs of bytes alone.
         if on_cpu and dtype == jnp.bfloat16:
-            moved = move_words([lax.bitcast_convert_type(x, jnp.uint8) for x in xs])
+            moved = [_joined(pairs) for pairs in move_words([_byte_pairs(x) for x in xs])]
         else:
             bits = jnp.dtype(f"uint{jnp.finfo(dtype).bits}")
             moved = keeping_bits(move, [lax.bitcast_convert_type(x, bits) for x in xs], on_cpu)

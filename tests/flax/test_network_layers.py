@@ -101,6 +101,7 @@ def test_batch_norm_under_jvp_and_vmap():
     assert_close(ours, jax.jit(lambda x: run(nnx, jnp.asarray, x))(x))
 
 
+@pytest.mark.slow
 def test_batch_norm_couples_examples_in_every_mode_and_order():
     x, weights = normal(2, 1, 2, 2), normal(2, 1, 2, 2, seed=1)
 

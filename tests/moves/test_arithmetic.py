@@ -21,6 +21,7 @@ def nonzero(*shape, seed=0):
     return integers(*shape, seed=seed) + 3
 
 
+@pytest.mark.slow
 @settings(max_examples=16)
 @given(st.data(), shapes(), st.sampled_from(OPERATORS))
 def test_operators_broadcast_logically(data, shape, op):
@@ -51,6 +52,7 @@ def test_reductions(data, shape, name, keepdims):
     assert_close((y, gradients), run(dy, x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.bool_, np.int8, jnp.bfloat16, np.complex64])
 def test_dtypes_follow_jax(dtype):
     x = jnp.asarray(integers(3, 300) > -2).astype(dtype)
@@ -64,6 +66,7 @@ def test_dtypes_follow_jax(dtype):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 @pytest.mark.parametrize("other", [2, 2.0, np.float32(2), np.full(1, 2.0), jnp.full(1, 2.0), [2]])
 def test_a_single_value_scales_every_channel(other, wrap):
@@ -93,6 +96,13 @@ def test_extremes_and_their_ties(name, axis, tag):
     reduce = operator.methodcaller(name, axis, keepdims=name == "min")
     dy, run = nonzero(*np.shape(reduce(x))), with_gradients(lambda x: reduce(x))
     assert_close(run(dy, dirty(x, tag)), run(dy, x))
+
+
+def test_the_gradient_of_a_nan_extreme_is_nan():
+    x = np.float32([[1, np.nan, 2, 1, 1], [1, 0, 2, 1, 2]])
+    gradient = jax.grad(lambda xb: xb.max(1).sum())(jb.to_blocked(x, "aB4b"))
+    expected = np.float32([[np.nan] * 5 + [0] * 3, [0, 0, 0.5, 0, 0.5, 0, 0, 0]])
+    np.testing.assert_array_equal(gradient.data.reshape(2, 8), expected)
 
 
 def test_map_keeps_padding_zero():

@@ -67,6 +67,7 @@ def test_pack_and_unpack_with_one_compilation(lowering):
     assert len(traces) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "sizes", "target", "expected"),
     [
@@ -112,6 +113,7 @@ def test_views_of_bounded_arrays():
         jb.view(xb, (-1, 32))
 
 
+@pytest.mark.slow
 def test_layouts_that_own_more_or_fewer_axes(lowering):
     x = counting(2, 5, 4, 3)
     xb = jb.to_blocked(ragged(x, {2: 3}), "nChw4c")
@@ -136,6 +138,7 @@ def bounded_arrays(draw):
     return counting(*shape), sizes, tag, batch.ndim
 
 
+@pytest.mark.slow
 @given(st.data(), bounded_arrays())
 def test_reorder_shuffle_and_transpose(data, case):
     x, sizes, tag, batch_ndim = case
@@ -156,6 +159,7 @@ def test_reorder_shuffle_and_transpose(data, case):
         assert_same_bits(transposed, oracle.shuffle(cropped, groups, axis).transpose(axes))
 
 
+@pytest.mark.slow
 @given(st.data(), bounded_arrays())
 def test_flatten_and_its_gradient(data, case):
     x, sizes, tag, batch_ndim = case

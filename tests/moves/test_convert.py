@@ -281,3 +281,8 @@ def quantized(*args, dtype=np.int8, **options):
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_transpose_leaves_out_the_zero_point():
+    transposed = jax.linear_transpose(lambda x: jb.dequantize(x, 2.0, 3.0), np.ones(2, np.float32))
+    assert transposed(np.float32([1, 5]))[0].tolist() == [2, 10]

@@ -52,6 +52,12 @@ def test_quantize_and_dequantize(source, dtype):
             assert found[1].tobytes() == dequantized
 
 
+def test_subnormal_values_and_scales(isa, on_cpu):
+    x, scale = np.float32([1e-38, -1e-38, 4e-39, 7e-39]), np.float32(2e-39)
+    expected = onnx_oracle.run("QuantizeLinear", [x, scale, np.int8(0)], np.dtype("int8"))
+    assert jb.quantize(x, scale, dtype="int8", layout="A4a").tobytes() == expected != bytes(4)
+
+
 def test_pixel_shuffle():
     x = counting(2, 36, 6, 9)
     expected = [

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import oracle
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
@@ -59,6 +60,7 @@ def test_parts(data, shape, dtype):
             assert_stores(actual, expected, tag)
 
 
+@pytest.mark.slow
 @given(st.data(), shapes(), DTYPES)
 def test_reshape(data, shape, dtype):
     x, target = oracle.random_bits(shape, dtype), data.draw(regroupings(shape))
@@ -75,6 +77,7 @@ def test_reshape(data, shape, dtype):
         assert (chosen.layout, back.layout) == (jb.Layout(tag), xb.layout)
 
 
+@pytest.mark.slow
 @given(st.data(), shapes())
 def test_a_view_keeps_the_bytes(data, shape):
     x, target = oracle.counting(*shape), data.draw(regroupings(shape))
@@ -111,6 +114,7 @@ def draw_step(data, shape):
     return lambda xb: jb.transpose(xb, axes), lambda x: x.transpose(axes)
 
 
+@pytest.mark.slow
 @given(st.data(), shapes())
 def test_chains_under_vmap_and_vjp(data, shape):
     x = oracle.counting(2, *shape)

@@ -140,3 +140,11 @@ def test_derivatives_of_every_order(lowering):
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call(jb.to_blocked(X, "nChw8c"))
+
+
+def test_an_element_converts_to_a_number():
+    xb = jb.to_blocked(np.arange(12.0).reshape(2, 6) / 2, "aB4b")
+    assert (float(xb[1, 3]), int(xb[1, 3])) == (4.5, 4)
+    for misuse in float, reversed:
+        with pytest.raises(TypeError):
+            misuse(xb)

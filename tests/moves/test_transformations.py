@@ -11,7 +11,7 @@ from support import assert_holds, assert_stores, custom_calls, dirty, lowered_fo
 
 import jax_blocked as jb
 
-IMAGE = counting(2, 12, 2, 2)
+IMAGE = counting(2, 24, 2, 2)
 
 
 def network(x):
@@ -31,6 +31,7 @@ def loss(fun):
     return lambda x: jnp.sum(fun(x) ** 3 * counting(12, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "transform",
     [

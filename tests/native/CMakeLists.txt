@@ -4,9 +4,11 @@ project(jax_blocked_native_tests LANGUAGES CXX)
 
 option(JAX_BLOCKED_FUZZ "Build the libFuzzer target in place of the tests" OFF)
 set(JAX_BLOCKED_SUITE_FLAGS "" CACHE STRING "Extra flags for the suites and their oracles")
+set(JAX_BLOCKED_PLANNER_FLAGS "" CACHE STRING "Extra flags for all of core but the kernels")
 set(JAX_BLOCKED_WERROR ON)
 set(CMAKE_CXX_STANDARD 17)
 add_subdirectory(../../cpp core)
+target_compile_options(core PRIVATE ${JAX_BLOCKED_PLANNER_FLAGS})
 
 if(JAX_BLOCKED_FUZZ)
   add_executable(fuzz fuzz.cc)

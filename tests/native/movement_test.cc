@@ -121,9 +121,16 @@ Shape RandomParts(Random& random, int64_t total) {
 
 bool TryPermute(Workers& workers, Random& random) {
   Spec layout = RandomLayout(random, RandomBatch(random), RandomExtents(random, 1));
-  const int axis = random.Between(0, layout.rank() - 1);
+  int axis = random.Between(0, layout.rank() - 1);
   if (random.OneIn(2)) layout.blocks = {{axis, random.Of({2, 4, 8, 8, 12, 16, 16, 32, 64})}};
-  const int64_t groups = random.OneIn(8) ? random.Between(1, 60) : random.Of({1, 2, 2, 3, 4, 8});
+  int64_t groups = random.OneIn(8) ? random.Between(1, 60) : random.Of({1, 2, 2, 3, 4, 8});
+  if (random.OneIn(6)) {
+    // Blocked channels in many groups take tiles.
+    layout = RandomLayout(random, {random.Between(1, 3)},
+                          {random.Between(60, 200), random.Between(20, 90)}, 2);
+    layout.blocks = {{axis = 0, random.Of({4, 8, 16, 32})}};
+    groups = random.Of({4, 8, 8, 16});
+  }
   const int64_t total = layout.extents[axis] = CeilDiv(layout.extents[axis], groups) * groups;
   if (!Small(layout)) return false;
   if (random.OneIn(5)) AddRunTimeSizes(random, layout, axis);

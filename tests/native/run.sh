@@ -28,8 +28,9 @@ instrumented="-O0 -gline-tables-only -DJB_SANITIZED"
 sanitizers="$instrumented -fsanitize=address,undefined -fno-sanitize-recover=all"
 case $mode in
   sanitize)
-    compile clang++ "$sanitizers" -DJAX_BLOCKED_SUITE_FLAGS="-O1;-fno-sanitize=all"
-    check 50
+    compile clang++ "$sanitizers" -DJAX_BLOCKED_PLANNER_FLAGS=-O1 \
+      -DJAX_BLOCKED_SUITE_FLAGS="-O1;-fno-sanitize=all"
+    check 30
     ;;
   thread)
     compile clang++ "$instrumented -fsanitize=thread"

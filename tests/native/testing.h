@@ -107,6 +107,7 @@ inline void VaryTuning(Random& random) {
   Tuning tuning = usual;
   if (random.OneIn(3)) tuning.threaded_bytes = tuning.task_bytes = tuning.thread_operations = 1;
   if (random.OneIn(2)) tuning.prefetch_bytes = 0;
+  if (random.OneIn(2)) tuning.tiled_table_bytes = tuning.gather_setup_bytes = 0;
   if (random.OneIn(3)) tuning.streaming_bytes = 0;
   if (random.OneIn(3)) tuning.box_bytes = random.Of({64, 700, 4096});
   if (random.OneIn(2)) {

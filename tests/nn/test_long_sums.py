@@ -42,6 +42,7 @@ def test_convolution_with_a_large_window(groups, on_cpu):
     np.testing.assert_allclose(y, kernel[..., 0].size * 0.1, 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("window", "options"),
     [

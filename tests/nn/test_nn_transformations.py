@@ -38,6 +38,7 @@ def gradients(function):
     return jax.grad(loss(function), (0, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_axes", [(None, 0), (None, 2), (0, None), (0, 0)])
 def test_vmap_inside_and_outside_grad(in_axes):
     weights = WEIGHTS if in_axes[0] is None else network_weights(3)

@@ -49,6 +49,7 @@ def conv_by_taps(x, kernel, *, strides=(1, 1), padding, dilation=(1, 1), groups=
     return total.reshape(*total.shape[:3], -1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("inputs", "outputs", "groups"), [(3, 4, 1), (5, 5, 5)])
 @pytest.mark.parametrize(
     ("window", "options"),

@@ -89,6 +89,7 @@ def test_portable_values_and_gradients(case, seed):
         assert_close(run(), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float64])
 def test_other_dtypes(dtype):
     def block(conv, pools, x, depthwise, pointwise):

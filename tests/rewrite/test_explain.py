@@ -41,16 +41,16 @@ def test_main_job():
 
 
 def test_conversions_slices_and_pixel_shuffles():
-    args = np.ones((3, 12, 2, 2), np.float32), 2.0
+    args = np.ones((3, 24, 2, 2), np.float32), 2.0
     found = [(s["operation"], s["dtype"], s["bytes_moved"]) for s in steps(image_job, *args)]
     assert found == [
-        ("convert", "float16", 3 * 16 * 4 * 2),
+        ("convert", "float16", 3 * 24 * 4 * 2),
         ("slice", "float16", 3 * 8 * 4 * 2),
         ("pad", "float16", 3 * 8 * 16 * 2),
         ("depth_to_space", "float16", 3 * 8 * 64 * 2),
         ("space_to_depth", "float16", 3 * 8 * 16 * 2),
         ("quantize", "int8", 3 * 8 * 16),
-        ("dequantize", "float32", 3 * 4 * 16 * 4),
+        ("dequantize", "float32", 3 * 8 * 16 * 4),
     ]
     assert "float16 to int8" in str(jb.explain(image_job, *args))
     [view] = steps(lambda xb: (xb + 1)[None], jb.to_blocked(args[0], "nChw4c"))

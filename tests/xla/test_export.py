@@ -2,6 +2,7 @@ import contextlib
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
@@ -100,6 +101,15 @@ def test_symbolic_axes_in_conversions_and_slices(lowering):
         export(lambda x: jb.to_blocked(x, "nChw8c")[1], shape)
 
 
+def test_symbolic_axes_in_bfloat16(lowering):
+    def moves(x):
+        return jb.pad(jb.to_blocked(x, "aB4b"), 1)[1:].to_dense()
+
+    x = oracle.random_bits((3, 6), jnp.bfloat16)
+    expected = np.pad(x.view(np.uint16), 1)[1:].view(x.dtype)
+    assert_same_bits(reloaded(moves, spec("b, 6", x.dtype))(x), expected)
+
+
 def test_symbolic_spatial_axes_keep_the_kernels():
     exported = export(main_job, spec("b, 12, h, w"), platforms=["cpu"])
     assert custom_calls(exported.call, counting(2, 12, 3, 3)) == ["reorder", "permute", "reshape"]
@@ -154,13 +164,14 @@ def test_stored_programs_still_run():
 
 
 def test_stored_conversions_slices_and_pixel_shuffles_still_run():
-    x, call = counting(3, 12, 2, 2), stored("image_job_v1.jaxexport")
-    padded = np.pad(x[:, ::-3], [(0, 0), (0, 0), (1, 1), (2, 0)])  # With one channel, DCR is CRD.
-    steps = oracle.quantize(padded, 2, counting(4, 1, 1), np.int8)
+    x, call = counting(3, 24, 2, 2), stored("image_job_v1.jaxexport")
+    padded = np.pad(x[:, ::-3], [(0, 0), (0, 0), (1, 1), (2, 0)])
+    # From CRD's order of two channels to DCR's.
+    steps = oracle.quantize(oracle.shuffle(padded, 2, 1), 2, counting(8, 1, 1), np.int8)
     assert_same_bits(call(x, np.float32(2)), steps * np.float32(2))
     calls = ["convert", "slice", "slice", "pixel_shuffle", "pixel_shuffle", "convert", "convert"]
     assert custom_calls(call, x, np.float32(2)) == calls
-    current = export(image_job, spec("b, 12, 2, 2"), spec(""), platforms=["cpu"])
+    current = export(image_job, spec("b, 24, 2, 2"), spec(""), platforms=["cpu"])
     assert custom_calls(current.call, x, np.float32(2)) == calls
 
 

@@ -16,8 +16,6 @@ class Copier {
   // `result_bytes` is the size of the whole result that `target` lies in.
   Copier(const View& source, const View& target, int64_t result_bytes);
 
-  bool gathers() const { return !plan_; }
-
   // On one thread, kernels can prefetch a `given` lookahead in place of their own.
   void Run(Workers& workers, const View& source, const View& target,
            Lookahead* given = nullptr) const;

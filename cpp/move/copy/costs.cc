@@ -1,22 +1,10 @@
 #include "move/copy/costs.h"
 
-#include <cstdlib>
-
 #include "cpu/kernels.h"
 
 namespace jb {
-namespace {
-
-// Costs are times that of a plain copy in the cache. They were fitted to transposes of 2 to 196
-// rows and columns.
-constexpr double kTileCost = 2.2, kGatherCost = 2, kPickCost = 0.6;
-// A cell that is copied alone costs as much as this many bytes.
-constexpr double kLoneCellBytes = 56;
-
-}  // namespace
 
 bool GatherIsFaster(const CopyPlan& plan, const View& source, int64_t bytes) {
-  if (const char* forced = getenv("AWK")) return *forced == '1';
   const auto cells_of = [&](Role role) {
     return plan.sides[role].steps * plan.sides[role].tabled_cells;
   };
@@ -41,7 +29,9 @@ bool GatherIsFaster(const CopyPlan& plan, const View& source, int64_t bytes) {
       cell % 2 || swizzles <= int(Swizzle::kWords16) ? kGranuleBytes : vector_bytes;
   const int64_t apart = rows > 1 ? Min(plan.strides.rows.table[1], reach) : reach;
   const double picks = double(Min(rows, CeilDiv(vector_bytes, cell))) * apart / reach;
-  return (by_boxes - kGatherCost - kPickCost * picks) * bytes > ActiveTuning().gather_setup_bytes;
+  const double walk = kBoxWalkBytes / (rows * columns * cell * cells_of(kRepeats));
+  return (by_boxes + walk - kGatherCost - kPickCost * picks) * bytes >
+         ActiveTuning().gather_setup_bytes;
 }
 
 }  // namespace jb

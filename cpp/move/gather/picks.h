@@ -1,8 +1,7 @@
-// Turns a strip of short transfers into vectors, each made of a few loads and swizzles.
+// Finds the loads and swizzles that make one vector.
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <vector>
 
 #include "base/integers.h"
@@ -10,45 +9,33 @@
 
 namespace jb {
 
-// Holds the passes of all strips of a table.
-class PickPlanner {
- public:
-  explicit PickPlanner(const SwizzleSupport& support) : support_(support) {}
+// A part of a table, as loads see it.
+struct PickedPart {
+  Range readable;  // At the first step, so that every step stays within the part.
+  int64_t step_stride, row_stride;
+};
 
-  // Adds the passes for consecutive transfers. Loads from part i stay within `readable[i]`, and
-  // `walks[i]` has its strides.
-  // Returns false, having added nothing, if that cannot be done for less than `most_cost`.
-  bool Add(const std::vector<Transfer>& transfers, const std::vector<Range>& readable,
-           const std::vector<Walk>& walks, int64_t most_cost);
+// A word of a vector, and where it comes from.
+struct PickedWord {
+  int source;
+  int64_t offset;
+  int position;
+};
 
-  std::vector<Pass> passes;
-  std::vector<Pick> picks;
-  std::vector<Control> controls;
+struct PickedLoad {
+  int source;
+  int64_t offset;
+  Control control;
+};
 
- private:
-  // A word of a vector, and where it comes from.
-  struct Word {
-    int source;
-    int64_t offset;
-    int position;
-  };
-  struct Load {
-    int source;
-    int64_t offset;
-    Control control;
-  };
+// For words of one size, in vectors that take `unrolled` steps at a time.
+struct PickFinder {
+  const std::vector<PickedPart>& parts;
+  int vector_bytes, word_bytes;
+  int64_t unrolled;
 
-  bool Cover(Swizzle swizzle, std::vector<Word> words, int word_bytes,
-             const std::vector<Range>& readable, std::vector<Load>& loads) const;
-  void AddPasses(int64_t offset, Swizzle swizzle, std::vector<Load>& loads,
-                 const std::vector<Walk>& walks);
-  int IndexOf(const Control& control);
-
-  struct ByBytes {
-    bool operator()(const Control& a, const Control& b) const;
-  };
-  const SwizzleSupport support_;
-  std::map<Control, int, ByBytes> indices_;
+  // Gives the fewest loads that hold all the words, or false if this swizzle cannot reach one.
+  bool Cover(Swizzle swizzle, std::vector<PickedWord> words, std::vector<PickedLoad>& loads) const;
 };
 
 }  // namespace jb

@@ -23,10 +23,9 @@ TablePlan::TablePlan(const Kernels& kernels, const Tuning& tuning, const Mapping
       tuning_(tuning),
       parts_(std::move(table.parts)),
       loops_(std::move(table.loops)),
-      streaming_(mapping.result_bytes >= tuning.streaming_bytes),
-      picks_(kernels.SupportedSwizzles()) {
+      streaming_(mapping.result_bytes >= tuning.streaming_bytes) {
   AddStrips(table.entries);
-  GatherStrips(mapping);
+  AddPasses(mapping);
   CutItems();
   if (mapping.result_bytes >= tuning.prefetch_bytes) {
     for (Bundle& bundle : bundles_) Trace(bundle);
@@ -39,7 +38,7 @@ void TablePlan::AddStrips(const std::vector<Table::Entry>& entries) {
     if (!strip || strip->target != target || strip->offset + strip->bytes != offset ||
         strip->bytes + transfer.bytes > tuning_.strip_bytes) {
       const int64_t first = transfers_.size();
-      strip = &strips_.emplace_back(Strip{target, offset, 0, {first, first}, false, 0, {}, 0});
+      strip = &strips_.emplace_back(Strip{target, offset, 0, {first, first}, false, 1, 0, {}, 0});
     }
     strip->bytes += transfer.bytes;
     ++strip->transfers.end;
@@ -47,70 +46,27 @@ void TablePlan::AddStrips(const std::vector<Table::Entry>& entries) {
   }
 }
 
-void TablePlan::GatherStrips(const Mapping& mapping) {
-  // What may be read at the first step so that every step stays within the part.
-  std::vector<Range> readable;
+void TablePlan::AddPasses(const Mapping& mapping) {
+  std::vector<PickedPart> parts;
   for (size_t i = 0; i < parts_.size(); ++i) {
-    Range range = {0, BytesOf(ViewOf(mapping, parts_[i]))};
+    Range readable = {0, BytesOf(ViewOf(mapping, parts_[i]))};
     for (const auto& [extent, strides] : loops_) {
-      (strides[i] < 0 ? range.begin : range.end) -= (extent - 1) * strides[i];
+      (strides[i] < 0 ? readable.begin : readable.end) -= (extent - 1) * strides[i];
     }
-    readable.push_back(range);
+    parts.push_back({readable, loops_[0].strides[i], loops_[1].strides[i]});
   }
+  int64_t bytes = 0;
   for (Strip& strip : strips_) {
-    if (TryVectors(strip, readable)) step_unit_ = Max(step_unit_, strip.unrolled * kGatheredSteps);
+    const int source = transfers_[strip.transfers.begin].source;
+    strip.one_run = strip.transfers.size() == 1 && parts[strip.target].step_stride == strip.bytes &&
+                    (source == kPadding || parts[source].step_stride == strip.bytes);
+    bytes += strip.bytes;
   }
-}
-
-bool TablePlan::TryVectors(Strip& strip, const std::vector<Range>& readable) {
-  const auto [vector_bytes, swizzles] = kernels_.SupportedSwizzles();
-  const auto& [steps, strides] = loops_[0];
-  const Transfer* const first = &transfers_[strip.transfers.begin];
-  const int64_t count = strip.transfers.size();
-  const bool adjoining = strides[strip.target] == strip.bytes;
-  strip.one_run = adjoining && count == 1 &&
-                  (first->source == kPadding || strides[first->source] == strip.bytes);
-  if (!swizzles || strip.one_run || strip.bytes >= count * tuning_.gathered_run_bytes) return false;
-
-  // Short strips that adjoin fill whole vectors together.
-  int64_t unrolled = 1;
-  while (adjoining && strip.bytes * unrolled % vector_bytes != 0 &&
-         strip.bytes * unrolled < tuning_.unrolled_bytes && 2 * unrolled <= steps) {
-    unrolled *= 2;
-  }
-  // A single transfer has a loop of its own.
-  const int64_t by_runs =
-      (count == 1 ? 1 : count * tuning_.run_cost) + CeilDiv(strip.bytes, vector_bytes);
-  // More steps at a time leave room for loads from a narrow source.
-  for (int tries = 0; !TryUnrolled(strip, unrolled, readable, unrolled * by_runs); unrolled *= 2) {
-    if (!adjoining || ++tries == 4 || 2 * unrolled > steps) return false;
-  }
-  return true;
-}
-
-bool TablePlan::TryUnrolled(Strip& strip, int64_t unrolled, std::vector<Range> readable,
-                            int64_t most_cost) {
-  const std::vector<int64_t>& strides = loops_[0].strides;
-  std::vector<Transfer> transfers;
-  for (int64_t step = 0; step < unrolled; ++step) {
-    for (int64_t i = strip.transfers.begin; i < strip.transfers.end; ++i) {
-      const auto [source, offset, bytes] = transfers_[i];
-      transfers.push_back(
-          {source, source == kPadding ? 0 : offset + step * strides[source], bytes});
-    }
-  }
-  std::vector<Walk> walks;
-  for (size_t i = 0; i < parts_.size(); ++i) {
-    walks.push_back({nullptr, strides[i], loops_[1].strides[i]});
-    (strides[i] < 0 ? readable[i].begin : readable[i].end) += (unrolled - 1) * strides[i];
-  }
-  const int64_t first = picks_.passes.size();
-  if (!picks_.Add(transfers, readable, walks, most_cost)) return false;
-  strip.unrolled = unrolled;
-  strip.passes = {first, static_cast<int64_t>(picks_.passes.size())};
-  const int64_t vectors = Max(tuning_.passed_bytes / (strip.bytes * unrolled), kGatheredSteps) & -4;
-  strip.together = strip.passes.size() == 1 ? INT32_MAX : vectors * unrolled;
-  return true;
+  for (const Table::Loop& loop : loops_) bytes *= loop.extent;
+  PassPlanner(kernels_.SupportedSwizzles(), tuning_, std::move(parts), transfers_, loops_[0].extent,
+              passes_)
+      .Plan(strips_, bytes >= tuning_.tiled_table_bytes);
+  for (const Strip& strip : strips_) step_unit_ = Max(step_unit_, strip.unrolled * kGatheredSteps);
 }
 
 // An item takes all strips if it can, so that each line of a source is fetched once.
@@ -127,12 +83,12 @@ void TablePlan::CutItems() {
   item_rows_ = CeilDiv(rows, CeilDiv(rows, Max(wanted / item_steps_, 1)));
 
   const int64_t uses = item_steps_ * item_rows_, bundles = Max(bytes * uses / budget, 1);
-  for (int64_t i = 0, taken = 0; i < static_cast<int64_t>(strips_.size()); ++i) {
+  for (int64_t i = 0, taken = 0; i < static_cast<int64_t>(strips_.size()); i += strips_[i].planes) {
     if (taken >= CeilDiv(bytes, bundles) * static_cast<int64_t>(bundles_.size())) {
       bundles_.push_back({{i, i}, {}, {}});
     }
-    ++bundles_.back().strips.end;
-    taken += strips_[i].bytes;
+    bundles_.back().strips.end += strips_[i].planes;
+    taken += strips_[i].bytes * strips_[i].planes;
   }
   item_bytes_ = CeilDiv(bytes * uses, bundles_.size());
   items_ = bundles_.size() * stretches_ * CeilDiv(rows, item_rows_);
@@ -189,8 +145,8 @@ void TablePlan::Spread(std::vector<Span>& spans) const {
 
 int64_t TablePlan::own_bytes() const {
   int64_t bytes = sizeof(*this) + transfers_.size() * sizeof(Transfer) +
-                  strips_.size() * sizeof(Strip) + picks_.passes.size() * sizeof(Pass) +
-                  picks_.picks.size() * sizeof(Pick) + 3 * picks_.controls.size() * sizeof(Control);
+                  strips_.size() * sizeof(Strip) + passes_.passes.size() * sizeof(Pass) +
+                  passes_.picks.size() * sizeof(Pick) + passes_.controls.size() * sizeof(Control);
   for (const Bundle& bundle : bundles_) {
     bytes += sizeof(Bundle) + (bundle.sources.size() + bundle.targets.size()) * sizeof(Span);
   }
@@ -246,7 +202,7 @@ void TablePlan::Run(const Mapping& mapping, Range items, Lookahead* given) const
     Lookahead lookahead = {sources.Paced(item_bytes_), targets.Paced(item_bytes_)};
     const Range strips = bundles_[item.bundle].strips;
     kernels_.FillStrips({strips_.data() + strips.begin, strips.size(), transfers_.data(),
-                         picks_.passes.data(), picks_.picks.data(), picks_.controls.data(),
+                         passes_.passes.data(), passes_.picks.data(), passes_.controls.data(),
                          item.walks.data(), item.steps, item.rows, streaming_},
                         given ? *given : lookahead);
   }

@@ -7,7 +7,7 @@
 #include "base/even_cut.h"
 #include "cpu/kernels.h"
 #include "move/footprint.h"
-#include "move/gather/picks.h"
+#include "move/gather/passes.h"
 #include "move/gather/table.h"
 
 namespace jb {
@@ -42,9 +42,7 @@ class TablePlan {
   };
 
   void AddStrips(const std::vector<Table::Entry>& entries);
-  void GatherStrips(const Mapping& mapping);
-  bool TryVectors(Strip& strip, const std::vector<Range>& readable);
-  bool TryUnrolled(Strip& strip, int64_t unrolled, std::vector<Range> readable, int64_t most_cost);
+  void AddPasses(const Mapping& mapping);
   void CutItems();
   void Trace(Bundle& bundle) const;
   void Spread(std::vector<Span>& spans) const;
@@ -56,7 +54,7 @@ class TablePlan {
   const std::vector<Table::Loop> loops_;
   const bool streaming_;
   std::vector<Transfer> transfers_;
-  PickPlanner picks_;
+  PassList passes_;
   std::vector<Strip> strips_;
   std::vector<Bundle> bundles_;
   // Stretches start at multiples of `step_unit_`.

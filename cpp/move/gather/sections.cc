@@ -4,6 +4,16 @@
 #include <numeric>
 
 namespace jb {
+namespace {
+
+// After how many units of a term, which lie `stride` indices apart, both sides are at a new block.
+int64_t StepsOfPeriod(const Mapping& mapping, int axis, const Term& term, int64_t stride) {
+  const int64_t from = BlockOf(mapping.sources[0].view, term.axis),
+                to = BlockOf(mapping.targets[0].view, axis);
+  return std::lcm(from / std::gcd(from, term.step), to / std::gcd(to, stride));
+}
+
+}  // namespace
 
 AxisSections::AxisSections(const Mapping& mapping, int axis, int64_t longest, bool whole)
     : mapping_(mapping), axis_(axis), rule_(mapping.rules[axis]), count_(rule_.Count()) {
@@ -31,6 +41,12 @@ AxisSections::AxisSections(const Mapping& mapping, int axis, int64_t longest, bo
   }
 }
 
+int64_t AxisSections::LeastPeriod(const Mapping& mapping, int axis, int64_t longest) {
+  const Rule& rule = mapping.rules[axis];
+  const int64_t steps = StepsOfPeriod(mapping, axis, rule.terms[0], rule.step);
+  return rule.step <= longest / steps ? steps * rule.step : 1;
+}
+
 // Addresses repeat once both sides have advanced by whole blocks. The coarsest digit that does so
 // within `longest` indices gives the fewest sections.
 void AxisSections::ChoosePeriod(int64_t longest) {
@@ -39,10 +55,8 @@ void AxisSections::ChoosePeriod(int64_t longest) {
   if (count_ == 0) return;
   int64_t weight = 1;
   for (const Term& term : rule_.terms) {
-    const int64_t source_block = BlockOf(mapping_.sources[0].view, term.axis);
-    const int64_t stride = weight * rule_.step;
-    const int64_t steps =
-        std::lcm(source_block / std::gcd(source_block, term.step), block / std::gcd(block, stride));
+    const int64_t stride = weight * rule_.step,
+                  steps = StepsOfPeriod(mapping_, axis_, term, stride);
     if (stride <= longest / steps) {
       period_ = steps * stride;
       digit_steps_ = steps;

@@ -20,6 +20,9 @@ class AxisSections {
   // No period is longer than `longest`. If `whole`, one section takes all the axis where it can.
   AxisSections(const Mapping& mapping, int axis, int64_t longest, bool whole);
 
+  // The shortest period with which an axis can repeat.
+  static int64_t LeastPeriod(const Mapping& mapping, int axis, int64_t longest);
+
   const std::vector<Section>& sections() const { return sections_; }
   int64_t longest_period() const { return longest_period_; }
   // What each repeat adds to the source's index.

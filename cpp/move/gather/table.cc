@@ -108,8 +108,15 @@ class Tabulator {
     for (int axis = 0; axis < mapping.rules.size(); ++axis) order_.push_back(axis);
     order_.Sort(
         [&](int a, int b) { return OffsetAlong(target, a, 1) < OffsetAlong(target, b, 1); });
+    // Each axis keeps the room that it needs to repeat, or it would take a table for each index.
     int64_t room = tuning.table_transfers;
+    Index kept;
     for (int axis : order_) {
+      kept.push_back(AxisSections::LeastPeriod(mapping, axis, room));
+      room /= kept.back();
+    }
+    for (int axis : order_) {
+      room *= kept[axes_.size()];
       // Each section takes a pass of its own, which wastes the lines that it shares with others.
       const bool shares_lines =
           Min(OffsetAlong(target, axis, 1), OffsetAlong(source, axis, 1)) < tuning.long_run_bytes;

@@ -52,7 +52,7 @@ struct BoxStrides {
 };
 
 // Bytes of a cell beyond `present_bytes` and rows beyond `present_rows` are written as zeros.
-// TiledBytes gives the bytes of all vectors that tile one repeat, or 0 if it takes no tiles.
+// TiledBytes gives what whole tiles would move in the time of one repeat, or 0 if no tile fits.
 struct Box {
   const char* src;
   char* dst;
@@ -89,19 +89,24 @@ struct Pick {
 };
 
 // A pass writes the union of its picks to one vector of a strip, or adds it to what is there.
+// A tile's pass makes `picks` vectors instead, each from one pick of every round. It interleaves
+// their elements within each granule, and writes them one after another.
 struct PassShape {
   int picks;
   bool adds;
+  int tile_width;  // Of those elements.
 };
-inline constexpr PassShape kPassShapes[] = {{0, false}, {1, false}, {2, false}, {3, false},
-                                            {4, false}, {6, false}, {8, false}, {2, true},
-                                            {4, true},  {8, true}};
-inline constexpr int kPassShapeCount = sizeof(kPassShapes) / sizeof(PassShape), kMostPicks = 8;
+inline constexpr PassShape kPassShapes[] = {
+    {0, false, 0}, {1, false, 0}, {2, false, 0}, {3, false, 0}, {4, false, 0},
+    {6, false, 0}, {8, false, 0}, {2, true, 0},  {4, true, 0},  {8, true, 0},
+    {4, false, 1}, {4, false, 2}, {4, false, 4}, {8, false, 1}, {8, false, 2}};
+inline constexpr int kPassShapeCount = sizeof(kPassShapes) / sizeof(PassShape);
+inline constexpr int kMostPicks = 8, kMostTileRounds = 4;
 
 struct Pass {
   int64_t offset;
   int64_t step_stride, row_stride;  // Of all its picks' sources.
-  int first_pick;
+  int first_pick, picks;
   int kind;  // Its swizzle times kPassShapeCount, plus its shape.
 };
 
@@ -111,6 +116,8 @@ struct Strip {
   int64_t offset, bytes;
   Range transfers;
   bool one_run;  // Whether its one transfer goes on from step to step.
+  // Its passes fill this many evenly spaced strips from it on, as if they were one.
+  int64_t planes;
   // Unless this is 0, passes replace the transfers of this many steps. It is a power of two, and a
   // call has at least as many.
   int64_t unrolled;
@@ -141,8 +148,6 @@ enum class Scaling {
 inline constexpr int kScalings = 3;
 // A period is at least this long, and its arrays repeat as many of their first values.
 inline constexpr int64_t kLeastPeriod = 128;
-// To a lookahead, converting a number counts as writing this much, which takes about as long.
-inline constexpr int64_t kConvertedPaceBytes = 2;
 
 // For ConvertNumbers: `count` runs of `length` numbers.
 struct NumberRuns {

@@ -3,6 +3,7 @@
 
 #include "move/kernels/runs.h"
 #include "simd/swizzle.h"
+#include "simd/tile.h"
 
 namespace jb::JB_ISA {
 namespace {
@@ -11,12 +12,15 @@ namespace {
 struct Portion {
   int64_t row, rows, step, steps;
   Walk to;
+  int64_t plane_stride;
 };
 
 // Runs passes for as long as they have this kind, with their controls in registers.
 template <Swizzle kSwizzle, int kPicks, bool kAdds>
-const Pass* RunPasses(const Strips& all, const Pass* pass, const Pass* end, const Portion& portion,
-                      int64_t unrolled, Prefetcher& outer) {
+const Pass* RunPasses(const Strips& all, const Strip& strip, const Pass* pass,
+                      const Portion& portion, Prefetcher& outer) {
+  const Pass* const end = all.passes + strip.passes.end;
+  const int64_t unrolled = strip.unrolled;
   const int64_t count = portion.steps >> __builtin_ctzll(unrolled);
   const int64_t overlap = -portion.steps & (unrolled - 1);
   const int64_t dst_stride = portion.to.step_stride * unrolled;
@@ -62,11 +66,70 @@ const Pass* RunPasses(const Strips& all, const Pass* pass, const Pass* end, cons
   return pass;
 }
 
+// Runs the pass of one tile, whose controls are too many for the registers.
+template <Swizzle kSwizzle, int kCount, int kWidth>
+const Pass* RunTile(const Strips& all, const Strip& strip, const Pass* pass, const Portion& portion,
+                    Prefetcher& outer) {
+  struct {
+    Swizzler<kSwizzle> swizzlers[kCount];
+    uintptr_t src[kCount];
+  } rounds[kMostTileRounds];
+  for (int i = 0; i < pass->picks; ++i) {
+    const Pick& pick = all.picks[pass->first_pick + i];
+    rounds[i / kCount].src[i % kCount] = Address(all.walks[pick.source].origin) + pick.offset;
+    rounds[i / kCount].swizzlers[i % kCount].Take(Load(all.controls[pick.control].bytes));
+  }
+  const int64_t unrolled = strip.unrolled, plane_bytes = unrolled * strip.bytes;
+  int64_t offsets[kCount];
+  for (int64_t i = 0, at = pass->offset, plane = 0; i < kCount; ++i, at += kVectorBytes) {
+    for (; at >= plane_bytes; at -= plane_bytes) plane += portion.plane_stride;
+    offsets[i] = plane + at;
+  }
+  const auto* const end = rounds + pass->picks / kCount;
+  const int64_t last = portion.steps - unrolled;
+  const int64_t src_stride = pass->step_stride, dst_stride = portion.to.step_stride;
+  Prefetcher prefetcher = outer;
+  for (int64_t row = 0; row < portion.rows; ++row) {
+    const int64_t first = (portion.row + row) * pass->row_stride + portion.step * src_stride;
+    char* const line = portion.to.origin + row * portion.to.row_stride;
+    for (int64_t step = 0;; step = Min(step + unrolled, last)) {
+      prefetcher.Written(kCount * kVectorBytes);
+      const int64_t at = first + step * src_stride;
+      Bytes<> v[kCount] = {};
+      const auto insert = [&](const auto* round) JB_INLINE_LAMBDA {
+        JB_UNROLL
+        for (int i = 0; i < kCount; ++i) {
+          v[i] =
+              round->swizzlers[i].Insert(v[i], reinterpret_cast<const char*>(round->src[i] + at));
+        }
+      };
+      insert(rounds);
+      for (const auto* round = rounds + 1; round < end; ++round) insert(round);
+      Transpose<kWidth, kGranuleBytes, kCount>(v);
+      char* const dst = Opaque(line + step * dst_stride);
+      JB_UNROLL
+      for (int i = 0; i < kCount; ++i) Store(dst + offsets[i], v[i]);
+      if (step == last) break;
+    }
+  }
+  outer = prefetcher;
+  return pass + 1;
+}
+
+template <int kKind>
+constexpr auto KernelOfKind() {
+  constexpr auto kSwizzle = Swizzle(kKind / kPassShapeCount);
+  constexpr PassShape kShape = kPassShapes[kKind % kPassShapeCount];
+  if constexpr (kShape.tile_width) {
+    return RunTile<kSwizzle, kShape.picks, kShape.tile_width>;
+  } else {
+    return RunPasses<kSwizzle, kShape.picks, kShape.adds>;
+  }
+}
+
 template <int... kKind>
 JB_INLINE auto KernelOf(int kind, std::integer_sequence<int, kKind...>) {
-  static constexpr decltype(&RunPasses<Swizzle{}, 0, false>) kKernels[] = {
-      RunPasses<Swizzle(kKind / kPassShapeCount), kPassShapes[kKind % kPassShapeCount].picks,
-                kPassShapes[kKind % kPassShapeCount].adds>...};
+  static constexpr decltype(KernelOfKind<0>()) kKernels[] = {KernelOfKind<kKind>()...};
   return kKernels[kind];
 }
 
@@ -76,7 +139,7 @@ JB_INLINE void GatherVectors(const Strips& all, const Strip& strip, const Portio
       std::make_integer_sequence<int, int(Max(kSwizzleSupport.count, 1)) * kPassShapeCount>();
   const Pass* const end = all.passes + strip.passes.end;
   for (const Pass* pass = all.passes + strip.passes.begin; pass < end;) {
-    pass = KernelOf(pass->kind, kKinds)(all, pass, end, portion, strip.unrolled, prefetcher);
+    pass = KernelOf(pass->kind, kKinds)(all, strip, pass, portion, prefetcher);
   }
 }
 
@@ -90,7 +153,7 @@ void GatherShort(const Strips& all, const Strip& strip, const Portion& whole,
     for (int64_t step = 0, count; step < whole.steps; step += count * unrolled) {
       step = Min(step, whole.steps - unrolled);
       count = Min((whole.steps - step) / unrolled, kLineBytes);
-      GatherVectors(all, strip, {row, 1, step, count * unrolled, stage}, prefetcher);
+      GatherVectors(all, strip, {row, 1, step, count * unrolled, stage, 0}, prefetcher);
       const auto [origin, step_stride, row_stride] = whole.to;
       CopierOf(bytes)({origin + row * row_stride + step * step_stride, stage.origin, count,
                        unrolled * step_stride, kVectorBytes, 1, 0, 0, bytes, false},
@@ -167,22 +230,27 @@ SwizzleSupport SupportedSwizzles() { return kSwizzleSupport; }
 void FillStrips(const Strips& all, Lookahead& lookahead) {
   alignas(kLineBytes) char stage[kStageBytes];
   Prefetcher prefetcher(lookahead);
-  for (const Strip* strip = all.strips; strip < all.strips + all.count; ++strip) {
+  for (const Strip* strip = all.strips; strip < all.strips + all.count; strip += strip->planes) {
     Walk target = all.walks[strip->target];
     target.origin += strip->offset;
-    const int64_t row_bytes = all.steps * strip->bytes;
+    const int64_t row_bytes = all.steps * strip->bytes, plane_bytes = all.rows * row_bytes;
+    const int64_t plane_stride = strip[strip->planes > 1].offset - strip->offset;
     // Long runs stream by themselves.
     const bool staged = all.streaming && !strip->one_run && target.step_stride == strip->bytes &&
                         strip->bytes < strip->transfers.size() * kPaceBytes &&
-                        row_bytes >= kPaceBytes && all.rows * row_bytes <= kStageBytes;
+                        row_bytes >= kPaceBytes && strip->planes * plane_bytes <= kStageBytes;
     const Walk to = staged ? Walk{stage, strip->bytes, row_bytes} : target;
     if (kSwizzleSupport.count && strip->unrolled) {
-      GatherStrip(all, *strip, {0, all.rows, 0, all.steps, to}, prefetcher);
+      GatherStrip(all, *strip, {0, all.rows, 0, all.steps, to, staged ? plane_bytes : plane_stride},
+                  prefetcher);
     } else {
       TransferStrip(all, *strip, to, all.streaming && !staged, prefetcher);
     }
-    for (int64_t row = 0; staged && row < all.rows; ++row) {
-      StreamRun(target.origin + row * target.row_stride, stage + row * row_bytes, row_bytes);
+    for (int64_t plane = 0; staged && plane < strip->planes; ++plane) {
+      for (int64_t row = 0; row < all.rows; ++row) {
+        StreamRun(target.origin + plane * plane_stride + row * target.row_stride,
+                  stage + plane * plane_bytes + row * row_bytes, row_bytes);
+      }
     }
   }
 }

@@ -1,0 +1,243 @@
+#include "move/gather/passes.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <tuple>
+
+namespace jb {
+namespace {
+
+double CostOfPick(Swizzle swizzle) { return swizzle == Swizzle::kWords16 ? 2 : 1; }
+
+}  // namespace
+
+void PassPlanner::Plan(std::vector<Strip>& strips, bool tiled) {
+  const int64_t count = strips.size();
+  std::vector<std::optional<Choice>> vectors;
+  for (const Strip& strip : strips) vectors.push_back(ChooseVectors(strip));
+  // What suits the first strips that could gain from tiles is likely to suit the others.
+  std::optional<Choice> model;
+  for (int64_t i = 0; i < count; i += strips[i].planes) {
+    if (!vectors[i]) continue;
+    Strip* const first = &strips[i];
+    std::optional<Choice> tiles;
+    if (model) {
+      tiles = DraftTiles(first, count - i, model->planes, model->unrolled, model->shape);
+    } else if (tiled && vectors[i]->cost * support_.vector_bytes > kTiledPicks * first->bytes) {
+      tiles = model = ChooseTiles(first, count - i, vectors[i]->unrolled);
+      tiled = false;
+    }
+    double untiled = 0;
+    for (int64_t j = i; tiles && j < i + tiles->planes; ++j)
+      untiled += vectors[j] ? vectors[j]->cost : 0;
+    Adopt(first, tiles && tiles->cost < untiled ? *tiles : *vectors[i]);
+  }
+}
+
+auto PassPlanner::ChooseVectors(const Strip& strip) const -> std::optional<Choice> {
+  const int64_t count = strip.transfers.size(), vector_bytes = support_.vector_bytes;
+  if (!support_.count || strip.one_run || strip.bytes >= count * tuning_.gathered_run_bytes)
+    return {};
+  // Short strips that adjoin fill whole vectors together.
+  const bool adjoining = parts_[strip.target].step_stride == strip.bytes;
+  int64_t unrolled = 1;
+  while (adjoining && strip.bytes * unrolled % vector_bytes != 0 &&
+         strip.bytes * unrolled < tuning_.unrolled_bytes && 2 * unrolled <= steps_) {
+    unrolled *= 2;
+  }
+  // A single transfer has a loop of its own.
+  const double by_runs =
+      (count == 1 ? 1. : 1. * count * tuning_.run_cost) + CeilDiv(strip.bytes, vector_bytes);
+  // More steps at a time leave room for loads from a narrow source.
+  for (int tries = 0;; unrolled *= 2) {
+    if (auto choice = DraftVectors(strip, unrolled); choice && choice->cost < by_runs)
+      return choice;
+    if (!adjoining || ++tries == 4 || 2 * unrolled > steps_) return {};
+  }
+}
+
+auto PassPlanner::DraftVectors(const Strip& strip, int64_t unrolled) const
+    -> std::optional<Choice> {
+  PickFinder finder = {parts_, support_.vector_bytes, kGranuleBytes, unrolled};
+  const std::vector<PickedWord> all = WordsOf(&strip, 1, unrolled, finder.word_bytes);
+  const int64_t count = all.size(),
+                per_vector = Min(finder.vector_bytes / finder.word_bytes, count);
+  Choice choice = {1, unrolled, 0, 0, {}};
+  std::vector<PickedWord> words;
+  std::vector<PickedLoad> loads;
+  for (int64_t next = 0; next < count; next += per_vector) {
+    // A last vector that overlaps the one before needs no partial store.
+    const int64_t first = Min(next, count - per_vector);
+    words.assign(all.begin() + first, all.begin() + first + per_vector);
+    for (int i = 0; i < per_vector; ++i) words[i].position = i;
+    double least = 0;
+    for (int i = 0; i < support_.count; ++i) {
+      if (!finder.Cover(Swizzle(i), words, loads)) continue;
+      const double cost = CostOfPick(Swizzle(i)) * loads.size() + 1;
+      if (least && cost >= least) continue;
+      (least ? choice.drafts.back() : choice.drafts.emplace_back()) = {
+          first * finder.word_bytes, Swizzle(i), {loads}};
+      least = cost;
+    }
+    if (!least) return {};
+    choice.cost += least / unrolled;
+  }
+  return choice;
+}
+
+auto PassPlanner::ChooseTiles(const Strip* strips, int64_t count, int64_t least_unrolled) const
+    -> std::optional<Choice> {
+  std::optional<Choice> best;
+  for (int shape = 0; shape < kPassShapeCount; ++shape) {
+    const int64_t vectors = kPassShapes[shape].picks;
+    for (int64_t planes = vectors; planes > 0 && kPassShapes[shape].tile_width; planes /= 2) {
+      const int64_t bytes = vectors / planes * support_.vector_bytes;
+      const int64_t unrolled = Max(least_unrolled, bytes / std::gcd(bytes, strips->bytes));
+      auto choice = DraftTiles(strips, count, planes, unrolled, shape);
+      if (choice && (!best || choice->cost / planes < best->cost / best->planes)) best.swap(choice);
+    }
+  }
+  return best;
+}
+
+// Undoes a tile's transpose, and picks the vectors that this gives.
+auto PassPlanner::DraftTiles(const Strip* strips, int64_t count, int64_t planes, int64_t unrolled,
+                             int shape) const -> std::optional<Choice> {
+  const auto [vectors, adds, width] = kPassShapes[shape];
+  const int64_t vector_bytes = support_.vector_bytes, bytes = strips->bytes * unrolled;
+  const bool adjoining = parts_[strips->target].step_stride == strips->bytes;
+  if (planes > count || unrolled > (adjoining ? steps_ : 1) || bytes > tuning_.strip_bytes ||
+      bytes % vector_bytes || bytes * planes % (vectors * vector_bytes)) {
+    return {};
+  }
+  for (int64_t i = 1; i < planes; ++i) {
+    if (strips[i].target != strips->target || strips[i].bytes != strips->bytes ||
+        strips[i].offset - strips[i - 1].offset != strips[1].offset - strips->offset) {
+      return {};
+    }
+  }
+  PickFinder finder = {parts_, support_.vector_bytes, width, unrolled};
+  const std::vector<PickedWord> all = WordsOf(strips, planes, unrolled, finder.word_bytes);
+  Choice choice = {planes, unrolled, shape, 0, {}};
+  for (int64_t offset = 0; offset < bytes * planes; offset += vectors * vector_bytes) {
+    std::vector<std::vector<PickedWord>> rows(vectors);
+    for (int at = 0; at < vectors * vector_bytes; at += finder.word_bytes) {
+      const int granule = at % vector_bytes & -kGranuleBytes;
+      const int element = (at / vector_bytes * kGranuleBytes + at % kGranuleBytes) / width;
+      PickedWord& word =
+          rows[element % vectors].emplace_back(all[(offset + at) / finder.word_bytes]);
+      word.position = (granule + element / vectors * width + at % width) / finder.word_bytes;
+    }
+    double least = 0;
+    for (int i = 0; i < support_.count; ++i) {
+      Draft draft = {offset, Swizzle(i), std::vector<std::vector<PickedLoad>>(vectors)};
+      size_t rounds = 0;
+      bool fits = true;
+      for (int row = 0; row < vectors && fits; ++row) {
+        std::vector<PickedLoad>& loads = draft.loads[row];
+        fits = finder.Cover(Swizzle(i), rows[row], loads) && loads.size() <= kMostTileRounds &&
+               !draft.loads[0].empty() &&
+               std::all_of(loads.begin(), loads.end(), [&](const PickedLoad& load) {
+                 return StridesOf(load) == StridesOf(draft.loads[0][0]);
+               });
+        rounds = std::max(rounds, loads.size());
+      }
+      const double cost = (CostOfPick(Swizzle(i)) + kTilePickToll) * rounds +
+                          kInterleavePicks * __builtin_ctz(vectors) + 1;
+      if (!fits || (least && cost >= least)) continue;
+      (least ? choice.drafts.back() : choice.drafts.emplace_back()) = std::move(draft);
+      least = cost;
+    }
+    if (!least) return {};
+    choice.cost += least * vectors / unrolled;
+  }
+  return choice;
+}
+
+// Lowers `word_bytes` until it divides every transfer.
+std::vector<PickedWord> PassPlanner::WordsOf(const Strip* strips, int64_t planes, int64_t unrolled,
+                                             int& word_bytes) const {
+  for (int64_t i = strips->transfers.begin; i < strips[planes - 1].transfers.end; ++i) {
+    word_bytes = std::gcd(word_bytes, transfers_[i].bytes);
+  }
+  std::vector<PickedWord> words;
+  for (const Strip* strip = strips; strip < strips + planes; ++strip) {
+    for (int64_t step = 0; step < unrolled; ++step) {
+      for (int64_t i = strip->transfers.begin; i < strip->transfers.end; ++i) {
+        const auto [source, offset, bytes] = transfers_[i];
+        const int64_t first = source == kPadding ? 0 : offset + step * parts_[source].step_stride;
+        for (int64_t at = 0; at < bytes; at += word_bytes) words.push_back({source, first + at, 0});
+      }
+    }
+  }
+  return words;
+}
+
+void PassPlanner::Adopt(Strip* strips, Choice& choice) {
+  std::vector<Pass>& passes = list_.passes;
+  const int64_t first = passes.size();
+  for (Draft& draft : choice.drafts) {
+    kPassShapes[choice.shape].tile_width ? AddTile(draft, choice.shape) : AddVector(draft);
+  }
+  // One kernel call takes all the passes of a kind. Those that add must come last.
+  const auto order = [](const Pass& pass) {
+    return std::tuple(kPassShapes[pass.kind % kPassShapeCount].adds, pass.kind, pass.offset);
+  };
+  std::sort(passes.begin() + first, passes.end(),
+            [&](const Pass& a, const Pass& b) { return order(a) < order(b); });
+  strips->planes = choice.planes;
+  strips->unrolled = choice.unrolled;
+  strips->passes = {first, static_cast<int64_t>(passes.size())};
+  const int64_t bytes = strips->bytes * choice.unrolled * choice.planes;
+  const int64_t vectors = Max(tuning_.passed_bytes / bytes, kGatheredSteps) & -4;
+  strips->together = strips->passes.size() == 1 ? INT32_MAX : vectors * choice.unrolled;
+}
+
+void PassPlanner::AddVector(Draft& draft) {
+  std::vector<PickedLoad>& loads = draft.loads[0];
+  std::sort(loads.begin(), loads.end(),
+            [&](const PickedLoad& a, const PickedLoad& b) { return StridesOf(a) < StridesOf(b); });
+  const int first_kind = static_cast<int>(draft.swizzle) * kPassShapeCount;
+  if (loads.empty()) list_.passes.push_back({draft.offset, 0, 0, 0, 0, first_kind});
+  for (int first = 0, count, total = loads.size(); first < total; first += count) {
+    const auto strides = StridesOf(loads[first]);
+    count = 1;
+    while (count < Min(kMostPicks, total - first) && StridesOf(loads[first + count]) == strides)
+      ++count;
+    int shape = 0;
+    while (kPassShapes[shape].picks < count || kPassShapes[shape].adds != (first > 0)) ++shape;
+    const int picks = kPassShapes[shape].picks;
+    list_.passes.push_back({draft.offset, strides.first, strides.second,
+                            static_cast<int>(list_.picks.size()), picks, first_kind + shape});
+    // Taking a pick twice changes nothing.
+    for (int i = 0; i < picks; ++i) AddPick(loads[first + Min(i, count - 1)]);
+  }
+}
+
+void PassPlanner::AddTile(const Draft& draft, int shape) {
+  size_t rounds = 0;
+  for (const auto& loads : draft.loads) rounds = std::max(rounds, loads.size());
+  PickedLoad nothing = draft.loads[0][0];
+  std::memset(nothing.control.bytes, 0xff, sizeof nothing.control.bytes);
+  const auto [step_stride, row_stride] = StridesOf(nothing);
+  list_.passes.push_back({draft.offset, step_stride, row_stride,
+                          static_cast<int>(list_.picks.size()),
+                          static_cast<int>(rounds * draft.loads.size()),
+                          static_cast<int>(draft.swizzle) * kPassShapeCount + shape});
+  for (size_t round = 0; round < rounds; ++round) {
+    for (const auto& loads : draft.loads) AddPick(round < loads.size() ? loads[round] : nothing);
+  }
+}
+
+void PassPlanner::AddPick(const PickedLoad& load) {
+  const auto [found, added] = indices_.try_emplace(load.control, list_.controls.size());
+  if (added) list_.controls.push_back(load.control);
+  list_.picks.push_back({load.offset, load.source, found->second});
+}
+
+bool PassPlanner::ByBytes::operator()(const Control& a, const Control& b) const {
+  return std::memcmp(a.bytes, b.bytes, sizeof a.bytes) < 0;
+}
+
+}  // namespace jb
