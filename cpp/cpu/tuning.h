@@ -63,6 +63,8 @@ struct Tuning {
   int64_t examples_per_thread = 8;
   // What one kernel call moves, and so how far it prefetches ahead.
   int64_t box_bytes;
+  // A smaller box or item needs a long loop around it to pay for the call.
+  int64_t least_box_bytes = 4 << 10;
   // A side of a box takes in further loops until it is this long in memory.
   int64_t side_bytes = 256;
   // Smaller tensors come from the cache, and prefetching them only costs time.
@@ -85,7 +87,9 @@ struct Tuning {
   int64_t long_run_bytes = 512;
   // A loop of fewer steps, or over fewer bytes, goes into the table.
   int64_t looped_steps = 8;
-  int64_t looped_bytes = 256;
+  int64_t looped_bytes = 512;
+  // With more transfers, the steps of a loop over few bytes may suit tiles, so it stays a loop.
+  int64_t unrolled_transfers = 48;
   // A shorter strip takes several steps at a time, until it is whole vectors.
   int64_t unrolled_bytes = 256;
   // The longest strip of several transfers.

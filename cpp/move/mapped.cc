@@ -17,7 +17,8 @@ bool IsEven(const View& view, int axis) {
   });
 }
 
-// Whether a mapping only regroups even axes. Tiles then do it with fewer swizzles than a gather.
+// Whether a mapping only regroups or thins even axes, so that it is a strided copy. Tiles may then
+// do it with fewer swizzles than a gather.
 bool IsTranspose(const Mapping& mapping) {
   if (mapping.sources.size() + mapping.targets.size() > 2) return false;
   const View &source = mapping.sources[0].view, &target = mapping.targets[0].view;

@@ -1,5 +1,7 @@
 #include "move/copy/costs.h"
 
+#include <cstdlib>
+
 #include "cpu/kernels.h"
 
 namespace jb {
@@ -27,8 +29,11 @@ bool GatherIsFaster(const CopyPlan& plan, const View& source, int64_t bytes) {
   if (!swizzles && tiled) return false;
   const int64_t reach =
       cell % 2 || swizzles <= int(Swizzle::kWords16) ? kGranuleBytes : vector_bytes;
-  const int64_t apart = rows > 1 ? Min(plan.strides.rows.table[1], reach) : reach;
-  const double picks = double(Min(rows, CeilDiv(vector_bytes, cell))) * apart / reach;
+  const int64_t* const offsets = plan.strides.rows.table;
+  double picks = 1;
+  for (int64_t row = 1; row < Min(rows, vector_bytes / cell); ++row) {
+    picks += double(Min(std::abs(offsets[row] - offsets[row - 1]), reach)) / reach;
+  }
   const double walk = kBoxWalkBytes / (rows * columns * cell * cells_of(kRepeats));
   return (by_boxes + walk - kGatherCost - kPickCost * picks) * bytes >
          ActiveTuning().gather_setup_bytes;

@@ -88,7 +88,14 @@ void CopyPlan::ChooseSides() {
     extended = rows.cells() < columns.cells() ? Extend(kRows) || Extend(kColumns)
                                               : Extend(kColumns) || Extend(kRows);
   }
-  sides[kRepeats].loop = take_finest(&Loop::dst_stride);
+  // Few repeats of a small transpose would not pay for a box.
+  const bool small =
+      sides[kCell].cells() * rows.cells() * columns.cells() * width_ < tuning_.least_box_bytes;
+  const auto repeats = std::find_if(loops.begin(), loops.end(), [&](const Loop& loop) {
+    return !small || loop.extent >= tuning_.looped_steps;
+  });
+  sides[kRepeats].loop =
+      repeats == loops.end() ? take_finest(&Loop::dst_stride) : loops.Take(repeats - loops.begin());
 }
 
 // Adds to a short side the loop that continues it in memory.
@@ -99,7 +106,8 @@ bool CopyPlan::Extend(Role role) {
   // The best tiles for a narrow side need the other to be evenly spaced.
   const int64_t other =
       sides[role == kRows ? kColumns : kRows].cells() * sides[kCell].cells() * width_;
-  if (other < kGranuleBytes && side.loop.*across == other) return false;
+  if (other < kGranuleBytes && kGranuleBytes % other == 0 && side.loop.*across == other)
+    return false;
   const int64_t bytes = side.loop.*stride * side.loop.extent;
   if (side.loop.bound != kUnbounded || side.loop.extent == 1) return false;
   // An empty source has strides of 0, which would continue one another without end.

@@ -69,9 +69,15 @@ bool Unroll(Table& table, const Table::Loop& loop, const Tuning& tuning) {
     bytes += transfer.bytes;
     if (transfer.source != kPadding) finest = Min(finest, std::abs(loop.strides[transfer.source]));
   }
-  const bool small = span < tuning.looped_bytes && bytes <= tuning.strip_bytes / loop.extent;
-  const bool pays = &loop == &table.loops[0] ? loop.extent < tuning.looped_steps || small
-                                             : loop.extent <= kLineBytes && finest < kLineBytes;
+  const bool small = span < tuning.looped_bytes && count <= tuning.unrolled_transfers &&
+                     bytes <= tuning.strip_bytes / loop.extent;
+  const bool short_loop = loop.extent < tuning.looped_steps;
+  // An item spans two loops, so few rows of few steps would not pay for one.
+  const bool few_rows = &loop == &table.loops[1] && table.loops.size() > 2 && short_loop &&
+                        bytes * table.loops[0].extent < tuning.least_box_bytes;
+  const bool pays = &loop == &table.loops[0]
+                        ? short_loop || small
+                        : few_rows || (loop.extent <= kLineBytes && finest < kLineBytes);
   if (!pays) return false;
   for (int64_t i = 0; i < count * (loop.extent - 1); ++i) {
     Table::Entry entry = table.entries[i];

@@ -52,7 +52,6 @@ struct BoxStrides {
 };
 
 // Bytes of a cell beyond `present_bytes` and rows beyond `present_rows` are written as zeros.
-// TiledBytes gives what whole tiles would move in the time of one repeat, or 0 if no tile fits.
 struct Box {
   const char* src;
   char* dst;

@@ -252,6 +252,7 @@ bool TransposeCells(const BoxStrides& s, Box box, Lookahead& lookahead) {
 
 }  // namespace
 
+// What whole tiles would move in the time of one repeat, or 0 if no tile fits.
 int64_t TiledBytes(const BoxStrides& s, const Box& box) {
   const auto [kernel, row_bytes, column_bytes, beyond, toll] = TilingOf(s, box);
   if (!kernel) return 0;
