@@ -69,8 +69,9 @@ bool Unroll(Table& table, const Table::Loop& loop, const Tuning& tuning) {
     bytes += transfer.bytes;
     if (transfer.source != kPadding) finest = Min(finest, std::abs(loop.strides[transfer.source]));
   }
-  const bool small = span < tuning.looped_bytes && count <= tuning.unrolled_transfers &&
-                     bytes <= tuning.strip_bytes / loop.extent;
+  const bool may_tile = count > tuning.unrolled_transfers && span >= 2 * kLineBytes;
+  const bool small =
+      span < tuning.looped_bytes && !may_tile && bytes <= tuning.strip_bytes / loop.extent;
   const bool short_loop = loop.extent < tuning.looped_steps;
   // An item spans two loops, so few rows of few steps would not pay for one.
   const bool few_rows = &loop == &table.loops[1] && table.loops.size() > 2 && short_loop &&
