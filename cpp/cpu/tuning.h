@@ -64,7 +64,7 @@ struct Tuning {
   // What one kernel call moves, and so how far it prefetches ahead.
   int64_t box_bytes;
   // A smaller box or item needs a long loop around it to pay for the call.
-  int64_t least_box_bytes = 4 << 10;
+  int64_t least_box_bytes = 2 << 10;
   // A side of a box takes in further loops until it is this long in memory.
   int64_t side_bytes = 256;
   // Smaller tensors come from the cache, and prefetching them only costs time.
