@@ -48,7 +48,7 @@ struct TapSums;
 #define JB_KERNELS(X)                                                                          \
   X(void, CopyBox, const BoxStrides&, const Box&, Lookahead&)                                  \
   X(int64_t, TiledBytes, const BoxStrides&, const Box&)                                        \
-  X(void, StreamRun, char* dst, const char* src, int64_t bytes)                                \
+  X(void, StreamRun, char* dst, const char* src, int64_t bytes, Lookahead& lookahead)          \
   X(SwizzleSupport, SupportedSwizzles, void)                                                   \
   X(void, FillStrips, const Strips&, Lookahead&)                                               \
   X(void, ConvertNumbers, const NumberRuns&, Lookahead&)                                       \

@@ -44,16 +44,27 @@ bool StreamingPays() {
 #endif
 }
 
+// AMD's last level feeds a core almost as fast as the second does, so prefetches from it only take
+// the place of loads. Intel's is several times slower.
+bool LastCacheIsFast() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 Tuning TuningForThisCpu() {
   const Caches caches = CachesOfThisCpu();
   Tuning tuning;
-  tuning.box_bytes = std::max(caches.first, caches.second / 16);
+  tuning.box_bytes = std::min(2 * caches.first, caches.second / 8);
   tuning.chunk_floats = caches.first / 2 / sizeof(float);
   tuning.task_pixels = std::min<int64_t>(caches.second / (8 * kLineBytes), 1024);
   tuning.repacking_task_pixels = tuning.task_pixels / 2;
-  tuning.prefetch_bytes = caches.last / 16;
-  tuning.converted_bytes = caches.second / 4;
-  tuning.streaming_bytes = StreamingPays() ? caches.last * 3 / 8 : kNever;
+  tuning.prefetch_bytes = caches.last * (LastCacheIsFast() ? 5 : 1) / 16;
+  tuning.streamed_box_bytes = caches.first / 2;
+  tuning.converted_bytes = std::min<int64_t>(caches.second / 2, 256 << 10);
+  tuning.streaming_bytes = StreamingPays() ? caches.last * 7 / 16 : kNever;
   return tuning;
 }
 
@@ -80,8 +91,11 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(move_tasks_per_thread, 1, 1024),
     JB_FIELD(examples_per_thread, 0, 1024),
     JB_FIELD(box_bytes, 64, 1 << 24),
+    // A box may come out half as large again, and has to fit the stage.
+    JB_FIELD(streamed_box_bytes, 64, kStageBytes / 2),
     JB_FIELD(least_box_bytes, 0, kNever),
     JB_FIELD(side_bytes, 1, 512),
+    JB_FIELD(inner_columns, 0, kNever),
     JB_FIELD(prefetch_bytes, 0, kNever),
     JB_FIELD(streaming_bytes, 0, kNever),
     JB_FIELD(streamed_run_bytes, 0, kNever),

@@ -63,16 +63,20 @@ struct Tuning {
   int64_t examples_per_thread = 8;
   // What one kernel call moves, and so how far it prefetches ahead.
   int64_t box_bytes;
+  // The same where it is then streamed. Memory is read or written in turns, which must be short.
+  int64_t streamed_box_bytes;
   // A smaller box or item needs a long loop around it to pay for the call.
   int64_t least_box_bytes = 2 << 10;
   // A side of a box takes in further loops until it is this long in memory.
   int64_t side_bytes = 256;
+  // Tiles cross so few columns before they take the next rows, and so use up a source's lines.
+  int64_t inner_columns = 32;
   // Smaller tensors come from the cache, and prefetching them only costs time.
   int64_t prefetch_bytes;
   // Results of this size and more bypass the cache.
   int64_t streaming_bytes;
-  // Shorter runs have too few whole lines for that.
-  int64_t streamed_run_bytes = 512;
+  // Shorter runs lose more by the lines at their ends than they gain.
+  int64_t streamed_run_bytes = 2 << 10;
   // A conversion's chunk, which shares the second-level cache with the next one and a stage.
   int64_t converted_bytes;
   // Shorter runs of one scale are converted together, from an array of scales.
@@ -149,9 +153,8 @@ struct Tuning {
   int64_t gradient_tasks_per_thread = 3;
 };
 
-// A box may come out half as large again, and a streamed one has to fit the stage.
 static inline int64_t BoxBytes(const Tuning& tuning, bool streaming) {
-  return streaming && tuning.box_bytes > kStageBytes / 2 ? kStageBytes / 2 : tuning.box_bytes;
+  return streaming ? tuning.streamed_box_bytes : tuning.box_bytes;
 }
 
 // Any values within these ranges give right results.

@@ -83,7 +83,7 @@ class ChunkConverter {
     const bool copies_first = !same_layout && target.width > source.width &&
                               chunks.TargetSlots() < 2 * chunks.SourceSlots();
     streams_ = result_bytes >= tuning.streaming_bytes;
-    prefetches_ = Max(BytesOf(source), BytesOf(target)) >= tuning.prefetch_bytes;
+    prefetches_ = (BytesOf(source) + BytesOf(target)) / 2 >= tuning.prefetch_bytes;
     bool copies_last = !(same_layout || copies_first) || streams_;
     for (int axis = 0; axis < target.axes.size(); ++axis) {
       copies_last |= !copies_first && source.axes[axis].size < target.axes[axis].capacity;
@@ -168,10 +168,12 @@ void Convert(Workers& workers, const Conversion& conversion, const Tensor& sourc
   const Scales scales = BindScales(conversion, source);
   const Sizes sizes(source, sizes_operand, target);
   if (target.bytes == 0) return;
+  // The thresholds count on a source of the result's size, and a smaller one leaves more room.
+  const int64_t result_bytes = Min(target.bytes, (source.bytes + target.bytes) / 2);
   ForEachShape(workers, sizes, target.bytes,
                [&](const auto& select, int64_t example, Workers& helpers) {
                  ConvertViews(helpers, conversion, scales, example * scales.steps[0],
-                              select(source.view), select(target.view), target.bytes);
+                              select(source.view), select(target.view), result_bytes);
                });
 }
 

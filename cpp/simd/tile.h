@@ -58,14 +58,15 @@ struct Interleaver {
   static constexpr int kGranuleGroup = Min(kRows, kGranules),
                        kGranuleGroups = kRows / kGranuleGroup;
 
-  template <class Read>
-  JB_INLINE static void Interleave(const Read& read_row, Bytes<> (&out)[kRows]) {
+  // Loads each row from `rows.Next()`.
+  template <class Addresses>
+  JB_INLINE static void Interleave(Addresses& rows, Bytes<> (&out)[kRows]) {
     Bytes<> granules[kGranuleGroups][kGranuleGroup];
     JB_UNROLL
     for (int group = 0; group < kRowGroups; ++group) {
       Bytes<> v[kRowGroup];
       JB_UNROLL
-      for (int i = 0; i < kRowGroup; ++i) v[i] = read_row(group * kRowGroup + i);
+      for (int i = 0; i < kRowGroup; ++i) v[i] = Load(rows.Next());
       Transpose<kWidth, kGranuleBytes, kRowGroup>(v);
       JB_UNROLL
       for (int i = 0; i < kRowGroup; ++i) {
@@ -81,14 +82,13 @@ struct Interleaver {
     }
   }
 
-  template <class Read>
-  JB_INLINE static void Deinterleave(const Read& read_vector, Bytes<> (&rows)[kRows]) {
+  JB_INLINE static void Deinterleave(const char* src, Bytes<> (&rows)[kRows]) {
     Bytes<> granules[kGranuleGroups][kGranuleGroup];
     JB_UNROLL
     for (int group = 0; group < kGranuleGroups; ++group) {
       JB_UNROLL
       for (int i = 0; i < kGranuleGroup; ++i)
-        granules[group][i] = read_vector(i * kGranuleGroups + group);
+        granules[group][i] = Load(src + (i * kGranuleGroups + group) * kVectorBytes);
       Transpose<kGranuleBytes, kVectorBytes, kGranules>(granules[group]);
     }
     JB_UNROLL
@@ -106,37 +106,45 @@ struct Interleaver {
   }
 };
 
-// Granule i comes from src + offsets[i * step].
-template <int kBytes>
-JB_INLINE Bytes<kBytes> LoadGranules(uintptr_t src, const int64_t* offsets, int step) {
-  const auto load = [&](int i) JB_INLINE_LAMBDA {
-    return Load<kGranuleBytes>(reinterpret_cast<const char*>(src + offsets[i * step]));
-  };
-  if constexpr (kBytes == kGranuleBytes) {
-    return load(0);
-  } else {
+// Loads granule kGranule of `value`. The first leaves the others undefined.
+template <int kGranule, class V>
+JB_INLINE void LoadGranule(V& value, const char* src) {
+  const auto granule = Load<kGranuleBytes>(src);
+  if constexpr (sizeof(V) == kGranuleBytes) {
+    value = granule;
 #if defined(__AVX2__)
-    const auto granule = [&](int i) JB_INLINE_LAMBDA { return (__m128i)load(i); };
-    if constexpr (kBytes == 32) {
-      return (Bytes<32>)_mm256_inserti128_si256(_mm256_castsi128_si256(granule(0)), granule(1), 1);
-    } else {
-#if defined(__AVX512F__)
-      __m512i v = _mm512_inserti32x4(_mm512_castsi128_si512(granule(0)), granule(1), 1);
-      return (Bytes<64>)_mm512_inserti32x4(_mm512_inserti32x4(v, granule(2), 2), granule(3), 3);
+  } else if constexpr (sizeof(V) == 32) {
+    value = (V)(kGranule ? _mm256_inserti128_si256((__m256i)value, (__m128i)granule, kGranule)
+                         : _mm256_castsi128_si256((__m128i)granule));
 #endif
-    }
+#if defined(__AVX512F__)
+  } else {
+    value = (V)(kGranule ? _mm512_inserti32x4((__m512i)value, (__m128i)granule, kGranule)
+                         : _mm512_castsi128_si512((__m128i)granule));
 #endif
   }
 }
 
-// Granule i goes to dst + offsets[i * step].
-template <int kGranule = 0>
-JB_INLINE void StoreGranules(char* dst, const int64_t* offsets, int step, Bytes<> value) {
+// Fills the first granule of every vector, then the second, and so on, each from `from.Next()`.
+template <int kGranule = 0, class V, int kCount, class Addresses>
+JB_INLINE void LoadGranules(V (&v)[kCount], Addresses from) {
+  if constexpr (kGranule * kGranuleBytes < sizeof(V)) {
+    JB_UNROLL
+    for (int i = 0; i < kCount; ++i) LoadGranule<kGranule>(v[i], from.Next());
+    LoadGranules<kGranule + 1>(v, from);
+  }
+}
+
+// Stores them in the same order.
+template <int kGranule = 0, int kCount, class Addresses>
+JB_INLINE void StoreGranules(const Bytes<> (&v)[kCount], Addresses to) {
   if constexpr (kGranule * kGranuleBytes < kVectorBytes) {
-    const auto words = (Vector<uint64_t>)value;
-    Store(dst + offsets[kGranule * step],
-          __builtin_shufflevector(words, words, 2 * kGranule, 2 * kGranule + 1));
-    StoreGranules<kGranule + 1>(dst, offsets, step, value);
+    JB_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const auto words = (Vector<uint64_t>)v[i];
+      Store(to.Next(), __builtin_shufflevector(words, words, 2 * kGranule, 2 * kGranule + 1));
+    }
+    StoreGranules<kGranule + 1>(v, to);
   }
 }
 

@@ -109,7 +109,8 @@ inline void VaryTuning(Random& random) {
   if (random.OneIn(2)) tuning.prefetch_bytes = 0;
   if (random.OneIn(2)) tuning.tiled_table_bytes = tuning.gather_setup_bytes = 0;
   if (random.OneIn(3)) tuning.streaming_bytes = 0;
-  if (random.OneIn(3)) tuning.box_bytes = random.Of({64, 700, 4096});
+  if (random.OneIn(2)) tuning.streamed_run_bytes = 0;
+  if (random.OneIn(3)) tuning.box_bytes = tuning.streamed_box_bytes = random.Of({64, 700, 4096});
   if (random.OneIn(2)) {
     for (const auto& [name, value, least, most] : kTuningFields) {
       const int64_t low = std::min(least + random.Between(0, 40), most);

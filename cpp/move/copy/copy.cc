@@ -43,7 +43,8 @@ class BoxWalk {
   void RunBoxes(Range boxes) const;
   void Clip(int depth, Region region, int64_t* index, Lookahead& lookahead) const;
   void Emit(const Region& region, Lookahead& lookahead) const;
-  void Stream(const Region& region, int depth, char* dst, const char* src) const;
+  void Stream(const Region& region, int depth, char* dst, const char* src,
+              Lookahead& lookahead) const;
 
   const Kernels& kernels_ = ActiveKernels();
   const CopyPlan& plan_;
@@ -169,11 +170,12 @@ void BoxWalk::Emit(const Region& region, Lookahead& lookahead) const {
   alignas(kLineBytes) char stage[kStageBytes];
   box.dst = stage;
   kernels_.CopyBox(plan_.strides, box, lookahead);
-  Stream(region, plan_.staged.size(), target_.data + region.dst, stage);
+  Stream(region, plan_.staged.size(), target_.data + region.dst, stage, lookahead);
 }
 
 // Runs the first `depth` of the staged loops.
-void BoxWalk::Stream(const Region& region, int depth, char* dst, const char* src) const {
+void BoxWalk::Stream(const Region& region, int depth, char* dst, const char* src,
+                     Lookahead& lookahead) const {
   const auto extent_of = [&](const RoleLoop& staged) {
     return staged.role == kRoles ? staged.loop.extent : region.count[staged.role];
   };
@@ -183,10 +185,11 @@ void BoxWalk::Stream(const Region& region, int depth, char* dst, const char* src
     const Loop& loop = plan_.staged[joined].loop;
     if (loop.dst_stride != run || loop.stage_stride != run) break;
   }
-  if (joined == depth) return kernels_.StreamRun(dst, src, run);
+  if (joined == depth) return kernels_.StreamRun(dst, src, run, lookahead);
   const RoleLoop& last = plan_.staged[depth - 1];
   for (int64_t i = 0; i < extent_of(last); ++i) {
-    Stream(region, depth - 1, dst + i * last.loop.dst_stride, src + i * last.loop.stage_stride);
+    Stream(region, depth - 1, dst + i * last.loop.dst_stride, src + i * last.loop.stage_stride,
+           lookahead);
   }
 }
 

@@ -7,9 +7,7 @@
 namespace jb {
 
 bool GatherIsFaster(const CopyPlan& plan, const View& source, int64_t bytes) {
-  const auto cells_of = [&](Role role) {
-    return plan.sides[role].steps * plan.sides[role].tabled_cells;
-  };
+  const auto cells_of = [&](Role role) { return plan.sides[role].box_cells(); };
   const int64_t cell = cells_of(kCell) * source.width, rows = cells_of(kRows),
                 columns = cells_of(kColumns);
   const int bound = plan.sides[kCell].loop.bound;

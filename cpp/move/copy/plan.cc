@@ -12,6 +12,10 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
   strides.streaming = result_bytes >= tuning_.streaming_bytes;
   ChooseSides();
   CutSides();
+  if (strides.streaming && !PlanStreaming()) {
+    strides.streaming = false;
+    CutSides();
+  }
   for (const Loop& loop : nest.loops) outer.push_back({loop, kRoles});
   for (Role role : {kCell, kRows, kColumns, kRepeats}) {
     const Side& side = sides[role];
@@ -26,7 +30,6 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
   outer.Sort(
       [](const RoleLoop& a, const RoleLoop& b) { return a.loop.dst_stride < b.loop.dst_stride; });
 
-  if (strides.streaming) TryStaging();
   if (result_bytes >= tuning_.prefetch_bytes) {
     lookahead.src = TraceBox(&Loop::src_stride, src_footprint_);
     if (!strides.streaming) lookahead.dst = TraceBox(&Loop::dst_stride, dst_footprint_);
@@ -41,31 +44,37 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
   strides.column_src = finest(sides[kColumns]).src_stride;
   strides.repeat_src = sides[kRepeats].loop.src_stride;
   strides.repeat_dst = sides[kRepeats].loop.*written;
+  strides.columns_inside =
+      sides[kColumns].box_cells() <= Min(tuning_.inner_columns, sides[kRows].box_cells());
   strides.rows = FillTable(sides[kRows], &Loop::src_stride, row_src_);
   strides.columns = FillTable(sides[kColumns], written, column_dst_);
 }
 
-// Long cells stream by themselves. Others need the stage, and long runs in the target.
-void CopyPlan::TryStaging() {
-  if (sides[kCell].steps * width_ >= kPaceBytes) return;
+// Long cells stream by themselves. Others need the stage, and runs in the target that are whole
+// lines or long. Returns false where they lack that.
+bool CopyPlan::PlanStreaming() {
+  if (sides[kCell].steps * width_ >= kPaceBytes) return true;
   SmallVector<std::pair<Loop*, Role>, kMaxLoops> loops;
   for (Role role : {kCell, kRows, kColumns, kRepeats}) {
     for (Loop& loop : sides[role].tabled) loops.push_back({&loop, kRoles});
     loops.push_back({&sides[role].loop, role});
   }
   loops.Sort([](auto a, auto b) { return a.first->dst_stride < b.first->dst_stride; });
-  int64_t bytes = width_, run = width_;
+  int64_t bytes = width_, run = width_, starts = 0;
   for (const auto& [loop, role] : loops) {
     const int64_t extent = role == kRoles ? loop->extent : sides[role].steps;
-    if (loop->dst_stride == run) run *= extent;
+    if (loop->dst_stride == run) {
+      run *= extent;
+    } else if (extent > 1) {
+      starts |= loop->dst_stride;
+    }
     loop->stage_stride = bytes;
     bytes *= extent;
     if (loop->extent > 1) staged.push_back({*loop, role});
   }
-  if (bytes > kStageBytes || run < tuning_.streamed_run_bytes) {
-    staged = {};
-    strides.streaming = false;
-  }
+  const bool whole_lines = run >= kPaceBytes && (starts | run) % kLineBytes == 0;
+  if (bytes > kStageBytes || (!whole_lines && run < tuning_.streamed_run_bytes)) staged = {};
+  return !staged.empty();
 }
 
 void CopyPlan::ChooseSides() {
@@ -181,7 +190,8 @@ Cursor CopyPlan::TraceBox(int64_t Loop::* stride, Footprint& footprint) const {
     footprint.Repeat(loop.extent, loop.*stride);
     bytes *= loop.extent;
   }
-  return footprint.Paced(bytes);
+  // What is staged is written twice.
+  return footprint.Paced(staged.empty() ? bytes : 2 * bytes);
 }
 
 }  // namespace jb

@@ -22,6 +22,7 @@ struct Side {
   int64_t steps = 1;         // Those of `loop` in one box.
 
   int64_t cells() const { return tabled_cells * loop.extent; }
+  int64_t box_cells() const { return tabled_cells * steps; }
 };
 
 struct RoleLoop {
@@ -47,7 +48,7 @@ class CopyPlan {
   void ChooseSides();
   bool Extend(Role role);
   void CutSides();
-  void TryStaging();
+  bool PlanStreaming();
   Offsets FillTable(const Side& side, int64_t Loop::* stride, int64_t* table) const;
   Cursor TraceBox(int64_t Loop::* stride, Footprint& footprint) const;
 

@@ -77,7 +77,8 @@ void TablePlan::CutItems() {
   for (const Strip& strip : strips_) bytes += strip.bytes, longest = Max(longest, strip.bytes);
   const int64_t budget = bytes > longest ? tuning_.boxes_per_item * box : box;
   // The sources that neighbouring strips share must stay in the first-level cache.
-  const int64_t wanted = Min(budget / bytes, box / Min(strips_.size(), kGatheredSteps) / longest);
+  int64_t wanted = Min(budget / bytes, box / Min(strips_.size(), kGatheredSteps) / longest);
+  if (streaming_) wanted = Max(wanted, Min(tuning_.streamed_run_bytes, box) / longest);
   stretches_ = Max(steps / Max(wanted / step_unit_, 1) / step_unit_, 1);
   item_steps_ = Min(CeilDiv(CeilDiv(steps, stretches_), step_unit_) * step_unit_, steps);
   item_rows_ = CeilDiv(rows, CeilDiv(rows, Max(wanted / item_steps_, 1)));

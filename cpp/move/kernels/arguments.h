@@ -48,7 +48,8 @@ struct BoxStrides {
   Offsets rows, columns;
   int64_t row_dst, column_src;
   int64_t repeat_src, repeat_dst;
-  bool streaming;  // For long cells.
+  bool streaming;       // For long cells.
+  bool columns_inside;  // The order of tiles.
 };
 
 // Bytes of a cell beyond `present_bytes` and rows beyond `present_rows` are written as zeros.
@@ -96,9 +97,9 @@ struct PassShape {
   int tile_width;  // Of those elements.
 };
 inline constexpr PassShape kPassShapes[] = {
-    {0, false, 0}, {1, false, 0}, {2, false, 0}, {3, false, 0}, {4, false, 0},
-    {6, false, 0}, {8, false, 0}, {2, true, 0},  {4, true, 0},  {8, true, 0},
-    {4, false, 1}, {4, false, 2}, {4, false, 4}, {8, false, 1}, {8, false, 2}};
+    {0, false, 0}, {1, false, 0}, {2, false, 0}, {3, false, 0}, {4, false, 0}, {5, false, 0},
+    {6, false, 0}, {8, false, 0}, {2, true, 0},  {4, true, 0},  {8, true, 0},  {4, false, 1},
+    {4, false, 2}, {4, false, 4}, {8, false, 1}, {8, false, 2}};
 inline constexpr int kPassShapeCount = sizeof(kPassShapes) / sizeof(PassShape);
 inline constexpr int kMostPicks = 8, kMostTileRounds = 4;
 

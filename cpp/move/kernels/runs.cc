@@ -48,10 +48,9 @@ void CopyRunsByEnds(const Runs& runs, Prefetcher& prefetcher) {
 }
 
 void CopyMiddlingRuns(const Runs& runs, Prefetcher& prefetcher) {
-  ForEachRun<1>(
-      runs, prefetcher, [bytes = runs.bytes](char* dst, const char* src) JB_INLINE_LAMBDA {
-        WriteShortRun(dst, bytes, [=](int64_t at) JB_INLINE_LAMBDA { return Load(src + at); });
-      });
+  ForEachRun<1>(runs, prefetcher,
+                [bytes = runs.bytes](char* dst, const char* src)
+                    JB_INLINE_LAMBDA { CopyShortRun(dst, src, bytes); });
 }
 
 void CopyLongRuns(const Runs& given, Prefetcher& outer) {
@@ -105,9 +104,8 @@ int64_t Prefetcher::CrossRanges(Cursor& cursor) {
   return kEndless;
 }
 
-void StreamRun(char* dst, const char* src, int64_t bytes) {
-  Lookahead nothing = {};
-  Prefetcher prefetcher(nothing);
+void StreamRun(char* dst, const char* src, int64_t bytes, Lookahead& lookahead) {
+  Prefetcher prefetcher(lookahead);
   CopyRun(dst, src, bytes, true, prefetcher);
 }
 

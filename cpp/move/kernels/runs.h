@@ -43,43 +43,53 @@ class Prefetcher {
   int64_t src_credit_, dst_credit_;
 };
 
-// Writes `bytes` >= kVectorBytes bytes, taking the vector at each offset from `read`.
-template <class Read>
-JB_INLINE void WriteShortRun(char* dst, int64_t bytes, const Read& read) {
+// The source of runs of padding.
+alignas(kLineBytes) inline constexpr char kZeros[kPaceBytes] = {};
+
+// For `bytes` >= kVectorBytes.
+JB_INLINE void CopyShortRun(char* dst, const char* src, int64_t bytes) {
   const int64_t last = bytes - kVectorBytes;
-  for (int64_t at = 0; at < last; at += kVectorBytes) Store(dst + at, read(at));
-  Store(dst + last, read(last));
+  for (int64_t at = 0; at < last; at += kVectorBytes) Store(dst + at, Load(src + at));
+  Store(dst + last, Load(src + last));
 }
 
-// The same for at least kPaceBytes, with aligned stores and its own prefetching.
-template <class Read>
+// Writes at least kPaceBytes from source(offset), with aligned stores and its own prefetching.
+template <class Source>
 JB_INLINE void WriteLongRun(char* dst, int64_t bytes, bool streaming, Prefetcher& prefetcher,
-                            const Read& read) {
-  const auto write = [&](int64_t at, int count, auto streams) JB_INLINE_LAMBDA {
-    JB_UNROLL
-    for (int i = 0; i < count; i += kVectorBytes) Store(dst + at + i, read(at + i), streams.value);
-  };
-  int64_t at = -Address(dst) % kLineBytes;
-  if (at) write(0, kLineBytes, Constant<false>{});
+                            const Source& source) {
   const auto write_lines = [&](auto streams) JB_INLINE_LAMBDA {
+    const auto write = [&](int64_t at, int count) JB_INLINE_LAMBDA {
+      JB_UNROLL
+      for (int i = 0; i < count; i += kVectorBytes)
+        Store(dst + at + i, Load(source(at + i)), streams.value);
+    };
+    // A line that gets both plain and streaming stores takes many times as long.
+    const auto write_end = [&](int64_t at, int64_t count, int64_t line) JB_INLINE_LAMBDA {
+      if constexpr (streams.value)
+        CopyShort<kLineBytes / 2>(dst + at, source(at), count);
+      else
+        CopyExactly<kLineBytes>(dst + line, source(line));
+    };
+    int64_t at = -Address(dst) % kLineBytes;
+    if (at) write_end(0, at, 0);
     for (; at + kPaceBytes <= bytes; at += kPaceBytes) {
       prefetcher.Written(kPaceBytes);
-      write(at, kPaceBytes, streams);
+      write(at, kPaceBytes);
     }
     prefetcher.Written(bytes - at);
     JB_UNROLL
     for (int length = kPaceBytes / 2; length >= kLineBytes; length /= 2) {
-      if (at + length <= bytes) write(at, length, streams), at += length;
+      if (at + length <= bytes) write(at, length), at += length;
     }
+    if (at < bytes) write_end(at, bytes - at, bytes - kLineBytes);
   };
   streaming ? write_lines(Constant<true>{}) : write_lines(Constant<false>{});
-  if (at < bytes) write(bytes - kLineBytes, kLineBytes, Constant<false>{});
 }
 
 JB_INLINE void CopyLongRun(char* dst, const char* src, int64_t bytes, bool streaming,
                            Prefetcher& prefetcher) {
   WriteLongRun(dst, bytes, streaming, prefetcher,
-               [=](int64_t at) JB_INLINE_LAMBDA { return Load(src + at); });
+               [=](int64_t at) JB_INLINE_LAMBDA { return src + at; });
 }
 
 JB_INLINE void CopyRun(char* dst, const char* src, int64_t bytes, bool streaming,
@@ -87,21 +97,17 @@ JB_INLINE void CopyRun(char* dst, const char* src, int64_t bytes, bool streaming
   if (bytes < kVectorBytes) {
     CopyShort<kVectorBytes / 2>(dst, src, bytes);
   } else if (bytes < kPaceBytes) {
-    WriteShortRun(dst, bytes, [=](int64_t at) JB_INLINE_LAMBDA { return Load(src + at); });
+    CopyShortRun(dst, src, bytes);
   } else {
     CopyLongRun(dst, src, bytes, streaming, prefetcher);
   }
 }
 
 // Copies from the stage, past the cache.
-void StreamRun(char* dst, const char* src, int64_t bytes);
-
-// The source of short runs of padding.
-alignas(kLineBytes) inline constexpr char kZeros[kPaceBytes] = {};
+void StreamRun(char* dst, const char* src, int64_t bytes, Lookahead& lookahead);
 
 JB_INLINE void ZeroLongRun(char* dst, int64_t bytes, bool streaming, Prefetcher& prefetcher) {
-  WriteLongRun(dst, bytes, streaming, prefetcher,
-               [](int64_t) JB_INLINE_LAMBDA { return Bytes<>{}; });
+  WriteLongRun(dst, bytes, streaming, prefetcher, [](int64_t) JB_INLINE_LAMBDA { return +kZeros; });
 }
 
 // Lines of evenly spaced runs, which are zeros without a source.

@@ -248,8 +248,8 @@ void FillStrips(const Strips& all, Lookahead& lookahead) {
     }
     for (int64_t plane = 0; staged && plane < strip->planes; ++plane) {
       for (int64_t row = 0; row < all.rows; ++row) {
-        StreamRun(target.origin + plane * plane_stride + row * target.row_stride,
-                  stage + plane * plane_bytes + row * row_bytes, row_bytes);
+        CopyLongRun(target.origin + plane * plane_stride + row * target.row_stride,
+                    stage + plane * plane_bytes + row * row_bytes, row_bytes, true, prefetcher);
       }
     }
   }

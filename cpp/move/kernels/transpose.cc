@@ -13,10 +13,20 @@ constexpr bool kMaskedStores = kVectorBytes == 64;
 // What absent rows read. It is never written, so all its pages are one.
 alignas(kLineBytes) char absent_row[kStageBytes];
 
-// A row may lie outside the source, in `absent_row`.
-JB_INLINE const char* RowAt(const char* src, int64_t offset) {
-  return reinterpret_cast<const char*>(Address(src) + offset);
-}
+// Gives the addresses of a tile's rows or columns in turn. Even ones need no table, whose loads
+// would take the place of those that fetch data.
+template <bool kEven>
+struct Addresses {
+  uintptr_t at;  // Not a pointer, since a row may lie outside the source, in `absent_row`.
+  const int64_t* table;
+  int64_t step;
+
+  JB_INLINE char* Next() {
+    const uintptr_t next = kEven ? at : at + *table++;
+    if constexpr (kEven) at = Opaque(at + step);
+    return reinterpret_cast<char*>(next);
+  }
+};
 
 // Calls tile(at) for steps of kStep that cover `count` >= kStep. The last overlaps the one before.
 template <int kStep, class Tile>
@@ -34,35 +44,43 @@ bool CanRead(const BoxStrides& s, const Box& box, int64_t beyond) {
   return box.src_end - box.src >= end + beyond;
 }
 
-// Few rows become one contiguous run, as from nchw to nChw16c.
-template <int kWidth, int kRows>
-[[gnu::noinline]] void Interleave(const BoxStrides s, const Box box, Lookahead& lookahead) {
-  int64_t rows[kRows];
-  for (int i = 0; i < kRows; ++i) rows[i] = s.rows.table[i];
-  const int64_t row_bytes = box.columns * kWidth;
+// Calls copy(src, dst, left) for each repeat, of which `left` follow.
+template <class Copy>
+JB_INLINE void ForEachRepeat(const BoxStrides& s, const Box& box, const Copy& copy) {
   const char* src = box.src;
   char* dst = box.dst;
+  for (int64_t left = box.repeats; left-- > 0; src += s.repeat_src, dst += s.repeat_dst)
+    copy(src, dst, left);
+}
+
+// Few rows become one contiguous run, as from nchw to nChw16c.
+template <int kWidth, int kRows, bool kEven>
+[[gnu::noinline]] void Interleave(const BoxStrides s, const Box box, Lookahead& lookahead) {
   Prefetcher prefetcher(lookahead);
-  for (int64_t left = box.repeats; left > 0; --left, src += s.repeat_src, dst += s.repeat_dst) {
-    Bytes<> out[kRows];
-    const auto load = [&](int64_t at) JB_INLINE_LAMBDA {
-      Interleaver<kWidth, kRows>::Interleave(
-          [&](int i) JB_INLINE_LAMBDA { return Load(RowAt(Opaque(src + at), rows[i])); }, out);
-    };
-    if (row_bytes >= kVectorBytes) {
-      ForEachTile<kVectorBytes>(row_bytes, [&](int64_t at) JB_INLINE_LAMBDA {
-        prefetcher.Written(kRows * kVectorBytes);
-        load(at);
-        JB_UNROLL
-        for (int i = 0; i < kRows; ++i) Store(dst + at * kRows + i * kVectorBytes, out[i]);
-      });
-      continue;
-    }
+  ForEachRepeat(s, box, [&](const char* src, char* dst, int64_t) JB_INLINE_LAMBDA {
+    ForEachTile<kVectorBytes>(box.columns * kWidth, [&](int64_t at) JB_INLINE_LAMBDA {
+      prefetcher.Written(kRows * kVectorBytes);
+      Addresses<kEven> rows = {Opaque(Address(src + at)), s.rows.table, s.rows.step};
+      Bytes<> out[kRows];
+      Interleaver<kWidth, kRows>::Interleave(rows, out);
+      JB_UNROLL
+      for (int i = 0; i < kRows; ++i) Store(dst + at * kRows + i * kVectorBytes, out[i]);
+    });
+  });
+}
+
+// The same for rows that are shorter than a vector.
+template <int kWidth, int kRows>
+[[gnu::noinline]] void InterleaveShort(const BoxStrides s, const Box box, Lookahead& lookahead) {
+  const int64_t bytes = box.columns * kWidth * kRows;
+  Prefetcher prefetcher(lookahead);
+  ForEachRepeat(s, box, [&](const char* src, char* dst, int64_t left) JB_INLINE_LAMBDA {
     // The last store may run on into what the next repeats overwrite.
-    const int64_t bytes = row_bytes * kRows;
-    const bool loose = s.repeat_dst == bytes && (left - 1) * bytes >= kVectorBytes;
+    const bool loose = s.repeat_dst == bytes && left * bytes >= kVectorBytes;
     prefetcher.Written(bytes);
-    load(0);
+    Addresses<false> rows = {Opaque(Address(src)), s.rows.table, 0};
+    Bytes<> out[kRows];
+    Interleaver<kWidth, kRows>::Interleave(rows, out);
     JB_UNROLL
     for (int i = 0; i < kRows; ++i) {
       const int64_t rest = bytes - i * kVectorBytes;
@@ -73,100 +91,119 @@ template <int kWidth, int kRows>
       }
       if (rest <= kVectorBytes) break;
     }
-  }
+  });
 }
 
-// One contiguous run becomes few columns, as from nChw16c to nchw. Only the box's are stored.
-template <int kWidth, int kColumns>
+// One contiguous run becomes few columns, as from nChw16c to nchw. Only the box's are stored, and
+// kEven needs all. With kShort, they are shorter than a vector.
+template <int kWidth, int kColumns, bool kEven, bool kShort = false>
 [[gnu::noinline]] void Deinterleave(const BoxStrides s, const Box box, Lookahead& lookahead) {
-  int64_t columns[kColumns];
-  for (int i = 0; i < kColumns; ++i) columns[i] = s.columns.table[Min(i, box.columns - 1)];
-  const int64_t column_bytes = box.rows * kWidth;
-  const char* src = box.src;
-  char* dst = box.dst;
+  // Stores run from the last column to the first, so the last present one overwrites the absent.
+  int64_t offsets[kColumns];
+  for (int i = 0; !kEven && i < kColumns; ++i)
+    offsets[i] = s.columns.table[Min(kColumns - 1 - i, box.columns - 1)];
+  const int64_t column_bytes = box.rows * kWidth, stored = kShort ? column_bytes : kVectorBytes;
   Prefetcher prefetcher(lookahead);
-  for (int64_t left = box.repeats; left > 0; --left, src += s.repeat_src, dst += s.repeat_dst) {
-    // Absent columns go where the last one then overwrites them.
-    const auto tile = [&](int64_t at, const auto& store) JB_INLINE_LAMBDA {
-      Bytes<> out[kColumns];
-      Interleaver<kWidth, kColumns>::Deinterleave(
-          [&](int i) JB_INLINE_LAMBDA { return Load(src + at * kColumns + i * kVectorBytes); },
-          out);
-      char* to = Opaque(dst + at);
-      JB_UNROLL
-      for (int i = kColumns - 1; i >= 0; --i) store(to + columns[i], out[i]);
-    };
-    if (column_bytes >= kVectorBytes) {
-      ForEachTile<kVectorBytes>(column_bytes, [&](int64_t at) JB_INLINE_LAMBDA {
-        prefetcher.Written(box.columns * kVectorBytes);
-        tile(at, [](char* to, Bytes<> value) JB_INLINE_LAMBDA { Store(to, value); });
-      });
-    } else {
-      prefetcher.Written(box.columns * column_bytes);
-      tile(0,
-           [&](char* to, Bytes<> value) JB_INLINE_LAMBDA { StoreFirst(to, value, column_bytes); });
-    }
-  }
+  ForEachRepeat(s, box, [&](const char* src, char* dst, int64_t) JB_INLINE_LAMBDA {
+    ForEachTile<kVectorBytes>(
+        kShort ? kVectorBytes : column_bytes, [&](int64_t at) JB_INLINE_LAMBDA {
+          prefetcher.Written((kEven ? kColumns : box.columns) * stored);
+          Bytes<> out[kColumns];
+          Interleaver<kWidth, kColumns>::Deinterleave(src + at * kColumns, out);
+          Addresses<kEven> columns = {Opaque(Address(dst + at)), offsets, s.columns.step};
+          JB_UNROLL
+          for (int i = 0; i < kColumns; ++i) {
+            const Bytes<> value = out[kEven ? i : kColumns - 1 - i];
+            kShort ? StoreFirst(columns.Next(), value, stored) : Store(columns.Next(), value);
+          }
+        });
+  });
 }
 
 // A tile of kRowBytes of each column by kColumnBytes of each row. With kFew, only `count` columns
 // from `first` on are stored.
-template <int kWidth, int kRowBytes, int kColumnBytes, bool kFew>
-JB_INLINE void TransposeTile(const char* src, const int64_t* rows, char* dst,
-                             const int64_t* columns, int first, int count) {
+template <int kWidth, int kRowBytes, int kColumnBytes, bool kFew, bool kEven>
+JB_INLINE void TransposeTile(Addresses<kEven> rows, Addresses<kEven> columns, int first,
+                             int count) {
   constexpr int kRows = kRowBytes / kWidth, kColumns = kColumnBytes / kWidth;
   if constexpr (kColumnBytes == kGranuleBytes) {
-    Bytes<kRowBytes> v[kColumns];
-    JB_UNROLL
-    for (int i = 0; i < kColumns; ++i)
-      v[i] = LoadGranules<kRowBytes>(Address(src), rows + i, kColumns);
+    Bytes<kRowBytes> v[kColumns] = {};
+    LoadGranules(v, rows);
     Transpose<kWidth, kGranuleBytes, kColumns>(v);
     JB_UNROLL
     for (int i = 0; i < kColumns; ++i) {
       if (!kFew || static_cast<unsigned>(i - first) < static_cast<unsigned>(count)) {
-        Store(dst + columns[i - first], v[i]);
+        Store(columns.Next(), v[i]);
       }
     }
   } else if constexpr (kRowBytes == kGranuleBytes) {
     Bytes<> v[kRows];
     JB_UNROLL
-    for (int i = 0; i < kRows; ++i) v[i] = Load(RowAt(src, rows[i]));
+    for (int i = 0; i < kRows; ++i) v[i] = Load(rows.Next());
     Transpose<kWidth, kGranuleBytes, kRows>(v);
-    JB_UNROLL
-    for (int i = 0; i < kRows; ++i) StoreGranules(dst, columns + i, kRows, v[i]);
+    StoreGranules(v, columns);
   } else {
     JB_UNROLL
     for (int row = 0; row < kRows; row += kColumns) {
       Bytes<> out[kColumns];
-      Interleaver<kWidth, kColumns>::Interleave(
-          [&](int i) JB_INLINE_LAMBDA { return Load(RowAt(src, rows[row + i])); }, out);
+      Interleaver<kWidth, kColumns>::Interleave(rows, out);
+      Addresses<kEven> to = columns;
+      to.at = Opaque(to.at + row * kWidth);
       JB_UNROLL
-      for (int i = 0; i < kColumns; ++i) Store(dst + columns[i] + row * kWidth, out[i]);
+      for (int i = 0; i < kColumns; ++i) Store(to.Next(), out[i]);
     }
   }
 }
 
+// Where a tile starts, or what a row or a column adds to that.
+struct Corner {
+  uintptr_t src, dst;
+  int64_t row, column;  // In the tables.
+};
+
+// The rows or the columns of a box, with those of one tile.
+struct Direction {
+  int64_t count, tile;
+  Corner step;
+};
+
+// Calls tile(corner) for tiles that cover a direction. The last overlaps the one before.
+template <class Tile>
+JB_INLINE void ForEachCorner(Corner corner, const Direction& along, const Tile& tile) {
+  for (int64_t left = along.count - along.tile;;) {
+    tile(corner);
+    if (left == 0) return;
+    const int64_t steps = Min(left, along.tile);
+    left -= steps;
+    corner = {corner.src + steps * along.step.src, corner.dst + steps * along.step.dst,
+              corner.row + steps * along.step.row, corner.column + steps * along.step.column};
+  }
+}
+
 // With kFew, the columns are fewer than a tile's. Loads then start early where the source ends.
-template <int kWidth, int kRowBytes, int kColumnBytes, bool kFew = false>
+template <int kWidth, int kRowBytes, int kColumnBytes, bool kFew, bool kEven>
 [[gnu::noinline]] void TransposeTiles(const BoxStrides s, const Box box, Lookahead& lookahead) {
   constexpr int kRows = kRowBytes / kWidth, kColumns = kColumnBytes / kWidth;
   const int count = kFew ? box.columns : kColumns;
   const int first = kFew && !CanRead(s, box, (kColumns - count) * kWidth) ? kColumns - count : 0;
-  const int64_t tabled_rows = s.rows.step ? 0 : -1, tabled_columns = s.columns.step ? 0 : -1;
+  const Direction rows = {box.rows, kRows, {uintptr_t(s.rows.step), kWidth, !s.rows.step, 0}};
+  const Direction columns = {kFew ? kColumns : box.columns,
+                             kColumns,
+                             {kWidth, uintptr_t(s.columns.step), 0, !s.columns.step}};
+  const bool columns_inside = kEven && !kFew && s.columns_inside;
+  const Direction inner = columns_inside ? columns : rows, outer = columns_inside ? rows : columns;
   Prefetcher prefetcher(lookahead);
-  for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {
-    ForEachTile<kColumns>(kFew ? kColumns : box.columns, [&](int64_t column) JB_INLINE_LAMBDA {
-      const char* src = box.src + repeat * s.repeat_src + (column - first) * kWidth;
-      char* dst = box.dst + repeat * s.repeat_dst + column * s.columns.step;
-      const int64_t* columns = s.columns.table + (column & tabled_columns);
-      ForEachTile<kRows>(box.rows, [&](int64_t row) JB_INLINE_LAMBDA {
+  ForEachRepeat(s, box, [&](const char* src, char* dst, int64_t) JB_INLINE_LAMBDA {
+    const Corner origin = {Address(src) - first * kWidth, Address(dst), 0, 0};
+    ForEachCorner(origin, outer, [&](Corner start) JB_INLINE_LAMBDA {
+      ForEachCorner(start, inner, [&](Corner at) JB_INLINE_LAMBDA {
         prefetcher.Written(count * kRowBytes);
-        TransposeTile<kWidth, kRowBytes, kColumnBytes, kFew>(
-            Opaque(src + row * s.rows.step), s.rows.table + (row & tabled_rows),
-            Opaque(dst + row * kWidth), columns, first, count);
+        TransposeTile<kWidth, kRowBytes, kColumnBytes, kFew, kEven>(
+            {Opaque(at.src), s.rows.table + at.row, s.rows.step},
+            {Opaque(at.dst), s.columns.table + at.column, s.columns.step}, first, count);
       });
     });
-  }
+  });
 }
 
 // How a box is cut into tiles. Without a kernel, it cannot be.
@@ -178,8 +215,12 @@ struct Tiling {
 };
 
 template <int kWidth, int kRowBytes, int kColumnBytes, bool kFew = false>
-constexpr Tiling kTiles = {TransposeTiles<kWidth, kRowBytes, kColumnBytes, kFew>, kRowBytes,
-                           kColumnBytes, 0, 1};
+Tiling Tiles(const BoxStrides& s) {
+  return {s.rows.step && s.columns.step
+              ? TransposeTiles<kWidth, kRowBytes, kColumnBytes, kFew, true>
+              : TransposeTiles<kWidth, kRowBytes, kColumnBytes, kFew, false>,
+          kRowBytes, kColumnBytes, 0, 1};
+}
 
 // For a side of 2, 4, 8... cells that is packed tightly.
 template <int kWidth, int kCount = 2>
@@ -197,9 +238,16 @@ Tiling NarrowTiling(const BoxStrides& s, const Box& box) {
     const bool fits_tiles = Min(box.rows, box.columns) * kWidth >= kGranuleBytes;
     if (lacking && (box.present_rows < box.rows || (fits_tiles && !stores_well))) return {};
     const int toll = lacking && !stores_well ? 3 : 1;
-    if (interleaves) return {Interleave<kWidth, kCount>, kBytes, kVectorBytes, lacking, toll};
-    return {Deinterleave<kWidth, kCount>, kVectorBytes, kBytes,
-            lacking * kCount + kBytes - box.columns * kWidth, toll};
+    if (interleaves) {
+      return {lacking       ? InterleaveShort<kWidth, kCount>
+              : s.rows.step ? Interleave<kWidth, kCount, true>
+                            : Interleave<kWidth, kCount, false>,
+              kBytes, kVectorBytes, lacking, toll};
+    }
+    return {lacking                                   ? Deinterleave<kWidth, kCount, false, true>
+            : s.columns.step && box.columns == kCount ? Deinterleave<kWidth, kCount, true>
+                                                      : Deinterleave<kWidth, kCount, false>,
+            kVectorBytes, kBytes, lacking * kCount + kBytes - box.columns * kWidth, toll};
   }
 }
 
@@ -218,20 +266,20 @@ Tiling TilingOf(const BoxStrides& s, const Box& box) {
       if (const int64_t lacking = kGranule - column_bytes; lacking > 0) {
         if (box.present_rows < box.rows) return {};
         if (box.src - box.src_begin < lacking && !CanRead(s, box, lacking)) return {};
-        return row_bytes >= kVector ? kTiles<kWidth, kVector, kGranule, true>
-                                    : kTiles<kWidth, kGranule, kGranule, true>;
+        return row_bytes >= kVector ? Tiles<kWidth, kVector, kGranule, true>(s)
+                                    : Tiles<kWidth, kGranule, kGranule, true>(s);
       }
     }
     if constexpr (kVector > kGranule && kVector / kWidth <= kMostRows / 2) {
       // Whole lines where the rows allow, and enough work to pay for the loop.
       if (column_bytes >= kVector && row_bytes >= kVector) {
-        return row_bytes >= kLineBytes ? kTiles<kWidth, kLineBytes, kVector>
-                                       : kTiles<kWidth, kVector, kVector>;
+        return row_bytes >= kLineBytes ? Tiles<kWidth, kLineBytes, kVector>(s)
+                                       : Tiles<kWidth, kVector, kVector>(s);
       }
     }
-    return row_bytes >= kVector      ? kTiles<kWidth, kVector, kGranule>
-           : column_bytes >= kVector ? kTiles<kWidth, kGranule, kVector>
-                                     : kTiles<kWidth, kGranule, kGranule>;
+    return row_bytes >= kVector      ? Tiles<kWidth, kVector, kGranule>(s)
+           : column_bytes >= kVector ? Tiles<kWidth, kGranule, kVector>(s)
+                                     : Tiles<kWidth, kGranule, kGranule>(s);
   }
 }
 
