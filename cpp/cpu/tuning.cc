@@ -61,10 +61,10 @@ Tuning TuningForThisCpu() {
   tuning.chunk_floats = caches.first / 2 / sizeof(float);
   tuning.task_pixels = std::min<int64_t>(caches.second / (8 * kLineBytes), 1024);
   tuning.repacking_task_pixels = tuning.task_pixels / 2;
-  tuning.prefetch_bytes = caches.last * (LastCacheIsFast() ? 5 : 1) / 16;
+  tuning.prefetch_bytes = caches.last / (LastCacheIsFast() ? 4 : 16);
   tuning.streamed_box_bytes = caches.first / 2;
   tuning.converted_bytes = std::min<int64_t>(caches.second / 2, 256 << 10);
-  tuning.streaming_bytes = StreamingPays() ? caches.last * 7 / 16 : kNever;
+  tuning.streaming_bytes = StreamingPays() ? caches.last * 3 / 8 : kNever;
   return tuning;
 }
 

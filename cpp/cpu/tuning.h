@@ -157,6 +157,11 @@ static inline int64_t BoxBytes(const Tuning& tuning, bool streaming) {
   return streaming ? tuning.streamed_box_bytes : tuning.box_bytes;
 }
 
+// The thresholds assume a source of the result's size. A smaller one leaves more of the cache.
+static inline int64_t CountedResultBytes(int64_t source, int64_t result) {
+  return source < result ? source + (result - source) / 2 : result;
+}
+
 // Any values within these ranges give right results.
 struct TuningField {
   const char* name;

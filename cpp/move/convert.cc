@@ -168,8 +168,7 @@ void Convert(Workers& workers, const Conversion& conversion, const Tensor& sourc
   const Scales scales = BindScales(conversion, source);
   const Sizes sizes(source, sizes_operand, target);
   if (target.bytes == 0) return;
-  // The thresholds count on a source of the result's size, and a smaller one leaves more room.
-  const int64_t result_bytes = Min(target.bytes, (source.bytes + target.bytes) / 2);
+  const int64_t result_bytes = CountedResultBytes(source.bytes, target.bytes);
   ForEachShape(workers, sizes, target.bytes,
                [&](const auto& select, int64_t example, Workers& helpers) {
                  ConvertViews(helpers, conversion, scales, example * scales.steps[0],

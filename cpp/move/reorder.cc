@@ -1,5 +1,6 @@
 #include "move/reorder.h"
 
+#include "cpu/tuning.h"
 #include "layout/sizes.h"
 #include "move/copy/copy.h"
 
@@ -11,8 +12,9 @@ void Reorder(Workers& workers, const Tensor& source, const Buffer* sizes_operand
   for (int axis = 0; axis < source.descriptor.rank(); ++axis) RequireSameSize(source, target, axis);
   const Sizes sizes(source, sizes_operand, target);
   if (target.bytes == 0) return;
+  const int64_t result_bytes = CountedResultBytes(source.bytes, target.bytes);
   ForEachShape(workers, sizes, target.bytes, [&](const auto& select, int64_t, Workers& helpers) {
-    Copy(helpers, select(source.view), select(target.view), target.bytes);
+    Copy(helpers, select(source.view), select(target.view), result_bytes);
   });
 }
 
