@@ -13,10 +13,11 @@ static constexpr int WidthOf(Number type) {
   return type == Number::kF32 ? 4 : IsInteger(type) ? 1 : 2;
 }
 
-// What a load takes, and how far a swizzle can move it.
+// What a load takes, and how far a swizzle can move it. Of two that cost the same, the first is
+// taken, since a shorter load crosses fewer lines.
 enum class Swizzle {
-  kBytesInGranules,  // A whole vector, whose bytes stay within their 16-byte granules.
   kBytesOfGranule,   // 16 bytes, which can go anywhere.
+  kBytesInGranules,  // A whole vector, whose bytes stay within their 16-byte granules.
   kWords32,          // A whole vector of 4-byte words.
   kWords16,          // A whole vector of 2-byte words.
 };

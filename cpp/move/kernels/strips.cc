@@ -15,52 +15,70 @@ struct Portion {
   int64_t plane_stride;
 };
 
-// Runs passes for as long as they have this kind, with their controls in registers.
+// Runs kPasses passes that adjoin as one, with their controls in registers.
+template <Swizzle kSwizzle, int kPicks, bool kAdds, int kPasses>
+JB_INLINE void RunTogether(const Strips& all, int64_t unrolled, const Pass* pass,
+                           const Portion& portion, Prefetcher& prefetcher) {
+  constexpr int kUnrolled = 4 / kPasses;
+  uintptr_t src[kPasses * kPicks + 1];
+  Swizzler<kSwizzle> swizzlers[kPasses * kPicks + 1];
+  JB_UNROLL
+  for (int i = 0; i < kPasses * kPicks; ++i) {
+    const Pick& pick = all.picks[pass[i >= kPicks].first_pick + (i < kPicks ? i : i - kPicks)];
+    src[i] = Opaque(Address(all.walks[pick.source].origin) + pick.offset);
+    swizzlers[i].Take(Load(all.controls[pick.control].bytes));
+  }
+  const int64_t count = portion.steps >> __builtin_ctzll(unrolled);
+  const int64_t overlap = -portion.steps & (unrolled - 1);
+  const int64_t src_stride = pass->step_stride * unrolled;
+  const int64_t dst_stride = portion.to.step_stride * unrolled;
+  for (int64_t row = 0; row < portion.rows; ++row) {
+    int64_t at = (portion.row + row) * pass->row_stride + portion.step * pass->step_stride;
+    char* dst = portion.to.origin + row * portion.to.row_stride + pass->offset;
+    const auto next = [&]() JB_INLINE_LAMBDA {
+      JB_UNROLL
+      for (int own = 0; own < kPasses; ++own) {
+        Bytes<> out = kAdds ? Load(dst) : Bytes<>{};
+        JB_UNROLL
+        for (int i = own * kPicks; i < (own + 1) * kPicks; ++i) {
+          out = swizzlers[i].Insert(out, reinterpret_cast<const char*>(src[i] + at));
+        }
+        Store(dst + own * kVectorBytes, out);
+      }
+      at = Opaque(at + src_stride);
+      dst = Opaque(dst + dst_stride);
+    };
+    int64_t left = count;
+    for (; left >= kUnrolled; left -= kUnrolled) {
+      if (!kAdds) prefetcher.Written(4 * kVectorBytes);
+      JB_UNROLL
+      for (int i = 0; i < kUnrolled; ++i) next();
+    }
+    if (!(left | overlap)) continue;
+    if (!kAdds) prefetcher.Written(left * kPasses * kVectorBytes);
+    for (left += overlap > 0; left > 0; --left) {
+      if (left == 1) at -= overlap * pass->step_stride, dst -= overlap * portion.to.step_stride;
+      next();
+    }
+  }
+}
+
+// Runs passes for as long as they have this kind. Two that adjoin fill whole lines together.
 template <Swizzle kSwizzle, int kPicks, bool kAdds>
 const Pass* RunPasses(const Strips& all, const Strip& strip, const Pass* pass,
                       const Portion& portion, Prefetcher& outer) {
   const Pass* const end = all.passes + strip.passes.end;
-  const int64_t unrolled = strip.unrolled;
-  const int64_t count = portion.steps >> __builtin_ctzll(unrolled);
-  const int64_t overlap = -portion.steps & (unrolled - 1);
-  const int64_t dst_stride = portion.to.step_stride * unrolled;
   const int kind = pass->kind;
   Prefetcher prefetcher = outer;
   do {
-    uintptr_t src[kPicks + 1];
-    Swizzler<kSwizzle> swizzlers[kPicks + 1];
-    JB_UNROLL
-    for (int i = 0; i < kPicks; ++i) {
-      const Pick& pick = all.picks[pass->first_pick + i];
-      src[i] = Opaque(Address(all.walks[pick.source].origin) + pick.offset);
-      swizzlers[i].Take(Load(all.controls[pick.control].bytes));
-    }
-    const int64_t src_stride = pass->step_stride * unrolled;
-    for (int64_t row = 0; row < portion.rows; ++row) {
-      int64_t at = (portion.row + row) * pass->row_stride + portion.step * pass->step_stride;
-      char* dst = portion.to.origin + row * portion.to.row_stride + pass->offset;
-      const auto next = [&]() JB_INLINE_LAMBDA {
-        Bytes<> out = kAdds ? Load(dst) : Bytes<>{};
-        JB_UNROLL
-        for (int i = 0; i < kPicks; ++i) {
-          out = swizzlers[i].Insert(out, reinterpret_cast<const char*>(src[i] + at));
-        }
-        Store(dst, out);
-        at = Opaque(at + src_stride);
-        dst = Opaque(dst + dst_stride);
-      };
-      int64_t left = count;
-      for (; left >= 4; left -= 4) {
-        if (!kAdds) prefetcher.Written(4 * kVectorBytes);
-        next(), next(), next(), next();
-      }
-      if (!(left | overlap)) continue;
-      if (!kAdds) prefetcher.Written(left * kVectorBytes);
-      for (left += overlap > 0; left > 0; --left) {
-        if (left == 1) at -= overlap * pass->step_stride, dst -= overlap * portion.to.step_stride;
-        next();
+    if constexpr (kVectorBytes < kLineBytes && 2 * kPicks <= kMostPicks && !kAdds) {
+      if (pass + 1 < end && pass[1].kind == kind && pass[1].offset == pass->offset + kVectorBytes &&
+          pass[1].step_stride == pass->step_stride && pass[1].row_stride == pass->row_stride) {
+        RunTogether<kSwizzle, kPicks, kAdds, 2>(all, strip.unrolled, pass++, portion, prefetcher);
+        continue;
       }
     }
+    RunTogether<kSwizzle, kPicks, kAdds, 1>(all, strip.unrolled, pass, portion, prefetcher);
   } while (++pass < end && pass->kind == kind);
   outer = prefetcher;
   return pass;
