@@ -12,7 +12,6 @@ import numpy as np
 from flax import nnx
 
 from examples.shufflenet import FLAX, ConvNorm, Layers, ShuffleNetV2
-from jax_blocked.nnx import fold_batch_norm
 
 
 class ShiftedConv(nnx.Conv):
@@ -38,10 +37,12 @@ def fold_dense_batch_norms(model: nnx.Module) -> None:
     """Folds each normalization into Flax's own convolution, as a careful user would."""
     for _, module in list(nnx.iter_modules(model)):
         if isinstance(module, ConvNorm):
-            folded = fold_batch_norm(module.conv, module.norm)
-            module.conv.kernel, module.conv.bias = folded.kernel, nnx.data(folded.bias)
-            module.conv.use_bias = True
-            activation = module.norm.activation
+            conv, norm = module.conv, module.norm
+            factor = norm.scale[...] * jax.lax.rsqrt(norm.var[...] + norm.epsilon)
+            conv.kernel[...] *= factor
+            conv.bias = nnx.data(nnx.Param(norm.bias[...] - norm.mean[...] * factor))
+            conv.use_bias = True
+            activation = norm.activation
             module.norm = nnx.Sequential(getattr(jax.nn, activation)) if activation else None
 
 
