@@ -37,6 +37,7 @@ def keeping_bits(move: Move, xs: Arrays, on_cpu: bool) -> Arrays:
     if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits in (4, 8, 16):
         # XLA widens narrow floats even to move them, which rewrites their NaNs, so integers move.
         # On CPU, LLVM turns a padded uint16 back into a bfloat16; it leaves pairs of bytes alone.
+        moved: Arrays
         if on_cpu and dtype == jnp.bfloat16:
             moved = [_joined(pairs) for pairs in move_words([_byte_pairs(x) for x in xs])]
         else:

@@ -62,7 +62,7 @@ struct Mapping {
   std::vector<Part> sources, targets;
   // Parts differ only along this axis, and no other axis's rule has a term for it.
   int joined_axis;
-  int64_t result_bytes;  // Of the whole results that the targets lie in.
+  int64_t result_bytes;  // Of the whole results, as counted against the cache.
   SmallVector<Rule, kMaxRank + 2> rules;
   SmallVector<int64_t, kMaxRank + 2> source_starts;
 };

@@ -63,7 +63,7 @@ JB_INLINE void RunTogether(const Strips& all, int64_t unrolled, const Pass* pass
   }
 }
 
-// Runs passes for as long as they have this kind. Two that adjoin fill whole lines together.
+// Runs passes for as long as they have this kind. Two that adjoin write more of a line at once.
 template <Swizzle kSwizzle, int kPicks, bool kAdds>
 const Pass* RunPasses(const Strips& all, const Strip& strip, const Pass* pass,
                       const Portion& portion, Prefetcher& outer) {
