@@ -20,7 +20,7 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v3
-      - run: .ci/run
+      - run: .ci/run ${{ github.event.pull_request.base.sha }}
 
   wheels:
     strategy:
