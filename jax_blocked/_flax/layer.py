@@ -4,8 +4,6 @@ import inspect
 from collections.abc import Iterable
 from typing import Any
 
-from flax import nnx
-
 
 class _InitSignature:
     """A class's parameters, with those of the base in place of `**options`."""
@@ -26,7 +24,9 @@ class _InitSignature:
         return inspect.Signature([*own[:-1], *rest])
 
 
-class Layer(nnx.Module):
+class Layer:
+    """Comes before Flax's class among a layer's bases."""
+
     # `help` would otherwise show the (*args, **kwargs) of Flax's metaclass.
     __signature__ = _InitSignature()
 

@@ -20,7 +20,7 @@ from jax_blocked._moves.reshape import reshape
 nnx.register_data_type(BlockedArray)
 
 
-class ToBlocked(Layer):
+class ToBlocked(Layer, nnx.Module):
     """Stores its input in a layout.
 
     Args:
@@ -48,7 +48,7 @@ class ToBlocked(Layer):
         return to_blocked(x, self.layout)
 
 
-class ToDense(Layer):
+class ToDense(Layer, nnx.Module):
     """Gives the row-major array.
 
     Returns:
@@ -70,7 +70,7 @@ class ToDense(Layer):
         return to_dense(x)
 
 
-class ChannelShuffle(Layer):
+class ChannelShuffle(Layer, nnx.Module):
     """Shuffles groups of channels.
 
     Args:
@@ -100,7 +100,7 @@ class ChannelShuffle(Layer):
         return shuffle(x, self.groups, axis=self.axis)
 
 
-class Reshape(Layer):
+class Reshape(Layer, nnx.Module):
     """Reshapes all axes.
 
     Args:
@@ -128,7 +128,7 @@ class Reshape(Layer):
         return reshape(x, self.shape)
 
 
-class Flatten(Layer):
+class Flatten(Layer, nnx.Module):
     """Keeps axis 0 and merges the rest, ready for a linear layer.
 
     Returns:
