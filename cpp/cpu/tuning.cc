@@ -63,7 +63,8 @@ Tuning TuningForThisCpu() {
   tuning.repacking_task_pixels = tuning.task_pixels / 2;
   tuning.prefetch_bytes = caches.last / (LastCacheIsFast() ? 4 : 16);
   tuning.streamed_box_bytes = caches.first / 2;
-  tuning.converted_bytes = std::min<int64_t>(caches.second / 2, 256 << 10);
+  tuning.converted_bytes =
+      std::min<int64_t>(caches.second / 2, (LastCacheIsFast() ? 512 : 256) << 10);
   tuning.streaming_bytes = StreamingPays() ? caches.last * 3 / 8 : kNever;
   return tuning;
 }
