@@ -13,7 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 
-_TURN_SECONDS = 0.004
+# AMD's last-level cache takes several calls to give up another rival's data. A turn of fixed length
+# would time the fast rivals warm and the slow ones cold.
+_WARMING_CALLS, _WARMING_SECONDS = 7, 0.005
+_TURN_SECONDS = 0.0015
 _OPENMP_SPIN_SECONDS = 0.002
 # A rival that is this many times behind, and this slow, gets no more turns.
 _HOPELESS_RATIO, _HOPELESS_SECONDS = 8, 0.06
@@ -89,17 +92,23 @@ def reusing_output(form: str, function: Callable[..., Any], inputs: Sequence[Any
     return Rival(form, run)
 
 
-def _turn(rival: Rival) -> list[float]:
+def _calls(rival: Rival, most: float, seconds: float) -> list[float]:
     times: list[float] = []
+    while len(times) < most and sum(times) < seconds:
+        start = time.perf_counter()
+        rival.run()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _turn(rival: Rival) -> list[float]:
     with rival.setting():
-        while sum(times) < _TURN_SECONDS or (len(times) < 3 and times[0] < _TURN_SECONDS):
-            start = time.perf_counter()
-            rival.run()
-            times.append(time.perf_counter() - start)
+        times = _calls(rival, _WARMING_CALLS, _WARMING_SECONDS)
+        if times[0] < _WARMING_SECONDS:
+            times = _calls(rival, math.inf, _TURN_SECONDS)
     if rival.openmp:
         time.sleep(_OPENMP_SPIN_SECONDS)
-    # The first call finds another rival's data in the cache. That is lost in a long call.
-    return times[1:] or times
+    return times
 
 
 def race(rivals: Mapping[Any, Rival], rounds: int = 5) -> dict[Any, float]:
