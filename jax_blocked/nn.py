@@ -1,4 +1,4 @@
-"""Network operations that keep activations blocked: logical `(..., H, W, C)`, kernels `HWIO`."""
+"""Network operations that keep activations blocked: channels-last, in blocks of 16."""
 
 from jax_blocked._nn.conv import conv
 from jax_blocked._nn.image import LAYOUT

@@ -15,27 +15,38 @@ def integers(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).integers(-2, 3, shape).astype(dtype)
 
 
-def stored(x, fill=0):
-    return oracle.store(np.asarray(x), jb.nn.LAYOUT.tag(x.ndim), fill)
+def image_layout(rank):
+    axes = "dhw"[-rank:]
+    return jb.Layout(f"nC{axes}16c", axes=f"n{axes}c")
 
 
-def dirty_image(x):
-    return jb.from_buffer(jax.device_put(stored(x, np.nan)), x.shape, jb.nn.LAYOUT)
+def dirty_image(x, rank=2):
+    """With NaN in its padding."""
+    layout = image_layout(rank)
+    stored = oracle.store(np.asarray(x), layout.tag(x.ndim), np.nan)
+    return jb.from_buffer(jax.device_put(stored), x.shape, layout)
 
 
 def dense_conv(
-    x, kernel, bias=0, *, strides=(1, 1), padding="SAME", dilation=(1, 1), groups=1, activation=None
+    x,
+    kernel,
+    bias=0,
+    residual=0,
+    *,
+    strides=None,
+    padding="SAME",
+    dilation=None,
+    input_dilation=None,
+    groups=1,
+    activation=None,
 ):
+    axes = "DHW"[2 - kernel.ndim :]
+    numbers = f"N{axes}C", f"{axes}IO", f"N{axes}C"
+    strides = strides or (1,) * len(axes)
     y = lax.conv_general_dilated(
-        x,
-        kernel,
-        strides,
-        padding,
-        rhs_dilation=dilation,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        feature_group_count=groups,
+        x, kernel, strides, padding, input_dilation, dilation, numbers, groups
     )
-    return getattr(jax.nn, activation)(y + bias) if activation else y + bias
+    return getattr(jax.nn, activation)(y + bias + residual) if activation else y + bias + residual
 
 
 def assert_close(actual, expected, tolerance=1e-5):

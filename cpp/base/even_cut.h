@@ -34,4 +34,12 @@ class EvenCut {
   int64_t count_, unit_, pieces_, units_each_, longer_pieces_;
 };
 
+// For items that come in wholes of `size`, calls visit(whole, the part of it within `items`).
+template <class Visit>
+void ForEachPart(Range items, int64_t size, const Visit& visit) {
+  for (int64_t whole = items.begin / size; whole * size < items.end; ++whole) {
+    visit(whole, Range{Max(items.begin - whole * size, 0), Min(items.end - whole * size, size)});
+  }
+}
+
 }  // namespace jb

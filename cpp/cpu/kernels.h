@@ -37,10 +37,13 @@ namespace nn {
 struct Band;
 struct ChannelBlock;
 struct Epilogue;
+struct Layers;
+struct Mixing;
 struct OuterProduct;
 struct Packing;
+struct PixelGradients;
 struct Product;
-struct Staging;
+struct ResampledRow;
 struct Stencil;
 struct TapSums;
 }  // namespace nn
@@ -54,19 +57,23 @@ struct TapSums;
   X(void, FillStrips, const Strips&, Lookahead&)                                               \
   X(void, ConvertNumbers, const NumberRuns&, Lookahead&)                                       \
   X(void, Pack, const nn::Packing&)                                                            \
-  X(void, Stage, const nn::Staging&)                                                           \
   X(void, Multiply, const nn::Product&)                                                        \
   X(void, MultiplyOuter, const nn::OuterProduct&)                                              \
+  X(void, MixLanes, const nn::Mixing&)                                                         \
   X(void, ConvolveBand, const nn::Stencil&, const nn::Band&, const float* weights,             \
-    const nn::Epilogue&, float* target)                                                        \
+    const nn::Epilogue&, float* y)                                                             \
   X(void, CorrelateBand, const nn::Stencil&, const nn::Band&, const float* dy, nn::TapSums&)   \
-  X(void, MaximizeBand, const nn::Stencil&, const nn::Band&, float* y)                         \
+  X(void, MaximizeBand, const nn::Stencil&, const nn::Band&, const nn::Epilogue&, float* y)    \
   X(void, RouteBand, const nn::Stencil&, const nn::Band&, const float* dy, float* dx)          \
   X(void, RouteBandToTotals, const nn::Stencil&, const nn::Band&, const float* dy, double* dx) \
   X(void, SumMoments, const nn::ChannelBlock&, int64_t pixels, const float* x, float* sums)    \
   X(void, NormalizePixels, const nn::ChannelBlock&, int64_t pixels, const float* x, float* y)  \
   X(void, PullBackPixels, const nn::ChannelBlock&, int64_t pixels, const float* x,             \
-    const float* dy, float* dx, float* sums)
+    const nn::PixelGradients&, float* sums)                                                    \
+  X(void, NormalizeLayers, const nn::Layers&, const float* x, float* y)                        \
+  X(void, PullBackLayers, const nn::Layers&, const float* x, const float* dy, float* dx,       \
+    float* sums)                                                                               \
+  X(void, ResampleRow, const nn::ResampledRow&, const nn::Epilogue&, float* y)
 
 struct Kernels {
 #define JB_POINTER(result, name, ...) result (*name)(__VA_ARGS__);

@@ -59,6 +59,7 @@ Tuning TuningForThisCpu() {
   Tuning tuning;
   tuning.box_bytes = std::min(2 * caches.first, caches.second / 8);
   tuning.chunk_floats = caches.first / 2 / sizeof(float);
+  tuning.mixed_floats = caches.second / 4 / sizeof(float);
   tuning.task_pixels = std::min<int64_t>(caches.second / (8 * kLineBytes), 1024);
   tuning.repacking_task_pixels = tuning.task_pixels / 2;
   tuning.prefetch_bytes = caches.last / (LastCacheIsFast() ? 4 : 16);
@@ -122,17 +123,22 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(float_sum_partials, 1, 1024),
     JB_FIELD(stencil_pixel_operations, 0, 1024),
     JB_FIELD(band_tasks_per_thread, 1, 1024),
+    JB_FIELD(band_columns, 1, 1 << 28),
+    JB_FIELD(mixed_outputs, 0, kNever),
+    JB_FIELD(mixed_inputs, 0, 1024),
+    JB_FIELD(mixed_floats, 1, 1 << 28),
     JB_FIELD(sum_tasks_per_thread, 1, 64),
     JB_FIELD(slice_segments, 1, kMostSliceSegments),
     JB_FIELD(chunk_floats, 1, 1 << 20),
     JB_FIELD(least_chunk_pixels, 1, 1 << 16),
+    JB_FIELD(dot_sum_operations, 0, 1 << 20),
     JB_FIELD(task_pixels, 1, 1 << 20),
     JB_FIELD(repacking_task_pixels, 1, 1 << 20),
     JB_FIELD(product_tasks_per_thread, 1, 1024),
     JB_FIELD(weight_tasks_per_thread, 1, 1024),
     JB_FIELD(gradient_segments, 1, kMostGradientSegments),
     JB_FIELD(gradient_blocks, 1, kMostGradientBlocks),
-    JB_FIELD(gradient_pixels, 1, kMostGradientPixels),
+    JB_FIELD(gradient_pixels, 1, kMostChunkPixels),
     JB_FIELD(gradient_tasks_per_thread, 1, 64),
 };
 static_assert(std::end(kTuningFields)[-1].name != nullptr, "a field of Tuning is not listed");

@@ -16,12 +16,14 @@ inline constexpr int kPaceBytes = 8 * kLineBytes;
 inline constexpr int kGatheredSteps = 8;
 // How far the network kernels prefetch ahead.
 inline constexpr int64_t kLeadFloats = 32 * kLineBytes / sizeof(float);
-// The same for the kernel gradient's patches, and in rows for a dense image.
-inline constexpr int64_t kGradientLeadFloats = 16 * kLineBytes / sizeof(float), kLeadRows = 4;
+// The same for the kernel gradient's patches, and in pixels for a product's.
+inline constexpr int64_t kGradientLeadFloats = 16 * kLineBytes / sizeof(float), kLeadPixels = 16;
 // A box with fewer rows than this loops over its columns inside.
 inline constexpr int64_t kLoopedRows = 4;
-// The widest register tile of a convolution. Planners cut at multiples of it.
-inline constexpr int kWidestTileBlocks = 2, kWidestTilePixels = 14;
+// The pixels in a register tile. Image networks' widths are mostly multiples of 7.
+inline constexpr int kStencilColumns = 7, kLayerPixels = 8;
+// As float_sum_terms below: the channels of a pixel, and the terms of a resized one.
+inline constexpr int64_t kLayerSumChannels = 2048, kResampledTerms = 256;
 
 // What the planners take things to cost, fitted to transposes of 2 to 196 rows and columns.
 // As multiples of a plain copy in the cache: tiles, and a gather with each pick of its vectors.
@@ -40,10 +42,9 @@ inline constexpr int kMostPrefetchedRanges = 256;
 // Where a kernel call writes what is then streamed.
 inline constexpr int64_t kStageBytes = 64 << 10;
 // Each thread's scratch, which stays in the second-level cache.
-inline constexpr int64_t kMatrixFloats = 64 * 1024, kStageFloats = 32 * 1024;
-inline constexpr int64_t kMostSliceSegments = 32;
+inline constexpr int64_t kMatrixFloats = 64 * 1024;
+inline constexpr int64_t kMostSliceSegments = 32, kMostChunkPixels = 192;
 inline constexpr int64_t kMostGradientSegments = 16, kMostGradientBlocks = 12;
-inline constexpr int64_t kMostGradientPixels = 128;
 
 // Those without a value here follow from the CPU's caches and features, in tuning.cc.
 struct Tuning {
@@ -123,6 +124,13 @@ struct Tuning {
   int64_t stencil_pixel_operations = 8;
   // For depthwise convolution and pooling.
   int64_t band_tasks_per_thread = 16;
+  // Longer rows are cut, so that a few of them stay in the cache and can be shared.
+  int64_t band_columns = 504;
+  // Groups with no more outputs and inputs than these run as a stencil, on copies of their inputs.
+  int64_t mixed_outputs = 15;
+  int64_t mixed_inputs = 15;
+  // What those copies take of the second-level cache.
+  int64_t mixed_floats;
   // Where each task has sums of its own for every channel.
   int64_t sum_tasks_per_thread = 4;
 
@@ -132,7 +140,9 @@ struct Tuning {
   // A chunk's patches stay in the first-level cache.
   int64_t chunk_floats;
   // Shorter chunks do not pay for a pass over the packed weights.
-  int64_t least_chunk_pixels = 56;
+  int64_t least_chunk_pixels = 48;
+  // What it costs to sum the floats of a pixel's dots, in vector operations.
+  int64_t dot_sum_operations = 16;
   // What a task's results may take of the second-level cache.
   int64_t task_pixels;
   // The same where a task passes over them once for each slice or group.
@@ -148,7 +158,7 @@ struct Tuning {
   // The blocks of outputs that it sums them for.
   int64_t gradient_blocks = kMostGradientBlocks;
   // The pixels for which sums stay in registers.
-  int64_t gradient_pixels = kMostGradientPixels;
+  int64_t gradient_pixels = 128;
   // With fewer, shares of the batch are summed apart.
   int64_t gradient_tasks_per_thread = 3;
 };

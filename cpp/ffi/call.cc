@@ -5,16 +5,12 @@
 #include "cpu/tuning.h"
 
 namespace jb {
-namespace {
 
-constexpr int64_t kVersion = 1;
-
-}  // namespace
-
-Call::Call(const Frame& frame, Workers& workers) : frame_(frame), workers_(workers) {
-  const int64_t version = Scalar("version");
-  Require(version == kVersion, "format version ", version, " is unknown; this release reads ",
-          kVersion, ", so upgrade jax_blocked");
+Call::Call(const Frame& frame, int64_t version, Workers& workers)
+    : frame_(frame), version_(version), workers_(workers) {
+  const int64_t given = Scalar("version");
+  Require(given == version, "format version ", given, " is unknown; this target reads ", version,
+          ", so upgrade jax_blocked");
   memory_.resize(frame.operand_count + frame.result_count);
 }
 

@@ -38,9 +38,10 @@ class Frame {
 // call that does not have what is asked for.
 class Call {
  public:
-  // Checks the version.
-  Call(const Frame& frame, Workers& workers);
+  // Checks that the call has its target's version.
+  Call(const Frame& frame, int64_t version, Workers& workers);
 
+  int64_t version() const { return version_; }
   Workers& workers() const { return workers_; }
 
   // Take each attribute once.
@@ -75,6 +76,7 @@ class Call {
   Buffer Take(const TypedBuffer& given, std::optional<ElementType> type, int64_t position);
 
   const Frame& frame_;
+  const int64_t version_;
   Workers& workers_;
   int64_t operands_taken_ = 0, results_taken_ = 0, attributes_taken_ = 0;
   std::optional<int> shared_type_;

@@ -10,7 +10,7 @@ std::optional<Failure> Execute(const CallTarget& target, const Frame& frame, Wor
     return std::string("jax_blocked ") + target.operation + ": " + problem;
   };
   try {
-    Call call(frame, workers);
+    Call call(frame, target.Version(), workers);
     target.handler(call);
     return std::nullopt;
   } catch (const std::bad_alloc&) {

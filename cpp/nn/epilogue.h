@@ -5,15 +5,33 @@
 
 namespace jb::nn {
 
-enum class Activation { kNone, kRelu, kRelu6 };
-Activation ParseActivation(int64_t code);
-// For the rare sums that no kernel finishes.
-float Activate(float value, Activation activation);
+// In the order of their codes in docs/format.md.
+enum class Function {
+  kNone,
+  kRelu,
+  kRelu6,
+  kLeakyRelu,
+  kHardSwish,
+  kSigmoid,
+  kSilu,
+  kGelu,
+  kExactGelu,
+};
+inline constexpr int kFunctions = 9;
 
-// activation(sum + bias). Operations take a bias for each channel or none, and kernels take whole
-// blocks of it.
+// These cost so little that kernels apply them in registers.
+static constexpr bool IsClamp(Function function) { return function <= Function::kRelu6; }
+
+struct Activation {
+  Function function = Function::kNone;
+  float slope = 0;  // Of a leaky relu.
+};
+
+// activation(sum * scale + bias + residual). The scale and the bias have a value for each channel,
+// and the residual is stored as the result is. Operations take null for any of the three; kernels
+// take whole blocks of the first two.
 struct Epilogue {
-  const float* bias;
+  const float *scale = nullptr, *bias = nullptr, *residual = nullptr;
   Activation activation;
 };
 

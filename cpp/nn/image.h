@@ -1,5 +1,5 @@
-// Images are stored as (examples, blocks, H, W, 16): a block holds 16 channels, one in each lane.
-// Padding lanes are written as zeros, and no result depends on those of an operand.
+// Images are stored as (examples, blocks, pixels..., 16): a block holds 16 channels, one in each
+// lane. Padding lanes are written as zeros, and no result depends on those of an operand.
 #pragma once
 
 #include <cstdint>

@@ -6,33 +6,40 @@
 #include "base/even_cut.h"
 #include "cpu/kernels.h"
 #include "cpu/workload.h"
+#include "nn/blocked_epilogue.h"
 #include "nn/kernels/arguments.h"
 
 namespace jb::nn {
 namespace {
 
-std::vector<ChannelBlock> BlockParameters(int64_t channels, const Affine& affine) {
-  std::vector<ChannelBlock> blocks(Blocks(channels));
-  for (int64_t first = 0; first < channels; first += kLanes) {
-    ChannelBlock& block = blocks[first / kLanes];
-    block.lanes = std::min(kLanes, channels - first);
-    block.activation = affine.activation;
-    std::copy_n(affine.center + first, block.lanes, block.center);
-    if (affine.scale) std::copy_n(affine.scale + first, block.lanes, block.scale);
-    if (affine.bias) std::copy_n(affine.bias + first, block.lanes, block.bias);
-    if (affine.slope) std::copy_n(affine.slope + first, block.lanes, block.slope);
-    if (affine.offset) std::copy_n(affine.offset + first, block.lanes, block.offset);
+class BlockedAffine {
+ public:
+  BlockedAffine(const Affine& affine, int64_t channels)
+      : channels_(channels),
+        epilogue_(affine.epilogue, channels),
+        center_(InBlocks(affine.center, channels, 0)),
+        slope_(InBlocks(affine.slope, channels, 0)),
+        offset_(InBlocks(affine.offset, channels, 0)) {}
+
+  ChannelBlock At(int64_t block, int64_t offset) const {
+    const int64_t first = block * kLanes;
+    return {&center_[first], &slope_[first], &offset_[first], epilogue_.At(block, offset),
+            LanesOf(block, channels_)};
   }
-  return blocks;
-}
+
+ private:
+  const int64_t channels_;
+  const BlockedEpilogue epilogue_;
+  const std::vector<float> center_, slope_, offset_;
+};
 
 // Calls pass(block, offset, pixels, sums) on chunks that cover the planes, in memory order. Unless
 // `plain` is null, totals the two blocks that each call leaves in `sums`.
 template <class Pass>
 void ForEachChunk(Workers& workers, const Planes& planes, const Affine& affine, float* plain,
                   float* weighted, Pass pass) {
-  const std::vector<ChannelBlock> parameters = BlockParameters(planes.channels, affine);
-  const int64_t blocks = parameters.size(), all = planes.examples * blocks * planes.pixels;
+  const BlockedAffine parameters(affine, planes.channels);
+  const int64_t blocks = Blocks(planes.channels), all = planes.examples * blocks * planes.pixels;
   const Tuning& tuning = ActiveTuning();
   const int64_t threads = ThreadsFor(workers, all * kLanes), size = blocks * 2 * kLanes;
   const EvenCut cut = EvenCut::Into(all, threads == 1 ? 1 : threads * tuning.sum_tasks_per_thread);
@@ -44,7 +51,7 @@ void ForEachChunk(Workers& workers, const Planes& planes, const Affine& affine, 
     for (const int64_t end = cut[task].end; at < end;) {
       const int64_t count = std::min({tuning.float_sum_terms, planes.pixels - pixel, end - at});
       float sums[2 * kLanes] = {};
-      pass(parameters[block], at * kLanes, count, sums);
+      pass(parameters.At(block, at * kLanes), at * kLanes, count, sums);
       if (plain) {
         double* total = &totals[task * size + block * 2 * kLanes];
         for (int64_t i = 0; i < 2 * kLanes; ++i) total[i] += sums[i];
@@ -72,7 +79,7 @@ void ForEachChunk(Workers& workers, const Planes& planes, const Affine& affine, 
 void Moments(Workers& workers, const Planes& planes, const float* x, const float* center,
              float* sums, float* squares) {
   const Kernels& kernels = ActiveKernels();
-  ForEachChunk(workers, planes, {center, nullptr, nullptr, Activation::kNone}, sums, squares,
+  ForEachChunk(workers, planes, {center, {}}, sums, squares,
                [&](const ChannelBlock& block, int64_t at, int64_t pixels, float* result) {
                  kernels.SumMoments(block, pixels, x + at, result);
                });
@@ -88,11 +95,13 @@ void Normalize(Workers& workers, const Planes& planes, const Affine& affine, con
 }
 
 void NormalizeGradient(Workers& workers, const Planes& planes, const Affine& affine, const float* x,
-                       const float* dy, float* dx, float* dscale, float* dbias) {
+                       const float* dy, const AffineGradients& gradients) {
   const Kernels& kernels = ActiveKernels();
-  ForEachChunk(workers, planes, affine, dbias, dscale,
+  ForEachChunk(workers, planes, affine, gradients.dbias, gradients.dscale,
                [&](const ChannelBlock& block, int64_t at, int64_t pixels, float* result) {
-                 kernels.PullBackPixels(block, pixels, x + at, dy + at, dx ? dx + at : nullptr,
+                 const auto from = [&](float* image) { return image ? image + at : nullptr; };
+                 kernels.PullBackPixels(block, pixels, x + at,
+                                        {dy + at, from(gradients.dx), from(gradients.dresidual)},
                                         result);
                });
 }

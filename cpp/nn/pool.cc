@@ -4,60 +4,73 @@
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "nn/blocked_epilogue.h"
 #include "nn/stencil.h"
 
 namespace jb::nn {
 namespace {
 
 // The most windows that hold any one position.
-int64_t Overlap(const WindowAxis& axis) {
-  return std::min({axis.out, axis.taps, CeilDiv((axis.taps - 1) * axis.dilation + 1, axis.stride)});
+int64_t Overlap(const Window& window) {
+  int64_t windows = 1;
+  for (const WindowAxis& axis : window.axes) {
+    windows *=
+        std::min({axis.out, axis.taps, CeilDiv((axis.taps - 1) * axis.dilation + 1, axis.stride)});
+  }
+  return windows;
 }
 
 void RouteThroughTotals(Workers& workers, const StencilPlan& plan, const float* dy, float* dx) {
-  const auto route = [&, totals = std::vector<double>()](int64_t plane) mutable {
+  const auto route = [&, totals = std::vector<double>(),
+                      room = StencilPlan::Room()](int64_t plane) mutable {
     totals.assign(plan.SourceFloats(), 0);
-    ActiveKernels().RouteBandToTotals(plan.stencil(),
-                                      plan.BandOf(plane, {0, plan.stencil().rows.extent}),
-                                      dy + plane * plan.TargetFloats(), totals.data());
+    plan.ForBands(plane, {0, plan.Strips()}, room, [&](const Band& band, int64_t offset) {
+      ActiveKernels().RouteBandToTotals(plan.stencil(), band, dy + offset, totals.data());
+    });
     std::copy(totals.begin(), totals.end(), dx + plane * plan.SourceFloats());
   };
-  ParallelFor(workers, {plan.Threads(workers), plan.planes()}, route);
+  ParallelFor(workers, {plan.Threads(workers), plan.Planes()}, route);
 }
 
 }  // namespace
 
-void MaxPool(Workers& workers, const Pooling& pooling, const float* x, float* y) {
+void MaxPool(Workers& workers, Conv windows, const float* x, const Epilogue& epilogue, float* y) {
   const Kernels& kernels = ActiveKernels();
-  const StencilPlan plan(pooling.window, Direction::kForward, pooling.examples, pooling.channels,
-                         x);
-  plan.ForEachBand(workers, [&](int64_t plane, const Band& band) {
-    kernels.MaximizeBand(plan.stencil(), band, y + plane * plan.TargetFloats());
+  windows.window = WithLongRows(windows.window);
+  const StencilPlan plan(windows, x);
+  const BlockedEpilogue blocked(epilogue, windows.outputs);
+  plan.ForEachBand(workers, [&](int64_t block, const Band& band, int64_t offset) {
+    kernels.MaximizeBand(plan.stencil(), band, blocked.At(block, offset), y + offset);
   });
 }
 
-void MaxPoolGradient(Workers& workers, const Pooling& pooling, const float* x, const float* dy,
-                     float* dx) {
+void MaxPoolGradient(Workers& workers, Conv windows, const float* x, const float* dy, float* dx) {
   const Kernels& kernels = ActiveKernels();
-  const StencilPlan plan(pooling.window, Direction::kForward, pooling.examples, pooling.channels,
-                         x);
-  const WindowAxis& rows = pooling.window.rows;
-  if (Overlap(rows) * Overlap(pooling.window.cols) > plan.stencil().float_sum_terms) {
+  windows.window = WithLongRows(windows.window);
+  const StencilPlan plan(windows, x);
+  const Stencil& stencil = plan.stencil();
+  if (Overlap(windows.window) > stencil.float_sum_terms)
     return RouteThroughTotals(workers, plan, dy, dx);
-  }
-  const int64_t row_floats = pooling.window.cols.in * kLanes;
-  ParallelFor(workers, {plan.Threads(workers), plan.planes()}, [&](int64_t plane) {
-    float* sums = dx + plane * plan.SourceFloats();
-    // Rows are cleared just before their first window, while they will stay in cache.
-    for (int64_t row = 0, cleared = 0; row < rows.out; ++row) {
-      const int64_t reached = row * rows.stride + (rows.taps - 1) * rows.dilation + 1 - rows.pad;
-      const int64_t needed = row + 1 < rows.out ? std::clamp(reached, cleared, rows.in) : rows.in;
-      std::fill(sums + cleared * row_floats, sums + needed * row_floats, 0.f);
-      cleared = needed;
-      kernels.RouteBand(plan.stencil(), plan.BandOf(plane, {row, row + 1}),
-                        dy + plane * plan.TargetFloats(), sums);
-    }
-  });
+  const auto route = [&, room = StencilPlan::Room()](int64_t plane) mutable {
+    float* const sums = dx + plane * plan.SourceFloats();
+    int64_t cleared = 0;
+    plan.ForBands(plane, {0, plan.Strips()}, room, [&](Band band, int64_t offset) {
+      for (auto [row, end] = band.rows; row < end && band.slab_count > 0; ++row) {
+        const Taps taps = stencil.row_taps[row];
+        if (taps.count == 0) continue;
+        // Rows are cleared just before their first window, while they will stay in cache.
+        const int64_t lines = taps.source + (taps.count - 1) * stencil.rows.source_step + 1;
+        const int64_t needed =
+            Max(band.slabs[band.slab_count - 1].source + lines * band.line_floats, cleared);
+        std::fill(sums + cleared, sums + needed, 0.f);
+        cleared = needed;
+        band.rows = {row, row + 1};
+        kernels.RouteBand(stencil, band, dy + offset, sums);
+      }
+    });
+    std::fill(sums + cleared, sums + plan.SourceFloats(), 0.f);
+  };
+  ParallelFor(workers, {plan.Threads(workers), plan.Planes()}, route);
 }
 
 }  // namespace jb::nn

@@ -1,19 +1,12 @@
-// Max pooling. An average is a depthwise convolution.
+// Max pooling, over the windows of a depthwise convolution. An average is such a convolution.
 #pragma once
 
-#include "base/parallel.h"
-#include "nn/window.h"
+#include "nn/conv/conv.h"
 
 namespace jb::nn {
 
-struct Pooling {
-  Window window;
-  int64_t examples, channels;
-};
-
-void MaxPool(Workers& workers, const Pooling& pooling, const float* x, float* y);
+void MaxPool(Workers& workers, Conv windows, const float* x, const Epilogue& epilogue, float* y);
 // Of equal values in a window, the first gets the gradient. NaN and -inf follow lax's rule.
-void MaxPoolGradient(Workers& workers, const Pooling& pooling, const float* x, const float* dy,
-                     float* dx);
+void MaxPoolGradient(Workers& workers, Conv windows, const float* x, const float* dy, float* dx);
 
 }  // namespace jb::nn

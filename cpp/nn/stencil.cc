@@ -1,58 +1,133 @@
 #include "nn/stencil.h"
 
-#include <numeric>
+#include <utility>
+
+#include "cpu/kernels.h"
 
 namespace jb::nn {
 namespace {
 
-// Gives the axis, and replaces `phases` with its own.
-StencilAxis PlanAxis(const WindowAxis& window, Direction direction, std::vector<Phase>& phases) {
-  const auto [in, out, taps, stride, dilation, pad] = window;
-  if (direction == Direction::kForward) {
-    phases.assign(1, {0, out, {0, -pad, taps}});
-    return {out, in, taps, 1, stride, 1, dilation};
-  }
-  // Inputs that are a stride apart meet the same taps, and those are a period apart.
-  const int64_t shared = std::gcd(stride, dilation), period = stride / shared;
-  phases.clear();
-  for (int64_t first = 0; first < Min(stride, in); ++first) {
-    phases.push_back({first, CeilDiv(in - first, stride), {}});
-  }
-  for (int64_t tap = 0; tap < Min(taps, period); ++tap) {
-    const int64_t first = ((tap * dilation - pad) % stride + stride) % stride;
-    if (first >= in) continue;
-    // The last tap reads the lowest position.
-    const int64_t count = CeilDiv(taps - tap, period), last = tap + (count - 1) * period;
-    phases[first].taps = {last, (first + pad - last * dilation) / stride, count};
-  }
-  return {in, out, taps, stride, 1, -period, dilation / shared};
+// How many more positions of the source than of a phase a window spans.
+int64_t Halo(const PhasedAxis& axis) {
+  const Steps& steps = axis.steps;
+  return Min((CeilDiv(steps.taps, steps.tap_step) - 1) * steps.source_step, steps.source_extent);
+}
+
+Taps TapsOfPosition(const PhasedAxis& axis, int64_t position) {
+  return TapsAt(axis.steps, axis.phases[position % axis.steps.step], position / axis.steps.step, 1);
+}
+
+// Widens `range` to the positions of the source that `count` windows with these taps read.
+void Cover(Range& range, const Steps& steps, Taps taps, int64_t count) {
+  if (taps.count == 0 || count <= 0) return;
+  const int64_t last =
+      taps.source + (taps.count - 1) * steps.source_step + (count - 1) * steps.advance;
+  range = {Min(range.begin, Max(taps.source, 0)),
+           Max(range.end, Min(last + 1, steps.source_extent))};
 }
 
 }  // namespace
 
-StencilPlan::StencilPlan(const Window& window, Direction direction, int64_t examples,
-                         int64_t channels, const float* source)
-    : source_(source), channels_(channels), planes_(examples * Blocks(channels)) {
-  const StencilAxis rows = PlanAxis(window.rows, direction, phases_);
-  row_taps_.resize(rows.extent);
-  for (const Phase& phase : phases_) {
+StencilPlan::StencilPlan(const Conv& conv, const float* source)
+    : conv_(conv),
+      source_(source),
+      window_(conv.window),
+      cols_(EvenCut::AtMost(window_[kWidth].phases[0].count,
+                            Max(ActiveTuning().band_columns, 2 * Halo(window_[kWidth])),
+                            kStencilColumns)) {
+  const PhasedAxis &rows = window_[kHeight], &cols = window_[kWidth];
+  row_taps_.resize(rows.steps.extent);
+  for (const Phase& phase : rows.phases) {
     for (int64_t j = 0; j < phase.count; ++j) {
-      row_taps_[phase.first + j * rows.step] = TapsAt(rows, phase, j, 1);
+      row_taps_[phase.first + j * rows.steps.step] = TapsAt(rows.steps, phase, j, 1);
     }
   }
-  const StencilAxis cols = PlanAxis(window.cols, direction, phases_);
-  stencil_ = {rows,
-              cols,
+  stencil_ = {rows.steps,
+              cols.steps,
+              conv.window.Taps() * conv.GroupInputs(),
               row_taps_.data(),
-              phases_.data(),
-              static_cast<int64_t>(phases_.size()),
+              cols.phases.data(),
+              static_cast<int64_t>(cols.phases.size()),
               ActiveTuning().float_sum_terms};
+  most_rows_ = rows.steps.extent;
+  if (conv.IsDepthwise()) return;
+  // A stage fits the cache, unless most of it would then be staged again for the next band.
+  const int64_t width =
+      Min(cols_[0].size() * cols.steps.advance + Halo(cols), cols.steps.source_extent);
+  const int64_t lines =
+      ActiveTuning().mixed_floats / kLanes / width / conv.GroupInputs() / conv.window[kDepth].taps;
+  most_rows_ = (Max(lines - Halo(rows), 2 * Halo(rows)) / rows.steps.advance + 1) * rows.steps.step;
 }
 
 int64_t StencilPlan::Threads(const Workers& workers) const {
-  const double taps = stencil_.rows.taps * stencil_.cols.taps;
-  return ThreadsFor(workers, planes_ * TargetFloats() / kLanes *
+  const double taps = static_cast<double>(stencil_.taps) / window_.Phases();
+  return ThreadsFor(workers, Planes() * conv_.window.OutPixels() *
                                  (taps + ActiveTuning().stencil_pixel_operations));
+}
+
+Band StencilPlan::MakeBand(int64_t plane, int64_t depth, Range rows, Range cols, Room& room) const {
+  const Steps& steps = window_[kDepth].steps;
+  const Taps taps = TapsOfPosition(window_[kDepth], depth);
+  const int64_t line = stencil_.cols.source_extent * kLanes;
+  room.slabs.resize(taps.count * conv_.GroupInputs());
+  for (int64_t k = 0; k < taps.count; ++k) {
+    room.slabs[k] = {(taps.source + k * steps.source_step) * stencil_.rows.source_extent * line,
+                     (taps.first + k * steps.tap_step) * stencil_.rows.taps * stencil_.cols.taps};
+  }
+  Band band = {nullptr,
+               room.slabs.data(),
+               taps.count,
+               line,
+               rows,
+               cols,
+               LanesOf(plane % Blocks(conv_.outputs), conv_.outputs)};
+  if (conv_.IsDepthwise()) {
+    band.source = source_ + plane * SourceFloats();
+  } else {
+    StageInputs(plane, band, room);
+  }
+  return band;
+}
+
+// Replaces each of the band's slabs with a copy for each input of a group.
+void StencilPlan::StageInputs(int64_t plane, Band& band, Room& room) const {
+  Range rows = {INT64_MAX, 0}, cols = rows;
+  for (int64_t row = band.rows.begin; row < band.rows.end; ++row)
+    Cover(rows, stencil_.rows, row_taps_[row], 1);
+  for (const Phase& phase : window_[kWidth].phases) {
+    const int64_t count = Min(band.cols.end, phase.count) - band.cols.begin;
+    if (count > 0)
+      Cover(cols, stencil_.cols, TapsAt(stencil_.cols, phase, band.cols.begin, count), count);
+  }
+  const int64_t depths = std::exchange(band.slab_count, 0), inputs = conv_.GroupInputs();
+  if (rows.end <= rows.begin || cols.end <= cols.begin) return;
+
+  const int64_t blocks = Blocks(conv_.outputs), first_output = plane % blocks * kLanes;
+  const float* const example = source_ + plane / blocks * Blocks(conv_.inputs) * SourceFloats();
+  Mixing mixing = {nullptr, SourceFloats(), band.line_floats, rows.size(), cols.size(),
+                   {},      nullptr};
+  for (int64_t lane = 0; lane < kLanes; ++lane) {
+    mixing.channels[lane] =
+        (first_output + Min(lane, band.lanes - 1)) / conv_.GroupOutputs() * inputs + inputs;
+  }
+  band.line_floats = cols.size() * kLanes;
+  band.slab_count = depths * inputs;
+  const int64_t size = rows.size() * band.line_floats;
+  float* const stage = room.stage.Room(band.slab_count * size);
+  band.source = stage;
+  // The first input comes last, since it overwrites the slabs that the others start from.
+  for (int64_t input = inputs - 1; input >= 0; --input) {
+    for (int32_t& channel : mixing.channels) --channel;
+    for (int64_t depth = 0; depth < depths; ++depth) {
+      const Slab slab = room.slabs[depth];
+      const int64_t index = input * depths + depth;
+      mixing.source = example + slab.source + rows.begin * mixing.source_line + cols.begin * kLanes;
+      mixing.stage = stage + index * size;
+      ActiveKernels().MixLanes(mixing);
+      room.slabs[index] = {index * size - rows.begin * band.line_floats - cols.begin * kLanes,
+                           slab.tap + input * conv_.window.Taps()};
+    }
+  }
 }
 
 }  // namespace jb::nn

@@ -1,57 +1,80 @@
-// The plan for operations that treat each plane alone: depthwise convolution and pooling.
+// The plan for operations that treat each lane alone: depthwise convolution and pooling. Small
+// groups become depthwise by giving each output's lane a copy of each of its inputs.
 #pragma once
 
 #include <vector>
 
 #include "base/even_cut.h"
-#include "base/parallel.h"
 #include "cpu/workload.h"
-#include "nn/kernels/arguments.h"
-#include "nn/window.h"
+#include "nn/aligned_floats.h"
+#include "nn/conv/conv.h"
 
 namespace jb::nn {
 
-// A Stencil with the lists that it points to, and the planes that it runs over. Its size grows with
-// the target's height and the stride, never with the taps.
+// A Stencil with the lists that it points to. Its size grows with the target's height and the
+// phases, never with the taps.
+//
+// A plane is one block of one example's target. It is cut into strips, which are its rows or, where
+// those are long, pieces of them.
 class StencilPlan {
  public:
-  StencilPlan(const Window& window, Direction direction, int64_t examples, int64_t channels,
-              const float* source);
+  StencilPlan(const Conv& conv, const float* source);
   StencilPlan(const StencilPlan&) = delete;
 
   const Stencil& stencil() const { return stencil_; }
-  int64_t planes() const { return planes_; }
-  int64_t SourceFloats() const {
-    return stencil_.rows.source_extent * stencil_.cols.source_extent * kLanes;
+  int64_t Planes() const { return conv_.examples * Blocks(conv_.outputs); }
+  int64_t Strips() const {
+    return conv_.window[kDepth].out * cols_.pieces() * stencil_.rows.extent;
   }
-  int64_t TargetFloats() const { return stencil_.rows.extent * stencil_.cols.extent * kLanes; }
+  int64_t SourceFloats() const { return conv_.window.InPixels() * kLanes; }
+  int64_t TargetFloats() const { return conv_.window.OutPixels() * kLanes; }
   int64_t Threads(const Workers& workers) const;
 
-  Band BandOf(int64_t plane, Range rows) const {
-    return {source_ + plane * SourceFloats(), rows, LanesOf(plane % Blocks(channels_), channels_)};
+  // What a thread's bands point to.
+  struct Room {
+    std::vector<Slab> slabs;
+    AlignedFloats stage;
+  };
+
+  // Calls body(band, offset of its depth in the target) for bands that cover these strips.
+  template <class Body>
+  void ForBands(int64_t plane, Range strips, Room& room, const Body& body) const {
+    const int64_t height = stencil_.rows.extent, slice = height * stencil_.cols.extent * kLanes;
+    while (strips.size() > 0) {
+      const int64_t column = strips.begin / height, row = strips.begin % height;
+      const int64_t depth = column / cols_.pieces(),
+                    count = Min(Min(strips.size(), height - row), most_rows_);
+      body(MakeBand(plane, depth, {row, row + count}, cols_[column % cols_.pieces()], room),
+           plane * TargetFloats() + depth * slice);
+      strips.begin += count;
+    }
   }
 
-  // Calls body(plane, band) for bands that cover all planes.
+  // Calls body(block, band, offset) for bands that cover all planes.
   template <class Body>
   void ForEachBand(Workers& workers, const Body& body) const {
-    const int64_t threads = Threads(workers), height = stencil_.rows.extent;
-    const EvenCut rows =
-        EvenCut::Into(planes_ * height, threads * ActiveTuning().band_tasks_per_thread);
-    ParallelFor(workers, {threads, rows.pieces()}, [&](int64_t task) {
-      for (auto [row, end] = rows[task]; row < end;) {
-        const int64_t plane = row / height, first = row % height;
-        const int64_t count = Min(end - row, height - first);
-        body(plane, BandOf(plane, {first, first + count}));
-        row += count;
-      }
+    const int64_t threads = Threads(workers), strips = Strips();
+    const EvenCut cut =
+        EvenCut::Into(Planes() * strips, threads * ActiveTuning().band_tasks_per_thread);
+    ParallelFor(workers, {threads, cut.pieces()}, [&, room = Room()](int64_t task) mutable {
+      ForEachPart(cut[task], strips, [&](int64_t plane, Range own) {
+        const int64_t block = plane % Blocks(conv_.outputs);
+        ForBands(plane, own, room,
+                 [&](const Band& band, int64_t offset) { body(block, band, offset); });
+      });
     });
   }
 
  private:
+  Band MakeBand(int64_t plane, int64_t depth, Range rows, Range cols, Room& room) const;
+  void StageInputs(int64_t plane, Band& band, Room& room) const;
+
+  const Conv& conv_;
   const float* const source_;
-  const int64_t channels_, planes_;
+  const PhasedWindow window_;
+  const EvenCut cols_;  // The positions of each phase.
+  int64_t most_rows_;   // Of a band.
   std::vector<Taps> row_taps_;
-  std::vector<Phase> phases_;
   Stencil stencil_;
 };
 

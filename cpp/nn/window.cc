@@ -1,22 +1,90 @@
 #include "nn/window.h"
 
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
 #include "base/error.h"
 
 namespace jb::nn {
+namespace {
 
-WindowAxis MakeWindowAxis(int64_t in, int64_t taps, int64_t stride, int64_t dilation, int64_t low,
-                          int64_t high) {
+int64_t Modulo(int64_t value, int64_t divisor) { return (value % divisor + divisor) % divisor; }
+
+// Euclid's algorithm, for a value that shares no factor with the divisor.
+int64_t InverseModulo(int64_t value, int64_t divisor) {
+  int64_t inverse = 0, next = 1;
+  for (int64_t rest = divisor; value > 0; value = std::exchange(rest, value) % value) {
+    inverse = std::exchange(next, inverse - rest / value * next);
+  }
+  return Modulo(inverse, divisor);
+}
+
+bool IsIdentity(const WindowAxis& axis) {
+  return axis.taps == 1 && axis.pad == 0 && axis.in == axis.out &&
+         (axis.stride == axis.spread || axis.in == 1);
+}
+
+}  // namespace
+
+WindowAxis MakeWindowAxis(int64_t in, int64_t taps, int64_t stride, int64_t dilation,
+                          int64_t spread, int64_t low, int64_t high) {
   constexpr int64_t kLimit = int64_t{1} << 28;  // No product of two, times a block, overflows.
-  for (int64_t value : {in, taps, stride, dilation}) {
+  for (int64_t value : {in, taps, stride, dilation, spread}) {
     Require(value >= 1 && value <= kLimit, "an extent, window size, stride or dilation is ", value,
             ", outside 1..", kLimit);
   }
   for (int64_t value : {low, high}) {
-    Require(value >= 0 && value <= kLimit, "a padding is ", value, ", outside 0..", kLimit);
+    Require(value >= -kLimit && value <= kLimit, "a padding is ", value, ", outside ", -kLimit,
+            "..", kLimit);
   }
-  const int64_t reach = (taps - 1) * dilation + 1, padded = low + in + high;
+  const int64_t reach = (taps - 1) * dilation + 1, padded = low + (in - 1) * spread + 1 + high;
   Require(reach <= padded, "a window of ", reach, " exceeds the padded extent ", padded);
-  return {in, (padded - reach) / stride + 1, taps, stride, dilation, low};
+  return {in, (padded - reach) / stride + 1, taps, stride, dilation, spread, low};
+}
+
+int64_t InputAt(const WindowAxis& axis, int64_t out, int64_t tap) {
+  const int64_t position = out * axis.stride + tap * axis.dilation - axis.pad;
+  const int64_t in = axis.spread == 1 ? position : position / axis.spread;
+  return in * axis.spread == position && Within(in, axis.in) ? in : -1;
+}
+
+Window Adjoint(Window window) {
+  for (WindowAxis& axis : window.axes) {
+    std::swap(axis.in, axis.out);
+    std::swap(axis.stride, axis.spread);
+    axis.pad = (axis.taps - 1) * axis.dilation - axis.pad;
+  }
+  return window;
+}
+
+Window WithLongRows(Window window) {
+  auto& axes = window.axes;
+  for (int turn = 1; turn < kAxes && IsIdentity(axes[kWidth]); ++turn) {
+    const int64_t width = axes[kWidth].in;
+    if (width > 1 && !IsIdentity(axes[kHeight])) break;
+    axes = {WindowAxis(), axes[kDepth], axes[kHeight]};
+    if (width > 1) axes[kWidth] = {axes[kWidth].in * width, axes[kWidth].in * width};
+  }
+  return window;
+}
+
+PhasedAxis::PhasedAxis(const WindowAxis& axis) {
+  const auto [in, out, taps, stride, dilation, spread, pad] = axis;
+  const int64_t by_output = std::gcd(stride, spread), by_tap = std::gcd(dilation, spread);
+  steps = {
+      out, in, taps, spread / by_output, stride / by_output, spread / by_tap, dilation / by_tap};
+  const int64_t inverse = InverseModulo(steps.source_step, steps.tap_step);
+  for (int64_t first = 0; first < Min(steps.step, out); ++first) {
+    // The first tap that lands on a multiple of the spread, if any can.
+    const int64_t start = first * stride - pad;
+    const int64_t tap = Modulo(-start / by_tap, steps.tap_step) * inverse % steps.tap_step;
+    Phase phase = {first, CeilDiv(out - first, steps.step), {}};
+    if (start % by_tap == 0 && tap < taps) {
+      phase.taps = {tap, (start + tap * dilation) / spread, CeilDiv(taps - tap, steps.tap_step)};
+    }
+    phases.push_back(phase);
+  }
 }
 
 }  // namespace jb::nn

@@ -1,25 +1,69 @@
-// How a kernel or a pool slides over an image. It is always described in its forward direction.
+// How a kernel or a pool slides over an image.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <vector>
+
+#include "nn/kernels/arguments.h"
 
 namespace jb::nn {
 
-// Tap t of output o reads input o * stride + t * dilation - pad, or padding if there is none.
+// The inputs stand `spread` apart, with zeros between and around them. Tap t of output o reads
+// position o * stride + t * dilation - pad.
 struct WindowAxis {
-  int64_t in, out, taps, stride, dilation, pad;
+  int64_t in = 1, out = 1, taps = 1, stride = 1, dilation = 1, spread = 1, pad = 0;
 };
 
 // Refuses values out of range, and derives `out`.
-WindowAxis MakeWindowAxis(int64_t in, int64_t taps, int64_t stride, int64_t dilation, int64_t low,
-                          int64_t high);
+WindowAxis MakeWindowAxis(int64_t in, int64_t taps, int64_t stride, int64_t dilation,
+                          int64_t spread, int64_t low, int64_t high);
+
+// The input that a tap of an output reads, or -1 for a zero.
+int64_t InputAt(const WindowAxis& axis, int64_t out, int64_t tap);
+
+// A window of lower rank has leading axes of one element.
+enum { kDepth, kHeight, kWidth, kAxes };
 
 struct Window {
-  WindowAxis rows, cols;
+  const WindowAxis& operator[](int axis) const { return axes[axis]; }
+  int64_t Taps() const { return Product(&WindowAxis::taps); }
+  int64_t InPixels() const { return Product(&WindowAxis::in); }
+  int64_t OutPixels() const { return Product(&WindowAxis::out); }
+  bool AllOnes(int64_t WindowAxis::* field) const {
+    return axes[kDepth].*field == 1 && axes[kHeight].*field == 1 && axes[kWidth].*field == 1;
+  }
+  int64_t Product(int64_t WindowAxis::* field) const {
+    return axes[kDepth].*field * axes[kHeight].*field * axes[kWidth].*field;
+  }
+
+  std::array<WindowAxis, kAxes> axes;
+  int rank;
 };
 
-// Forward reads the inputs and writes the outputs. Backward reads the outputs' gradient and writes
-// the inputs'. What is read is the source, and what is written the target.
-enum class Direction { kForward, kBackward };
+// The window that connects the same positions from outputs to inputs, with its taps in reverse.
+Window Adjoint(Window window);
+
+// The same window on the same memory, with the longest rows that it can have.
+Window WithLongRows(Window window);
+
+// One axis of a window as plain convolutions, which read none of the zeros between the inputs.
+struct PhasedAxis {
+  explicit PhasedAxis(const WindowAxis& axis);
+
+  Steps steps;
+  std::vector<Phase> phases;
+};
+
+struct PhasedWindow {
+  explicit PhasedWindow(const Window& window)
+      : axes{PhasedAxis(window[kDepth]), PhasedAxis(window[kHeight]), PhasedAxis(window[kWidth])} {}
+  const PhasedAxis& operator[](int axis) const { return axes[axis]; }
+  int64_t Phases() const {
+    return axes[kDepth].phases.size() * axes[kHeight].phases.size() * axes[kWidth].phases.size();
+  }
+
+  PhasedAxis axes[kAxes];
+};
 
 }  // namespace jb::nn

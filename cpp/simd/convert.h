@@ -10,18 +10,6 @@ namespace jb::JB_ISA {
 
 using Words = Vector<uint32_t>;
 
-// For values that are not NaN. Compilers would compare and blend.
-JB_INLINE Floats Clamped(Floats value, Floats low, Floats high) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_min_ps(0xffff, _mm512_maskz_max_ps(0xffff, value, low), high);
-#elif defined(__AVX2__)
-  return _mm256_min_ps(_mm256_max_ps(value, low), high);
-#else
-  value = value > low ? value : low;
-  return value < high ? value : high;
-#endif
-}
-
 // Narrow is an integer type.
 template <class Narrow>
 JB_INLINE Words LoadWidened(const char* src) {

@@ -2,17 +2,41 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "simd/memory.h"
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
 
 namespace jb::JB_ISA {
 
 using Floats = Vector<float>;
 using Mask = Vector<int32_t>;
 inline constexpr int kVectorFloats = kVectorBytes / sizeof(float);
+#if defined(__AVX512F__) || defined(__aarch64__)
+inline constexpr int kRegisters = 32;
+#elif defined(__AVX2__)
+inline constexpr int kRegisters = 16;
+#else
+inline constexpr int kRegisters = 15;  // One more holds each product.
+#endif
 inline constexpr float kInfinity = __builtin_inff();
 
 JB_INLINE Floats Splat(float value) { return value - Floats{}; }
+
+JB_INLINE const float* FloatsAt(uintptr_t address) {
+  return reinterpret_cast<const float*>(address);
+}
+
+// Compilers would load a value again for each of its uses.
+JB_INLINE Floats InRegister(Floats value) {
+#if defined(__x86_64__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
 
 // Selects the first `count` floats: none if it is negative, all if it is large.
 JB_INLINE Mask FirstFloats(int64_t count) {
@@ -28,6 +52,73 @@ JB_INLINE bool Any(Mask mask) {
   JB_UNROLL
   for (int i = 0; i < kVectorBytes / 8; ++i) any |= words[i];
   return any != 0;
+}
+
+// A NaN stays. Compilers would compare and blend.
+JB_INLINE Floats Clamped(Floats value, Floats low, Floats high) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xffff, high, _mm512_maskz_max_ps(0xffff, low, value));
+#elif defined(__AVX2__)
+  return _mm256_min_ps(high, _mm256_max_ps(low, value));
+#else
+  value = low > value ? low : value;
+  return high < value ? high : value;
+#endif
+}
+
+JB_INLINE Floats Magnitude(Floats value) { return Floats(Mask(value) & INT32_MAX); }
+
+// a * b + c, where the product must not be rounded.
+JB_INLINE Floats FusedMultiplyAdd(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  const auto wide = [](Floats narrow) JB_INLINE_LAMBDA {
+    return __builtin_convertvector(narrow, Vector<double, 2 * kVectorBytes>);
+  };
+  return __builtin_convertvector(wide(a) * wide(b) + wide(c), Floats);
+#endif
+}
+
+// The constant coefficient comes first.
+template <class... Rest>
+JB_INLINE Floats Polynomial([[maybe_unused]] Floats x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return Splat(first);
+  } else {
+    return Polynomial(x, rest...) * x + first;
+  }
+}
+
+// Each float becomes the one at its index, taken modulo their number.
+JB_INLINE Floats Permuted(Floats value, Mask indices) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)indices, value);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(value, (__m256i)indices);
+#else
+  const Mask at = indices & 3;
+  return Floats{value[at[0]], value[at[1]], value[at[2]], value[at[3]]};
+#endif
+}
+
+template <int kDistance, int... kIndex>
+JB_INLINE Floats Exchanged(Floats value, std::integer_sequence<int, kIndex...>) {
+  return __builtin_shufflevector(value, value, (kIndex ^ kDistance)...);
+}
+
+// Gives each float the sum of all that are a multiple of kDistance from it.
+template <int kDistance = 1>
+JB_INLINE Floats SumAcross(Floats value) {
+  if constexpr (kDistance < kVectorFloats) {
+    value += Exchanged<kDistance>(value, std::make_integer_sequence<int, kVectorFloats>());
+    return SumAcross<2 * kDistance>(value);
+  }
+  return value;
 }
 
 // Adds an f32 sum to its totals in f64, which do not drift, and starts it again.

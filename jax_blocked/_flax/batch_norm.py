@@ -14,16 +14,18 @@ from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._moves.reorder import reorder
-from jax_blocked._nn.epilogue import activate, as_activation
+from jax_blocked._nn.batch_norm import NormalizeBatch, statistics
+from jax_blocked._nn.epilogue import as_activation
 from jax_blocked._nn.image import (
-    LAYOUT,
+    LAYOUTS,
     as_image,
     floating_dtype,
+    image_form,
     in_layout,
     stored,
     transposing_hint,
 )
-from jax_blocked._nn.normalize import Normalize, NormalizeBatch, statistics
+from jax_blocked._nn.normalize import Normalize
 from jax_blocked._nn.window import as_count
 from jax_blocked._xla.primitive import Arrays
 
@@ -34,7 +36,7 @@ class BatchNorm(Layer, nnx.BatchNorm):
     Args:
         num_features: The channels.
         axis: Must be -1.
-        activation: `None`, `"relu"` or `"relu6"`.
+        activation: One of those that `nn.conv` takes.
         rngs: Draws the parameters.
         options: Flax's others. `promote_dtype` must keep its default.
 
@@ -43,7 +45,7 @@ class BatchNorm(Layer, nnx.BatchNorm):
 
     Raises:
         ShapeError: If the input has other channels, or run-time sizes.
-        LayoutError: If an image is blocked on `H` or `W`.
+        LayoutError: If an image is blocked on a spatial axis.
         TypeError: If an option, or a call's `mask`, is not supported.
 
     Example:
@@ -68,7 +70,7 @@ class BatchNorm(Layer, nnx.BatchNorm):
         refuse_unsupported(nnx.BatchNorm, options, ("promote_dtype",))
         if as_int(axis, "BatchNorm: axis") != -1:
             raise TypeError(f"BatchNorm: axis={axis} is not supported; channels are on axis -1")
-        self.activation = as_activation(activation, "BatchNorm")
+        self.activation = as_activation(activation, "BatchNorm").name
         super().__init__(as_count(num_features, "BatchNorm: num_features"), rngs=rngs, **options)
 
     def __call__(self, x: Any, use_running_average: bool | None = None, *, mask: Any = None) -> Any:
@@ -84,29 +86,35 @@ class BatchNorm(Layer, nnx.BatchNorm):
                 f"got an input of shape {form.shape}."
                 + (f" {transposing_hint(form, first[0])}" if first else "")
             )
-        if form.ndim < 3 or form.is_row_major:
+        activation = as_activation(self.activation, "BatchNorm")
+        rank = next((rank for rank, layout in LAYOUTS.items() if layout == form.layout), 2)
+        if form.ndim <= rank or form.is_row_major:
             y = super().__call__(reorder(tensor, ROW_MAJOR).data, use_running_average)
-            dense = Tensor(activate(y, self.activation), Form(ROW_MAJOR, form.shape))
+            dense = Tensor(activation(y), Form(ROW_MAJOR, form.shape))
             return pack_like(x, in_layout(dense, form.layout))
 
         if use_running_average is None:
             use_running_average = self.use_running_average
         if use_running_average is None:
             raise TypeError("BatchNorm: give use_running_average to the layer or to the call")
-        y = self._normalize(as_image(x, "BatchNorm", self.num_features), use_running_average)
-        return pack_like(x, in_layout(Tensor(y, Form(LAYOUT, form.shape)), form.layout))
+        data = stored(as_image(x, "BatchNorm", rank, self.num_features), rank)
+        normalize = Normalize(image_form(form.shape[-1 - rank : -1], self.num_features), activation)
+        y = self._normalize(normalize, data, use_running_average)
+        return pack_like(x, in_layout(Tensor(y, Form(LAYOUTS[rank], form.shape)), form.layout))
 
-    def _normalize(self, tensor: Tensor, use_running_average: bool) -> jax.Array:
+    def _normalize(
+        self, normalize: Normalize, x: jax.Array, use_running_average: bool
+    ) -> jax.Array:
         scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
         x, mean, var, scale, bias = self.promote_dtype(
-            (stored(tensor), self.mean[...], self.var[...], scale, bias), dtype=self.dtype
+            (x, self.mean[...], self.var[...], scale, bias), dtype=self.dtype
         )
         dtype = floating_dtype("BatchNorm", x)
         wide = accumulator(dtype)
-        x, form = x.astype(wide), Form(LAYOUT, tensor.form.shape[-3:])
+        x = x.astype(wide)
         if not use_running_average:
             mean, var = statistics(
-                x, form, two_passes=not self.use_fast_variance, pooled=self._pooled
+                x, normalize.form, two_passes=not self.use_fast_variance, pooled=self._pooled
             )
             for running, new in ((self.mean, mean), (self.var, var)):
                 new = lax.stop_gradient(new).astype(running[...].dtype)
@@ -114,7 +122,6 @@ class BatchNorm(Layer, nnx.BatchNorm):
         mean, var = mean.astype(wide), var.astype(wide)
         scale = jnp.ones_like(mean) if scale is None else scale.astype(wide)
         bias = jnp.zeros_like(mean) if bias is None else bias.astype(wide)
-        normalize = Normalize(form, self.activation)
         if use_running_average or self.axis_name is not None:
             [y] = normalize(x, mean, scale * lax.rsqrt(var + self.epsilon), bias)
         else:

@@ -63,7 +63,7 @@ def fold_batch_norm(conv: Conv, norm: BatchNorm) -> Conv:
         return default if variable is None else variable[...].astype(accumulator(param_dtype))
 
     factor = value(norm.scale, 1) * lax.rsqrt(value(norm.var) + norm.epsilon)
-    kernel = value(conv.kernel) * factor[..., None, None, None, :]
+    kernel = value(conv.kernel) * jnp.expand_dims(factor, range(-2 - len(conv.kernel_size), -1))
     bias = (value(conv.bias) - value(norm.mean)) * factor + value(norm.bias)
     folded = Conv(
         conv.in_features,

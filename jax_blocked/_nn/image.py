@@ -1,4 +1,4 @@
-"""Images as the network operations read and store them: logical `(..., H, W, C)`, in `LAYOUT`."""
+"""Images as the network operations read and store them: channels-last, in blocks of 16."""
 
 from typing import Any
 
@@ -15,34 +15,45 @@ from jax_blocked._nn.operation import Slot
 from jax_blocked._xla.blocking import block, require_paddable
 
 LANES = 16
-LAYOUT = Layout("nChw16c", axes="nhwc")
+_SPATIAL_LETTERS = {1: "w", 2: "hw", 3: "dhw"}
+# For each number of spatial axes.
+LAYOUTS = {
+    rank: Layout(f"nC{axes}16c", axes=f"n{axes}c") for rank, axes in _SPATIAL_LETTERS.items()
+}
+LAYOUT = LAYOUTS[2]
 
 
-def as_image(x: Any, operation: str, channels: Dim = None) -> Tensor:
+def image_axes(rank: int) -> str:
+    return f"(..., {', '.join(_SPATIAL_LETTERS[rank].upper())}, C)"
+
+
+def as_image(x: Any, operation: str, rank: int, channels: Dim = None) -> Tensor:
     """`channels`, where the operation knows them, tell a channels-first input apart."""
     tensor = unpack_static(x, operation)
-    form = tensor.form
-    if form.ndim < 3:
+    form, first, letters = tensor.form, -1 - rank, _SPATIAL_LETTERS[rank]
+    if form.ndim <= rank:
         raise ShapeError(
-            f"{operation}: expected an input of shape (..., H, W, C), got {form.shape}"
+            f"{operation}: a {rank}-D window needs an input of shape {image_axes(rank)}, "
+            f"got {form.shape}. Give the window an entry for each spatial axis, and no more."
         )
-    if form.blocks[-3:-1] == (1, 1):
+    if set(form.blocks[first:-1]) == {1}:
         return tensor
     ways_out = []
-    if channels is None or form.shape[-3] == channels or form.shape[-1] != channels:
-        ways_out.append(transposing_hint(form))
-    if channels is None or form.shape[-1] == channels or form.shape[-3] != channels:
+    if channels is None or form.shape[first] == channels or form.shape[-1] != channels:
+        ways_out.append(transposing_hint(form, first))
+    if channels is None or form.shape[-1] == channels or form.shape[first] != channels:
+        name = "nn.LAYOUT, which is " if rank == 2 else ""
         ways_out.append(
-            "If it is channels-last, block it in nn.LAYOUT, which is "
-            "Layout('nChw16c', axes='nhwc')."
+            f"If it is channels-last, block it in {name}"
+            f"Layout('nC{letters}16c', axes='n{letters}c')."
         )
     raise LayoutError(
-        f"{operation}: the input {form.shape} is read as (..., H, W, C), and its layout "
+        f"{operation}: the input {form.shape} is read as {image_axes(rank)}, and its layout "
         f"({describe(form.layout, form.ndim)}) blocks a spatial axis. {' '.join(ways_out)}"
     )
 
 
-def transposing_hint(form: Form, axis: int = -3) -> str:
+def transposing_hint(form: Form, axis: int) -> str:
     """How to make `axis` the channels'."""
     axis %= form.ndim
     axes = (*range(axis), *range(axis + 1, form.ndim), axis)
@@ -63,22 +74,34 @@ def floating_dtype(operation: str, *arrays: Any) -> Any:
 
 
 def image_form(size: Shape, channels: Dim, batch: Shape = ()) -> Form:
-    return Form(LAYOUT, (*batch, *size, channels))
+    return Form(LAYOUTS[len(size)], (*batch, *size, channels))
 
 
 def image_slot(form: Form) -> Slot:
+    """Here and below, `form` is that of one image."""
     return Slot(form.stored_shape, is_activation=True)
 
 
-def stored(tensor: Tensor) -> jax.Array:
-    """The data in `LAYOUT`, whatever its padding holds."""
-    return in_layout(tensor, LAYOUT).data
+def channel_slot(form: Form) -> Slot:
+    return Slot(form.shape[-1:])
+
+
+def stored(tensor: Tensor, rank: int) -> jax.Array:
+    """The data of an image with `rank` spatial axes, whatever its padding holds."""
+    return in_layout(tensor, LAYOUTS[rank]).data
 
 
 def in_layout(tensor: Tensor, layout: Layout) -> Tensor:
     return tensor if layout == tensor.form.layout else reorder(tensor, layout)
 
 
-def along_channels(values: jax.Array) -> jax.Array:
-    """`(..., C)` stored so that it broadcasts against a stored image."""
-    return block(values[..., None, None, :], image_form((1, 1), values.shape[-1]))
+def along_channels(values: jax.Array, form: Form) -> jax.Array:
+    """`(..., C)` stored so that it broadcasts against images with one axis for the examples."""
+    size = (1,) * (form.ndim - 1)
+    spread = values.reshape(*values.shape[:-1], 1, *size, values.shape[-1])
+    return block(spread, image_form(size, values.shape[-1]))
+
+
+def sum_of_pixels(x: jax.Array, form: Form) -> jax.Array:
+    """`(C,)`, from stored images with one axis for the examples."""
+    return x.sum((0, *range(2, x.ndim - 1))).ravel()[: form.shape[-1]]

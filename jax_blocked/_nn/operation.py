@@ -11,10 +11,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.interpreters import ad
 
 from jax_blocked._layout.shapes import Shape
@@ -25,6 +26,9 @@ from jax_blocked._xla.sharding import align, result_aval
 
 # Applies an operation, with the lowering of the one that is being differentiated.
 Apply = Callable[..., Arrays]
+
+_CRASHING_RANK = 7
+_KERNEL_DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
 
 
 class Slot(NamedTuple):
@@ -41,7 +45,7 @@ class Slot(NamedTuple):
 class Operation(abc.ABC):
     """Subclasses are frozen dataclasses. The first operand is an activation."""
 
-    target: ClassVar[str | None] = None
+    target: str | None = None
 
     @property
     @abc.abstractmethod
@@ -59,9 +63,24 @@ class Operation(abc.ABC):
     def attributes(self) -> dict[str, Any]:
         return {}
 
-    def call_parameters(self, batch: Shape, *parameters: jax.Array) -> Arrays:
-        """What the custom call takes after the activations. All have the `batch` axes."""
-        return parameters
+    def call_operands(self, batch: Shape, *operands: jax.Array) -> Arrays:
+        """What the custom call takes. All have the `batch` axes, and are f32."""
+        return operands
+
+    @property
+    def call_results(self) -> tuple[Slot, ...]:
+        """What it gives. Those after the operation's own are dropped."""
+        return self.results
+
+    def call_shape(self, slot: Slot) -> Shape:
+        """The trailing shape in which it takes or gives one."""
+        return slot.shape
+
+    @property
+    def steps(self) -> tuple[Operation, Operation] | None:
+        """Two operations to differentiate in its place. The second takes the first's result, and
+        then the operands that are left."""
+        return None
 
     @property
     def couples_examples(self) -> bool:
@@ -177,9 +196,18 @@ def _abstract_eval(avals: Sequence[Any], *, op: Operation, batch_ndim: int) -> l
     return [result_aval(first, p + slot.shape, len(p)) for p, slot in zip(prefixes, op.results)]
 
 
-def _jvp(primals: Arrays, tangents: Any, *, op: Operation, **params: Any) -> tuple[Arrays, Arrays]:
+def _jvp(primals: Arrays, tangents: Any, *, op: Operation, **params: Any) -> tuple[Arrays, Any]:
+    if op.steps:
+        first, second = op.steps
+        count = len(first.operands)
+        between, changes = _jvp(primals[:count], tangents[:count], op=first, **params)
+        return _jvp(
+            [*between, *primals[count:]], [*changes, *tangents[count:]], op=second, **params
+        )
     results = _bind(op, *primals, **params)
     moving = tuple(type(tangent) is not ad.Zero for tangent in tangents)
+    if not any(moving):
+        return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     saved = (*primals, *results) if op.keeps_results else primals
     return results, _bind(Tangent(op, moving), *saved, *_chosen(tangents, moving), **params)
 
@@ -195,10 +223,10 @@ def _transpose(
         return _chosen(op.of.pullback(apply, saved, cotangents, op.moving), op.moving)
 
     saved = operands[: len(op.saved)]
-    return [*[None] * len(saved), *_mapped(pullback, batch_ndim)(saved, cotangents)]
+    return [*[None] * len(saved), *mapped(pullback, batch_ndim)(saved, cotangents)]
 
 
-def _mapped(function: Callable[..., Any], ndim: int) -> Callable[..., Any]:
+def mapped(function: Callable[..., Any], ndim: int) -> Callable[..., Any]:
     for _ in range(ndim):
         function = jax.vmap(function)
     return function
@@ -208,11 +236,11 @@ def _batch(
     axis_data: Any, operands: Arrays, axes: Any, *, op: Operation, portable: bool, batch_ndim: int
 ) -> tuple[Arrays, int | None]:
     first = functools.partial(mapped_axis_first, axis_data)
-    mapped = _chosen(op.operands, [axis is not None for axis in axes])
+    varying = _chosen(op.operands, [axis is not None for axis in axes])
     position: int | None
-    if not mapped:
+    if not varying:
         position = None
-    elif all(slot.is_activation for slot in mapped + op.results) and not op.couples_examples:
+    elif all(slot.is_activation for slot in varying + op.results) and not op.couples_examples:
         position = batch_ndim  # More examples for the same parameters.
         operands = [
             jnp.moveaxis(first(operand, axis), 0, position) if slot.is_activation else operand
@@ -232,10 +260,13 @@ def _lower(site: Site, operands: Arrays, *, op: Operation, batch_ndim: int) -> A
 def _lower_reference(operands: Arrays, op: Operation, batch_ndim: int, on_cpu: bool) -> Arrays:
     leading = _leading_shape(op, operands[0])
     batch, count = leading[:batch_ndim], math.prod(leading[batch_ndim:])
-    # A second batch axis would take a stored image to the rank at which XLA's CPU sums crash.
-    mapped = (math.prod(batch),) if on_cpu and batch_ndim > 1 else batch
-    operands = _reshaped(operands, op.operands, mapped, (count,))
-    results = _mapped(op.reference, len(mapped))(*operands)
+    # Further axes would take a stored image to the rank at which XLA's CPU sums crash.
+    outer = (math.prod(batch),) if on_cpu and batch_ndim > 1 else batch
+    operands = _reshaped(operands, op.operands, outer, (count,))
+    if on_cpu and outer and operands[0].ndim >= _CRASHING_RANK:
+        results = lax.map(lambda each: op.reference(*each), operands)
+    else:
+        results = mapped(op.reference, len(outer))(*operands)
     return _reshaped(results, op.results, batch, leading[batch_ndim:])
 
 
@@ -257,33 +288,37 @@ def _lower_native(operands: Arrays, op: Operation, batch_ndim: int, devices: int
     group_axes = tuple(range(batch_ndim, batch_ndim + len(groups)))
 
     def shape(slot: Slot) -> Shape:
-        return batch + groups + ((count,) if slot.is_activation else ()) + slot.shape
+        return batch + groups + ((count,) if slot.is_activation else ()) + op.call_shape(slot)
 
     def copied(x: jax.Array) -> jax.Array:
         return jnp.broadcast_to(
             jnp.expand_dims(x, group_axes), batch + groups + x.shape[batch_ndim:]
         )
 
-    activations = [x.reshape(shape(s)) for x, s in zip(operands, op.operands) if s.is_activation]
-    parameters = op.call_parameters(batch, *operands[len(activations) :])
+    wide = (
+        (x.reshape(shape(slot)) if slot.is_activation else copied(x)).astype(jnp.float32)
+        for x, slot in zip(operands, op.operands)
+    )
     results = custom_call(
         op.target,
-        [*activations, *map(copied, parameters)],
-        [jax.ShapeDtypeStruct(shape(slot), jnp.float32) for slot in op.results],
+        op.call_operands(batch + groups, *wide),
+        [jax.ShapeDtypeStruct(shape(slot), jnp.float32) for slot in op.call_results],
         batch_ndim=len(batch + groups),
         **op.attributes,
     )
     return [
-        x.reshape(leading + slot.shape) if slot.is_activation else x.sum(group_axes)
+        (x.reshape(leading + slot.shape) if slot.is_activation else x.sum(group_axes)).astype(
+            operands[0].dtype
+        )
         for x, slot in zip(results, op.results)
     ]
 
 
 def _has_kernel(op: Operation, operands: Arrays) -> bool:
-    """The handlers take f32 that is not empty, and attributes that are not symbolic."""
+    """The handlers take arrays that f32 holds, unless empty, and no symbolic attributes."""
     return (
         op.target is not None
-        and all(x.dtype == jnp.float32 and 0 not in x.shape for x in operands)
+        and all(x.dtype in _KERNEL_DTYPES and 0 not in x.shape for x in operands)
         and all(0 not in slot.shape for slot in op.results)
         and all(isinstance(value, int) for value in jax.tree.leaves(op.attributes))
     )

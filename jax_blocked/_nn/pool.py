@@ -9,22 +9,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jax_blocked._array.tensor import Tensor, accumulator, divided_by_count, pack_like
 from jax_blocked._layout.arguments import as_flag
+from jax_blocked._layout.form import Form
 from jax_blocked._layout.shapes import Shape
 from jax_blocked._moves.padding import clear_padding
-from jax_blocked._nn.conv import Conv, InputGradient
+from jax_blocked._nn import portable_pool
+from jax_blocked._nn.conv_operations import Conv, InputGradient
+from jax_blocked._nn.epilogue import Epilogue
+from jax_blocked._nn.fused import Fusible
 from jax_blocked._nn.image import as_image, floating_dtype, image_form, in_layout, stored
-from jax_blocked._nn.operation import Apply, Operation, Slot, reference_pullback
-from jax_blocked._nn.window import Window, as_pair, as_window
-from jax_blocked._xla.blocking import zero_padding
+from jax_blocked._nn.normalize import Sums
+from jax_blocked._nn.operation import Apply, Operation, Slot, mapped, reference_pullback
+from jax_blocked._nn.window import Window, as_window, as_window_shape
+from jax_blocked._xla.blocking import unblock, zero_padding
 from jax_blocked._xla.primitive import Arrays
-
-# XLA adds a window's elements one by one, which drifts over more than this.
-_LONGEST_PLAIN_SUM = 128
 
 
 def max_pool(
@@ -32,21 +33,25 @@ def max_pool(
     window_shape: int | Sequence[int],
     strides: int | Sequence[int] | None = None,
     padding: str | int | Sequence[Any] = "VALID",
+    *,
+    dilation: int | Sequence[int] = 1,
 ) -> Any:
     """The maximum of each window.
 
     Args:
-        x: Of shape `(..., H, W, C)`, blocked or dense.
-        window_shape: An int, or one for each spatial axis.
-        strides: Likewise. They default to 1, as in Flax.
-        padding: `"SAME"`, `"VALID"`, an int, or a `(low, high)` pair for each spatial axis.
+        x: Of shape `(..., *spatial, C)`, blocked or dense.
+        window_shape: A size for each of 1, 2 or 3 spatial axes. An int is a square, over two.
+        strides: An int, or one for each spatial axis. They default to 1, as in Flax.
+        padding: `"SAME"`, `"SAME_LOWER"`, `"VALID"`, an int, or a `(low, high)` pair for each
+            spatial axis.
+        dilation: The distance between a window's taps, as an int or one for each spatial axis.
 
     Returns:
-        An array of shape `(..., H', W', C)`, in the layout of `x`.
+        An array of shape `(..., *spatial', C)`, in the layout of `x`.
 
     Raises:
-        ShapeError: If an option is out of range, or `x` has under three axes or is bounded.
-        LayoutError: If `x` is blocked on `H` or `W`.
+        ShapeError: If an option is out of range, or `x` has too few axes or is bounded.
+        LayoutError: If `x` is blocked on a spatial axis.
         TypeError: If `x` is neither integer nor floating-point.
 
     Example:
@@ -54,13 +59,14 @@ def max_pool(
         >>> jb.nn.max_pool(jnp.arange(8.0).reshape(2, 4, 1), 2, strides=2).tolist()
         [[[5.0], [7.0]]]
     """
-    image = as_image(x, "max_pool")
-    data = stored(image)
+    image, windows = _windows(
+        x, window_shape, "max_pool", strides=strides, padding=padding, dilation=dilation
+    )
+    data = stored(image, windows.window.rank)
     if not jnp.issubdtype(data.dtype, jnp.integer):
         floating_dtype("max_pool", data)
         if data.dtype.itemsize == 1:  # Most 8-bit floats have no -inf to start from.
             data = data.astype(jnp.float32)
-    windows = _windows(image, window_shape, strides, padding, "max_pool")
     [y] = MaxPool(windows)(data)
     return _like(x, image, windows, y.astype(image.data.dtype))
 
@@ -71,22 +77,26 @@ def avg_pool(
     strides: int | Sequence[int] | None = None,
     padding: str | int | Sequence[Any] = "VALID",
     count_include_pad: bool = True,
+    *,
+    dilation: int | Sequence[int] = 1,
 ) -> Any:
     """The mean of each window.
 
     Args:
-        x: Of shape `(..., H, W, C)`, blocked or dense.
-        window_shape: An int, or one for each spatial axis.
-        strides: Likewise. They default to 1, as in Flax.
-        padding: `"SAME"`, `"VALID"`, an int, or a `(low, high)` pair for each spatial axis.
+        x: Of shape `(..., *spatial, C)`, blocked or dense.
+        window_shape: A size for each of 1, 2 or 3 spatial axes. An int is a square, over two.
+        strides: An int, or one for each spatial axis. They default to 1, as in Flax.
+        padding: `"SAME"`, `"SAME_LOWER"`, `"VALID"`, an int, or a `(low, high)` pair for each
+            spatial axis.
         count_include_pad: Whether padding counts as zeros, or not at all.
+        dilation: The distance between a window's taps, as an int or one for each spatial axis.
 
     Returns:
-        An array of shape `(..., H', W', C)`, in the layout of `x`.
+        An array of shape `(..., *spatial', C)`, in the layout of `x`.
 
     Raises:
-        ShapeError: If an option is out of range, or `x` has under three axes or is bounded.
-        LayoutError: If `x` is blocked on `H` or `W`.
+        ShapeError: If an option is out of range, or `x` has too few axes or is bounded.
+        LayoutError: If `x` is blocked on a spatial axis.
         TypeError: If `x` is not floating-point.
 
     Example:
@@ -94,85 +104,72 @@ def avg_pool(
         >>> jb.nn.avg_pool(jnp.arange(8.0).reshape(2, 4, 1), 2, strides=2).tolist()
         [[[2.5], [4.5]]]
     """
-    image = as_image(x, "avg_pool")
-    floating_dtype("avg_pool", image.data)
-    windows = _windows(image, window_shape, strides, padding, "avg_pool")
-    include_padding = as_flag(count_include_pad, "avg_pool: count_include_pad")
-    data, window = stored(image), windows.window
-    [sums] = SumPool(windows)(data.astype(accumulator(data.dtype)))
-    if include_padding or window.padding == ((0, 0), (0, 0)):
-        y = divided_by_count(sums, math.prod(window.shape))
+    image, windows = _windows(
+        x, window_shape, "avg_pool", strides=strides, padding=padding, dilation=dilation
+    )
+    dtype, window = floating_dtype("avg_pool", image.data), windows.window
+    data = stored(image, window.rank).astype(accumulator(dtype))
+    if (
+        as_flag(count_include_pad, "avg_pool: count_include_pad")
+        or window.padding == ((0, 0),) * window.rank
+    ):
+        [y] = SumPool(windows, math.prod(window.shape))(data)
     else:
-        rows, columns = (_taps_inside(window, axis).astype(sums.dtype) for axis in (0, 1))
-        inside = lax.expand_dims(jnp.outer(rows, columns), (*range(sums.ndim - 3), -1))
-        y = clear_padding(sums / inside, windows.result)
-    return _like(x, image, windows, y.astype(data.dtype))
+        [sums] = SumPool(windows, 1)(data)
+        first = sums.ndim - 1 - window.rank
+        inside = (
+            lax.expand_dims(
+                _taps_inside(window, axis).astype(sums.dtype),
+                [a for a in range(sums.ndim) if a != first + axis],
+            )
+            for axis in range(window.rank)
+        )
+        y = clear_padding(sums / math.prod(inside), windows.result)
+    return _like(x, image, windows, y.astype(dtype))
+
+
+def global_mean(x: jax.Array, form: Form) -> jax.Array:
+    """The dense `(..., C)` of images that are stored as `form`."""
+    [sums] = mapped(Sums(form), x.ndim - len(form.stored_shape))(x.astype(accumulator(x.dtype)))
+    return divided_by_count(sums, math.prod(form.shape[:-1])).astype(x.dtype)
+
+
+def global_max(x: jax.Array, form: Form) -> jax.Array:
+    """Likewise. Of equal maxima the first gets the gradient, as in any pool."""
+    size, channels = form.shape[:-1], form.shape[-1]
+    window = as_window(form, size, "global_max", strides=1, padding="VALID", dilation=1)
+    op = MaxPool(Conv(window, channels, channels, channels))
+    return unblock(op(x)[0], op.result).squeeze(range(-form.ndim, -1))
 
 
 def _taps_inside(window: Window, axis: int) -> jax.Array:
     """For each window along `axis`, how many of its taps meet the image."""
     starts = jnp.arange(window.result_size[axis]) * window.strides[axis] - window.padding[axis][0]
-    ends = jnp.clip(starts + window.shape[axis], 0, window.size[axis])
-    return ends - jnp.clip(starts, 0, window.size[axis])
+
+    def taps_before(position: Any) -> jax.Array:
+        return jnp.clip(-((starts - position) // window.dilation[axis]), 0, window.shape[axis])
+
+    return taps_before(window.size[axis]) - taps_before(0)
 
 
-def _windows(image: Tensor, shape: Any, strides: Any, padding: Any, operation: str) -> Conv:
-    """The depthwise convolution that has the same windows."""
-    shape, channels = as_pair(shape, f"{operation}: window_shape"), image.form.shape[-1]
-    window = as_window(image.form, shape, strides, 1, padding, operation)
-    return Conv(window, channels, channels, channels if channels != 0 else 1)
+def _windows(x: Any, shape: Any, operation: str, **options: Any) -> tuple[Tensor, Conv]:
+    """The image, and the depthwise convolution that has the same windows."""
+    shape = as_window_shape(shape, f"{operation}: window_shape", rank_of_int=2)
+    image = as_image(x, operation, len(shape))
+    window, channels = as_window(image.form, shape, operation, **options), image.form.shape[-1]
+    return image, Conv(window, channels, channels, channels if channels != 0 else 1)
 
 
 def _like(x: Any, image: Tensor, windows: Conv, y: jax.Array) -> Any:
-    form = image_form(windows.window.result_size, windows.outputs, image.form.shape[:-3])
+    window = windows.window
+    form = image_form(window.result_size, windows.outputs, image.form.shape[: -1 - window.rank])
     return pack_like(x, in_layout(Tensor(y, form), image.form.layout))
 
 
-def _reduce(x: jax.Array, identity: Any, combine: Any, window: Window) -> jax.Array:
-    return lax.reduce_window(
-        x,
-        np.array(identity, x.dtype),
-        combine,
-        (1, 1, *window.shape, 1),
-        (1, 1, *window.strides, 1),
-        ((0, 0), (0, 0), *window.padding, (0, 0)),
-    )
-
-
-def _window_sums(x: jax.Array, window: Window) -> jax.Array:
-    if math.prod(window.shape) <= _LONGEST_PLAIN_SUM or 0 in window.result_size or 0 in x.shape:
-        return _reduce(x, 0, lax.add, window)
-    return _long_sums(_long_sums(x, window, 0), window, 1)
-
-
-def _long_sums(x: jax.Array, window: Window, spatial_axis: int) -> jax.Array:
-    """Sums in pairs, in a few passes. It subtracts nothing, so an infinity stays in its windows."""
-    axis, (low, _) = spatial_axis + 2, window.padding[spatial_axis]
-    taps, count = window.shape[spatial_axis], window.result_size[spatial_axis]
-    stride = taps if count == 1 else window.strides[spatial_axis]
-    length, widths = (count - 1) * stride + taps, [(0, 0, 0)] * x.ndim
-    widths[axis] = low, length - low - x.shape[axis], 0
-    x = lax.pad(x, jnp.zeros((), x.dtype), widths)
-
-    # No window starts or ends within a run of this length.
-    run = math.gcd(taps, stride)
-    x = x.reshape(*x.shape[:axis], length // run, run, *x.shape[axis + 1 :]).sum(axis + 1)
-    taps, stride = taps // run, stride // run
-
-    # Each bit of `taps` adds the sums of as many neighbours as it is worth.
-    terms = []
-    for width in (1 << bit for bit in range(taps.bit_length())):
-        if width > 1:
-            half = width // 2
-            x = lax.slice_in_dim(x, 0, -half, 1, axis) + lax.slice_in_dim(x, half, None, 1, axis)
-        if taps & width:
-            start = taps % width
-            terms.append(lax.slice_in_dim(x, start, start + (count - 1) * stride + 1, stride, axis))
-    return sum(terms[1:], terms[0])
-
-
 @dataclasses.dataclass(frozen=True)
-class _Pool(Operation):
+class MaxPool(Fusible):
+    target = "jax_blocked_max_pool_v2"
+
     windows: Conv
 
     @property
@@ -180,88 +177,106 @@ class _Pool(Operation):
         return self.windows.operands[:1]
 
     @property
+    def result(self) -> Form:
+        return self.windows.result
+
+    @property
+    def own_attributes(self) -> dict[str, Any]:
+        return self.windows.own_attributes
+
+    def reference(self, *operands: Any) -> Arrays:
+        x = zero_padding(operands[0], self.windows.source)
+        return [zero_padding(portable_pool.maxima(x, self.windows.window), self.result)]
+
+    def pullback(
+        self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...]
+    ) -> Sequence[Any]:
+        return apply(MaxPoolGradient(self), *saved, *cotangents)
+
+
+@dataclasses.dataclass(frozen=True)
+class MaxPoolGradient(Operation):
+    """From `x` and `dy` to `dx`."""
+
+    target = "jax_blocked_max_pool_grad_v2"
+
+    of: MaxPool
+
+    @property
+    def operands(self) -> tuple[Slot, ...]:
+        return self.of.operands + self.of.results
+
+    @property
+    def results(self) -> tuple[Slot, ...]:
+        return self.of.operands
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self.of.own_attributes
+
+    def reference(self, *operands: Any) -> Arrays:
+        return reference_pullback(self.of, operands[:1], operands[1:], (True,))
+
+
+@dataclasses.dataclass(frozen=True)
+class SumPool(Operation):
+    """The windows' sums over `divisor`. It runs as a depthwise convolution with weights of 1."""
+
+    target = Conv.target
+
+    windows: Conv
+    divisor: int
+
+    @property
+    def operands(self) -> tuple[Slot, ...]:
+        return self.windows.operands[:1]
+
+    @property
     def results(self) -> tuple[Slot, ...]:
         return self.windows.results
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return self.windows.shape_attributes
+        return {**self.windows.own_attributes, "epilogue": Epilogue(scale=True).encoded}
 
-
-@dataclasses.dataclass(frozen=True)
-class MaxPool(_Pool):
-    target = "jax_blocked_max_pool_v1"
+    def call_operands(self, batch: Shape, *operands: jax.Array) -> Arrays:
+        kernel = jnp.ones(batch + self.windows.operands[1].shape, jnp.float32)
+        return (
+            *operands,
+            kernel,
+            jnp.full((*batch, self.windows.outputs), 1 / self.divisor, jnp.float32),
+        )
 
     def reference(self, *operands: Any) -> Arrays:
         x = zero_padding(operands[0], self.windows.source)
-        lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -np.inf
-        return [zero_padding(_reduce(x, lowest, lax.max, self.windows.window), self.windows.result)]
+        return [divided_by_count(portable_pool.sums(x, self.windows.window), self.divisor)]
 
     def pullback(
         self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...]
     ) -> Sequence[Any]:
-        return apply(MaxPoolGradient(self.windows), *saved, *cotangents)
+        return apply(SumPoolGradient(self.windows, self.divisor), *cotangents)
 
 
 @dataclasses.dataclass(frozen=True)
-class MaxPoolGradient(_Pool):
-    """From `x` and `dy` to `dx`."""
-
-    target = "jax_blocked_max_pool_grad_v1"
-
-    @property
-    def operands(self) -> tuple[Slot, ...]:
-        return self.windows.operands[0], self.windows.results[0]
-
-    @property
-    def results(self) -> tuple[Slot, ...]:
-        return self.windows.operands[:1]
-
-    def reference(self, *operands: Any) -> Arrays:
-        return reference_pullback(MaxPool(self.windows), operands[:1], operands[1:], (True,))
-
-
-@dataclasses.dataclass(frozen=True)
-class SumPool(_Pool):
-    """Runs as a depthwise convolution with weights of 1."""
-
-    target = Conv.target
-
-    @property
-    def attributes(self) -> dict[str, Any]:
-        return self.windows.attributes
-
-    def call_parameters(self, batch: Shape, *parameters: jax.Array) -> Arrays:
-        kernel, bias = (batch + slot.shape for slot in self.windows.operands[1:])
-        return jnp.ones(kernel, jnp.float32), jnp.zeros(bias, jnp.float32)
-
-    def reference(self, *operands: Any) -> Arrays:
-        return [_window_sums(zero_padding(operands[0], self.windows.source), self.windows.window)]
-
-    def pullback(
-        self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...]
-    ) -> Sequence[Any]:
-        return apply(SumPoolGradient(self.windows), *cotangents)
-
-
-@dataclasses.dataclass(frozen=True)
-class SumPoolGradient(_Pool):
+class SumPoolGradient(SumPool):
     """From `dy` to `dx`."""
 
     target = InputGradient.target
 
     @property
     def operands(self) -> tuple[Slot, ...]:
-        return self.windows.results
+        return super().results
 
     @property
     def results(self) -> tuple[Slot, ...]:
-        return self.windows.operands[:1]
-
-    def call_parameters(self, batch: Shape, *parameters: jax.Array) -> Arrays:
-        return SumPool(self.windows).call_parameters(batch)[:1]
+        return super().operands
 
     def reference(self, *operands: Any) -> Arrays:
         [dy] = operands
         x = jnp.zeros((dy.shape[0], *self.results[0].shape), dy.dtype)
-        return reference_pullback(SumPool(self.windows), [x], [dy], (True,))
+        return reference_pullback(SumPool(self.windows, self.divisor), [x], [dy], (True,))
+
+    def pullback(
+        self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...]
+    ) -> Sequence[Any]:
+        return apply(SumPool(self.windows, self.divisor), *cotangents)

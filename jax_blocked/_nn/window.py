@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any
 
 import jax
@@ -10,11 +11,13 @@ import jax
 from jax_blocked._layout.arguments import as_int, as_items
 from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
-from jax_blocked._layout.shapes import ceil_div
+from jax_blocked._layout.shapes import Dim, Shape, ceil_div
+from jax_blocked._nn.image import LAYOUTS
 
 _LARGEST_OPTION = 2**28
+PADDING_NAMES = "SAME", "SAME_LOWER", "VALID"
 
-Pair = tuple[Any, Any]
+Padding = tuple[tuple[Any, Any], ...]
 
 
 def as_count(value: Any, what: str, least: int = 1) -> int:
@@ -24,83 +27,170 @@ def as_count(value: Any, what: str, least: int = 1) -> int:
     return count
 
 
-def _two(value: Any, what: str) -> Pair:
+def _is_single(value: Any, what: str) -> bool:
     items = as_items(value, what)
-    if len(items) == 1 and items[0] is value:
-        return value, value
-    if len(items) != 2:
-        raise ShapeError(f"{what} must be an int or have two entries, got {value!r}")
-    return items[0], items[1]
+    return len(items) == 1 and items[0] is value
 
 
-def as_pair(value: Any, what: str, least: int = 1) -> Pair:
-    first, second = _two(value, what)
-    return as_count(first, what, least), as_count(second, what, least)
+def _entries(value: Any, count: int, what: str, each: str) -> tuple[Any, ...]:
+    items = (value,) * count if _is_single(value, what) else as_items(value, what)
+    if len(items) != count:
+        entries = ["one entry", "two entries", "three entries"][count - 1]
+        raise ShapeError(f"{what} must be an int or have {entries}, {each}; got {value!r}")
+    return items
 
 
-def as_steps(value: Any, what: str) -> Pair:
-    return as_pair(1 if value is None else value, what)
+def _for_each_axis(value: Any, rank: int, what: str) -> tuple[Any, ...]:
+    return _entries(value, rank, what, f"one for each axis of the {rank}-D window")
 
 
-def as_padding(padding: Any, operation: str) -> str | tuple[Pair, Pair]:
-    what = f"{operation}: padding"
-    if not isinstance(padding, str):
-        rows, cols = _two(padding, what)
-        return as_pair(rows, what, least=0), as_pair(cols, what, least=0)
-    if padding.strip().upper() not in ("SAME", "VALID"):
+def as_window_shape(value: Any, what: str, rank_of_int: int) -> tuple[int, ...]:
+    sizes = (value,) * rank_of_int if _is_single(value, what) else as_items(value, what)
+    if len(sizes) not in LAYOUTS:
         raise ShapeError(
-            f"{what} must be 'SAME', 'VALID', an int or a (low, high) pair for each spatial axis, "
-            f"got {padding!r}"
+            f"{what} must have 1, 2 or 3 entries, one for each spatial axis and none for the batch "
+            f"or the channels; got {value!r}"
         )
-    return padding.strip().upper()
+    return tuple(as_count(size, what) for size in sizes)
+
+
+def as_steps(value: Any, rank: int, what: str) -> tuple[int, ...]:
+    steps = _for_each_axis(1 if value is None else value, rank, what)
+    return tuple(as_count(step, what) for step in steps)
+
+
+def as_padding(
+    padding: Any, rank: int, operation: str, names: tuple[str, ...] = PADDING_NAMES
+) -> str | Padding:
+    what = f"{operation}: padding"
+    if isinstance(padding, str):
+        if padding.strip().upper() not in names:
+            raise ShapeError(
+                f"{what} must be {', '.join(map(repr, names))}, an int or a (low, high) pair for "
+                f"each spatial axis, got {padding!r}"
+            )
+        return padding.strip().upper()
+    items = as_items(padding, what)
+    if rank == 1 and len(items) == 2 and all(_is_single(item, what) for item in items):
+        padding = [items]
+    pairs = (
+        _entries(pair, 2, what, "low and high") for pair in _for_each_axis(padding, rank, what)
+    )
+    return tuple(
+        (as_count(low, what, -_LARGEST_OPTION), as_count(high, what, -_LARGEST_OPTION))
+        for low, high in pairs
+    )
+
+
+def _spread(size: Dim, step: int) -> Dim:
+    """The extent of `size` elements that stand `step` apart."""
+    return size if step == 1 else jax.core.max_dim((size - 1) * step + 1, 0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """How a window slides over an image of `size`. Each field has an entry for H and for W."""
+    """How a window slides over an image of `size`. Fields have an entry for each spatial axis."""
 
-    size: Pair
-    shape: Pair
-    strides: Pair
-    dilation: Pair
-    padding: tuple[Pair, Pair]
+    size: Shape
+    shape: Shape
+    strides: tuple[int, ...]
+    dilation: tuple[int, ...]
+    input_dilation: tuple[int, ...]
+    padding: Padding
 
     @property
-    def result_size(self) -> Pair:
-        height, width = (
+    def rank(self) -> int:
+        return len(self.size)
+
+    @property
+    def reach(self) -> Shape:
+        """How far each window extends."""
+        return tuple(map(_spread, self.shape, self.dilation))
+
+    @property
+    def spread_size(self) -> Shape:
+        return tuple(map(_spread, self.size, self.input_dilation))
+
+    @property
+    def result_size(self) -> Shape:
+        axes = zip(self.spread_size, self.reach, self.strides, self.padding)
+        return tuple(
             jax.core.max_dim((size + low + high - reach) // stride + 1, 0)
-            for size, reach, stride, (low, high) in zip(
-                self.size, self.reach, self.strides, self.padding
+            for size, reach, stride, (low, high) in axes
+        )
+
+    @property
+    def zeros(self) -> list[tuple[Any, Any, int]]:
+        """Those around and between the inputs, as `lax.pad` takes them."""
+        return [(*pair, step - 1) for pair, step in zip(self.padding, self.input_dilation)]
+
+    @property
+    def adjoint(self) -> Window:
+        """Connects the same positions from the result to the input, with the taps in reverse."""
+        spread = map(_spread, self.result_size, self.strides)
+        padding = tuple(
+            (reach - 1 - low, size + low - count)
+            for size, count, reach, (low, _) in zip(
+                self.spread_size, spread, self.reach, self.padding
             )
         )
-        return height, width
-
-    @property
-    def reach(self) -> Pair:
-        """How far each window extends."""
-        height, width = ((taps - 1) * step + 1 for taps, step in zip(self.shape, self.dilation))
-        return height, width
+        return Window(
+            self.result_size, self.shape, self.input_dilation, self.dilation, self.strides, padding
+        )
 
     @property
     def encoded(self) -> tuple[Any, ...]:
-        return (*self.shape, *self.strides, *self.dilation, *self.padding[0], *self.padding[1])
+        fields = self.shape, self.strides, self.dilation, self.input_dilation, *zip(*self.padding)
+        return tuple(itertools.chain(*zip(*fields)))
 
 
 def as_window(
-    form: Form, shape: Pair, strides: Any, dilation: Any, padding: Any, operation: str
+    form: Form,
+    shape: Shape,
+    operation: str,
+    *,
+    strides: Any,
+    dilation: Any,
+    padding: Any,
+    input_dilation: Any = 1,
 ) -> Window:
-    size = form.shape[-3], form.shape[-2]
-    strides = as_steps(strides, f"{operation}: strides")
-    dilation = as_steps(dilation, f"{operation}: dilation")
-    padding = as_padding(padding, operation)
-    if padding == "VALID":
-        padding = (0, 0), (0, 0)
-    elif padding == "SAME":
-        padding = tuple(map(_same_padding, size, shape, strides, dilation))
-    return Window(size, shape, strides, dilation, padding)
+    rank = len(shape)
+    window = Window(
+        form.shape[-1 - rank : -1],
+        shape,
+        as_steps(strides, rank, f"{operation}: strides"),
+        as_steps(dilation, rank, f"{operation}: dilation"),
+        as_steps(input_dilation, rank, f"{operation}: input_dilation"),
+        ((0, 0),) * rank,
+    )
+    padding = as_padding(padding, rank, operation)
+    if isinstance(padding, str):
+        require_explicit_padding(padding, window.reach, window.input_dilation, operation)
+        if padding == "VALID":
+            return window
+        pairs = map(_same_padding, window.size, window.reach, window.strides)
+        padding = tuple(pair[::-1] if padding == "SAME_LOWER" else pair for pair in pairs)
+    return dataclasses.replace(window, padding=padding)
 
 
-def _same_padding(size: Any, taps: int, stride: int, dilation: int) -> Pair:
-    reach = (ceil_div(size, stride) - 1) * stride + (taps - 1) * dilation + 1
-    total = jax.core.max_dim(reach - size, 0)
+def require_explicit_padding(
+    name: str, reach: Shape, input_dilation: Shape, operation: str
+) -> None:
+    """Libraries disagree on what names mean for a transposed convolution. lax refuses them too."""
+    if set(input_dilation) == {1}:
+        return
+    same, valid = [], []
+    for extent, step in zip(reach, input_dilation):
+        low = extent - 1 if step >= extent else ceil_div(extent + step - 2, 2)
+        same.append((low, extent + step - 2 - low))
+        valid.append((extent - 1, max(extent, step) - 1))
+    raise ShapeError(
+        f"{operation}: padding={name!r} is ambiguous with input_dilation={input_dilation}. Give a "
+        f"(low, high) pair for each spatial axis: lax.conv_transpose's 'SAME' is {same}, and its "
+        f"'VALID' is {valid}."
+    )
+
+
+def _same_padding(size: Dim, reach: int, stride: int) -> tuple[Any, Any]:
+    total = jax.core.max_dim((ceil_div(size, stride) - 1) * stride + reach - size, 0)
     return total // 2, total - total // 2

@@ -14,7 +14,6 @@ from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import spread
 from jax_blocked._layout.shapes import Bounded, Dim, Shape
 
-_VERSION = 1
 _BUFFER_EXTENT = -1
 _RUN_TIME_SIZE = -2
 # jaxlib 0.10.2 copies the sharding rule, whose length grows with the results, to each of them. A
@@ -46,7 +45,7 @@ def custom_call(
         batch_ndim=batch_ndim,
         attributes=tuple(
             (name, tuple(value) if isinstance(value, Sequence) else value)
-            for name, value in {"version": _VERSION, **attributes}.items()
+            for name, value in {"version": int(target.rpartition("_v")[2]), **attributes}.items()
         ),
     )
 

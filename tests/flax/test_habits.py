@@ -45,7 +45,7 @@ def test_signatures_are_flaxs_with_an_activation(name):
         expected[parameter.name] = parameter.default
     assert {n: p.default for n, p in inspect.signature(ours).parameters.items()} == expected
     calls = (list(inspect.signature(cls.__call__).parameters) for cls in (ours, stock))
-    assert next(calls) == next(calls)
+    assert next(calls) == next(calls) + ["residual"] * (name == "Conv")
 
 
 def test_help_shows_real_parameters():

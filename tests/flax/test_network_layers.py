@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from nn_support import assert_close, dirty_image, integers
+from support import custom_calls
 
 import jax_blocked as jb
 import jax_blocked.nnx as jbx
@@ -59,6 +60,38 @@ def test_conv(activation, options):
     stock, ours = twins("Conv", 18, 21, (3, 2), activation=activation, **options)
     x = normal(2, 5, 6, 18) - 1
     assert_close(step(ours, dirty_image(x)), step(stock, x, activation))
+
+
+@pytest.mark.parametrize(
+    ("kernel_size", "options"),
+    [
+        (3, {"padding": "CAUSAL", "kernel_dilation": 2, "strides": 2}),
+        ((4,), {"padding": "CIRCULAR", "precision": "highest"}),
+        ((2, 3), {"padding": "REFLECT", "kernel_dilation": (3, 1)}),
+        ((2, 3), {"padding": [(1, 0), (-1, 2)], "input_dilation": (2, 3)}),
+        ((2, 1, 3), {"padding": "CIRCULAR", "strides": (1, 2, 2)}),
+        ((2, 2, 2), {"padding": "SAME_LOWER"}),
+    ],
+)
+def test_conv_of_each_rank_and_padding(kernel_size, options):
+    stock, ours = twins("Conv", 5, 3, kernel_size, activation="gelu", **options)
+    rank = len(stock.kernel_size)
+    x = normal(2, *(5, 4, 6)[:rank], 5) / 8
+    expected = step(stock, x, "gelu")
+    assert_close(step(ours, dirty_image(x, rank)), expected)
+    assert_close(nnx.jit(jbx.Conv.__call__)(ours, x), expected[0])
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_a_residual_block_of_another_rank_stays_in_its_layout(rank):
+    convs = twins("Conv", 5, 5, (2,) * rank)
+    norms = twins("BatchNorm", 5, activation="hard_swish")
+    x = normal(2, *[3] * rank, 5)
+    blocked = dirty_image(x, rank)
+    assert_close(step(norms[1], blocked), step(norms[0], x, "hard_swish"))
+    assert "reorder" not in custom_calls(lambda x: norms[1](convs[1](x), True), blocked)
+    expected = jax.nn.hard_swish(norms[0](convs[0](x), True) + x)
+    assert_close(jbx.fold_batch_norm(convs[1], norms[1])(blocked, residual=blocked), expected)
 
 
 def test_conv_draws_flaxs_parameters_and_computes_in_its_dtype():
@@ -164,12 +197,13 @@ X = np.ones((1, 2, 2, 6), np.float32)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: conv(3), jb.ShapeError, "2-D"),
-        (lambda: conv((3, 3, 3)), jb.ShapeError, "2-D"),
-        (lambda: conv(padding="REFLECT"), jb.ShapeError, "padding"),
-        (lambda: conv(input_dilation=2), TypeError, "input_dilation"),
+        (lambda: conv((3, 3, 3, 3)), jb.ShapeError, "1, 2 or 3 entries"),
+        (lambda: conv(3, strides=(1, 1)), jb.ShapeError, "1-D"),
+        (lambda: conv(padding="EDGE"), jb.ShapeError, "padding.*'REFLECT'"),
+        (lambda: conv(padding="CAUSAL"), jb.ShapeError, "1-D"),
+        (lambda: conv(input_dilation=2), jb.ShapeError, "ambiguous with input_dilation"),
         (lambda: conv(mask=np.ones((3, 3, 4, 6))), TypeError, "mask"),
-        (lambda: conv(precision="highest"), TypeError, "precision"),
+        (lambda: conv(precision="best"), TypeError, "precision"),
         (lambda: conv(activation="tanh"), TypeError, "activation"),
         (lambda: conv(feature_group_count=4), jb.ShapeError, "must divide"),
         (lambda: conv(stride=2), TypeError, "stride"),

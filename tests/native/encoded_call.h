@@ -1,12 +1,13 @@
 // A call that is written as one line, as the fuzzer's inputs and corpus.txt are: the target's short
 // name, and then these items, all separated by ';'.
 //
-//   NAME = 3                  a scalar attribute; the version is 1 unless given
+//   NAME = 3                  a scalar attribute; the version is the target's unless given
 //   NAME : 3 4                an array attribute
 //   in TYPE 2 5 : 1 0         an operand of a shape, and values that repeat to fill it if any
 //   out TYPE 2 5              a result
 //   alias 0                   the last result lies in this operand's memory
-//   image 2 5 7               N, H and W. From these and the attributes `window` and `channels`,
+//   image 2 5 7               N and the size. From these and the attributes `window` and
+//   `channels`,
 //                             x, photo, y, kernel and bias stand for the right shapes' ends
 #pragma once
 
@@ -77,17 +78,25 @@ class EncodedCall {
   Shape NamedShape(const std::string& name) const {
     const Ints window = call_.Array("window").value_or(Ints()),
                channels = call_.Array("channels").value_or(Ints());
-    Require(image_.size() == 3 && window.size == 10 && channels.size == 3 && channels[2] > 0,
-            "no shape for ", name);
-    const auto out = [&](int i) {
-      return nn::MakeWindowAxis(image_[1 + i], window[i], window[2 + i], window[4 + i],
-                                window[6 + 2 * i], window[7 + 2 * i])
-          .out;
+    Require(channels.size == 3 && channels[2] > 0, "no shape for ", name);
+    Shape fields(window.begin(), window.end()), size, taps, result;
+    if (const Ints w = window; w.size == 10)
+      fields = {w[0], w[2], w[4], 1, w[6], w[7], w[1], w[3], w[5], 1, w[8], w[9]};
+    Require(fields.size() + 6 == image_.size() * 6, "no shape for ", name);
+    for (size_t i = 1; i < image_.size(); ++i) {
+      const int64_t* own = &fields[6 * (i - 1)];
+      size.push_back(image_[i]);
+      taps.push_back(own[0]);
+      result.push_back(
+          nn::MakeWindowAxis(image_[i], own[0], own[1], own[2], own[3], own[4], own[5]).out);
+    }
+    const auto image = [&](int64_t blocks, const Shape& pixels, int64_t lanes) {
+      return Joined(Joined({image_[0], blocks}, pixels), {lanes});
     };
-    if (name == "x") return {image_[0], nn::Blocks(channels[0]), image_[1], image_[2], nn::kLanes};
-    if (name == "photo") return {image_[0], 1, image_[1], image_[2], channels[0]};
-    if (name == "y") return {image_[0], nn::Blocks(channels[1]), out(0), out(1), nn::kLanes};
-    if (name == "kernel") return {window[0], window[1], channels[0] / channels[2], channels[1]};
+    if (name == "x") return image(nn::Blocks(channels[0]), size, nn::kLanes);
+    if (name == "photo") return image(1, size, channels[0]);
+    if (name == "y") return image(nn::Blocks(channels[1]), result, nn::kLanes);
+    if (name == "kernel") return Joined(taps, {channels[0] / channels[2], channels[1]});
     return {channels[1]};
   }
 

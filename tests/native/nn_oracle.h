@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 #include <deque>
+#include <optional>
 #include <vector>
 
 #include "nn/conv/conv.h"
@@ -15,26 +17,23 @@ namespace jb::testing {
 
 using namespace nn;
 
-// Images are held as (examples, H, W, channels).
+// Images are held as (examples, pixels..., channels).
 struct Values {
-  explicit Values(Shape shape, double fill = 0) : shape(shape), all(Product(shape), fill) {}
-  Values(int64_t examples, int64_t height, int64_t width, int64_t channels, bool blocked = true)
-      : Values(Shape{examples, height, width, channels}) {
-    this->blocked = blocked;
-    if (!blocked) shape = {examples, 1, height, width, channels};
-  }
+  explicit Values(Shape shape, bool blocked = false)
+      : shape(shape), all(Product(shape)), blocked(blocked) {}
 
   int64_t size() const { return all.size(); }
   double& operator[](int64_t i) { return all[i]; }
   double operator[](int64_t i) const { return all[i]; }
 
+  Shape Size() const { return {shape.begin() + 1, shape.end() - 1}; }
   Shape StoredShape() const {
-    return blocked ? Shape{shape[0], Blocks(shape[3]), shape[1], shape[2], kLanes} : shape;
+    return blocked ? Joined(Joined({shape[0], Blocks(shape.back())}, Size()), {kLanes}) : shape;
   }
   std::vector<float> Stored(float padding) const {
     if (!blocked) return {all.begin(), all.end()};
     std::vector<float> stored(Product(StoredShape()), padding);
-    const int64_t pixels = shape[1] * shape[2], channels = shape[3], blocks = Blocks(channels);
+    const int64_t pixels = Product(Size()), channels = shape.back(), blocks = Blocks(channels);
     const double* from = all.data();
     float* to = stored.data();
     for (int64_t n = 0; n < shape[0]; ++n) {
@@ -49,42 +48,141 @@ struct Values {
 
   Shape shape;
   std::vector<double> all;
-  bool blocked = false;
+  bool blocked;
 };
 
+inline Values ImageOf(int64_t examples, const Shape& size, int64_t channels) {
+  return Values(Joined(Joined({examples}, size), {channels}), true);
+}
+
+inline Window WindowOf(std::vector<WindowAxis> axes) {
+  Window window = {{}, static_cast<int>(axes.size())};
+  std::copy_backward(axes.begin(), axes.end(), window.axes.end());
+  return window;
+}
+
+inline Shape Extents(const Window& window, int64_t WindowAxis::* extent) {
+  Shape extents;
+  for (int axis = kAxes - window.rank; axis < kAxes; ++axis)
+    extents.push_back(window[axis].*extent);
+  return extents;
+}
+
 inline Values InputsOf(const Conv& conv) {
-  return {conv.examples, conv.window.rows.in, conv.window.cols.in, conv.inputs, !conv.dense_input};
+  const Shape size = Extents(conv.window, &WindowAxis::in);
+  if (!conv.dense_input) return ImageOf(conv.examples, size, conv.inputs);
+  return Values(Joined(Joined({conv.examples, 1}, size), {conv.inputs}));
 }
 inline Values OutputsOf(const Conv& conv) {
-  return {conv.examples, conv.window.rows.out, conv.window.cols.out, conv.outputs};
+  return ImageOf(conv.examples, Extents(conv.window, &WindowAxis::out), conv.outputs);
 }
 inline Values KernelOf(const Conv& conv) {
   return Values(
-      Shape{conv.window.rows.taps, conv.window.cols.taps, conv.inputs / conv.groups, conv.outputs});
+      Joined(Extents(conv.window, &WindowAxis::taps), {conv.inputs / conv.groups, conv.outputs}));
 }
 
 // The attributes `window` and `channels`, with the least padding that gives the outputs.
 inline TestCall CallOf(const Conv& conv) {
-  const auto& [rows, cols] = conv.window;
-  const auto high = [](const WindowAxis& a) {
-    return Max((a.out - 1) * a.stride + (a.taps - 1) * a.dilation + 1 - a.pad - a.in, 0);
-  };
   TestCall call;
-  call.arrays["window"] = {rows.taps,     cols.taps, rows.stride, cols.stride, rows.dilation,
-                           cols.dilation, rows.pad,  high(rows),  cols.pad,    high(cols)};
+  for (int axis = kAxes - conv.window.rank; axis < kAxes; ++axis) {
+    const WindowAxis& a = conv.window[axis];
+    const int64_t high =
+        (a.out - 1) * a.stride + (a.taps - 1) * a.dilation - a.pad - (a.in - 1) * a.spread;
+    call.arrays["window"] =
+        Joined(call.arrays["window"], {a.taps, a.stride, a.dilation, a.spread, a.pad, high});
+  }
   call.arrays["channels"] = {conv.inputs, conv.outputs, conv.groups};
   return call;
 }
 
-inline TestCall With(TestCall call, Activation activation) {
-  call.scalars["activation"] = static_cast<int64_t>(activation);
-  return call;
+inline int64_t BitsOf(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits;
 }
 
-// Runs a call on every instruction set. Its results must be within `tolerance`, relatively.
+using Operands = std::vector<const Values*>;
+
+// An epilogue by JAX's formulas.
+struct TestEpilogue {
+  TestCall On(TestCall call) const {
+    call.arrays["epilogue"] = {scale.has_value(), bias.has_value(), residual.has_value(),
+                               static_cast<int64_t>(function), BitsOf(kSlope)};
+    return call;
+  }
+  Operands After(Operands operands) const {
+    for (const auto* own : {&scale, &bias, &residual}) {
+      if (*own) operands.push_back(&**own);
+    }
+    return operands;
+  }
+  double Tolerance() const { return function > Function::kLeakyRelu ? 1e-6 : 0; }
+
+  double Argument(double sum, int64_t i) const {
+    if (scale) sum *= (*scale)[i % scale->size()];
+    if (bias) sum += (*bias)[i % bias->size()];
+    return residual ? sum + (*residual)[i] : sum;
+  }
+
+  Values Applied(Values sums) const {
+    for (int64_t i = 0; i < sums.size(); ++i) sums[i] = Activated(Argument(sums[i], i));
+    return sums;
+  }
+
+  double Activated(double x) const {
+    const auto clamp = [](double value, double high) {
+      return value < 0 ? 0 : value > high ? high : value;
+    };
+    switch (function) {
+      case Function::kNone:
+        return x;
+      case Function::kRelu:
+        return clamp(x, INFINITY);
+      case Function::kRelu6:
+        return clamp(x, 6);
+      case Function::kLeakyRelu:
+        return x >= 0 ? x : kSlope * x;
+      case Function::kHardSwish:
+        return x * clamp(x + 3, 6) / 6;
+      case Function::kSigmoid:
+        return 1 / (1 + std::exp(-x));
+      case Function::kSilu:
+        return x / (1 + std::exp(-x));
+      case Function::kGelu:
+        return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+      default:
+        return x * std::erfc(-x * M_SQRT1_2) / 2;
+    }
+  }
+
+  // Those that are smooth take finite arguments.
+  double PulledBack(double x, double dy) const {
+    switch (function) {
+      case Function::kNone:
+        return dy;
+      case Function::kRelu:
+        return x > 0 ? dy : 0;
+      case Function::kRelu6:
+        return x > 0 && x < 6 ? dy : 0;
+      case Function::kLeakyRelu:
+        return x >= 0 ? dy : kSlope * dy;
+      case Function::kHardSwish:
+        return x <= -3 ? 0 : x >= 3 ? dy : dy * (2 * x + 3) / 6;
+      default:
+        return dy * (Activated(x + 1e-5) - Activated(x - 1e-5)) / 2e-5;
+    }
+  }
+
+  static constexpr float kSlope = -1.5;
+
+  std::optional<Values> scale, bias, residual;
+  Function function = Function::kNone;
+};
+
+// Runs a call on every instruction set. Its results must be within `tolerance`, relative to their
+// size if that is above 1.
 inline void ExpectResults(Workers& workers, const char* target, TestCall call,
-                          std::initializer_list<const Values*> operands,
-                          std::initializer_list<const Values*> results, double tolerance = 0) {
+                          const Operands& operands, const Operands& results, double tolerance = 0) {
   std::deque<Shape> shapes;
   std::deque<std::vector<float>> inputs, outputs, expected;
   const auto buffer = [&](const Values& values, std::vector<float>& floats) {
@@ -107,7 +205,7 @@ inline void ExpectResults(Workers& workers, const char* target, TestCall call,
       const float *got = outputs[result].data(), *right = expected[result].data();
       for (size_t i = 0, size = outputs[result].size(); i < size; ++i) {
         if (got[i] == right[i] || (std::isnan(got[i]) && std::isnan(right[i]))) continue;
-        if (std::abs(got[i] / right[i] - 1) < tolerance) continue;
+        if (std::abs(got[i] - right[i]) < tolerance * std::fmax(std::abs(right[i]), 1)) continue;
         Expect(false, target, " gives ", got[i], ", not ", right[i], ", at ", i, " of result ",
                result, ", for ", call.operands[0].buffer.shape, ", window ",
                call.Array("window").value_or(Ints()), ", channels ",
@@ -117,30 +215,50 @@ inline void ExpectResults(Workers& workers, const char* target, TestCall call,
   });
 }
 
-inline double Activated(double value, Activation activation) {
-  if (activation != Activation::kNone && value < 0) return 0;
-  return activation == Activation::kRelu6 && value > 6 ? 6 : value;
+// Small integers keep every sum exact, whatever its order.
+inline Values Filled(Values values, Random& random, bool with_non_finite = false) {
+  uint64_t state = random.Bits();
+  for (double& value : values.all) {
+    state = state * 6364136223846793005 + 1;
+    value = static_cast<int>(state >> 40) % 5 - 2;
+  }
+  if (with_non_finite && values.size() && random.OneIn(2)) {
+    for (int64_t left = random.Of({1, 1, 3, values.size()}); left > 0; --left) {
+      const double kinds[] = {INFINITY, -INFINITY, -INFINITY, NAN};
+      values[random.Between(0, values.size() - 1)] = kinds[random.Between(0, 3)];
+    }
+  }
+  return values;
 }
 
-inline bool PassesGradient(double value, Activation activation) {
-  return activation == Activation::kNone ||
-         (value > 0 && (activation == Activation::kRelu || value < 6));
+inline TestEpilogue RandomEpilogue(const Values& result, Random& random,
+                                   bool with_non_finite = false) {
+  const Values channels(Shape{result.shape.back()});
+  TestEpilogue epilogue;
+  if (random.OneIn(2)) epilogue.scale = Filled(channels, random, with_non_finite);
+  if (random.OneIn(2)) epilogue.bias = Filled(channels, random, with_non_finite);
+  if (random.OneIn(2)) epilogue.residual = Filled(result, random, with_non_finite);
+  if (!random.OneIn(3)) epilogue.function = Function(random.Between(1, kFunctions - 1));
+  return epilogue;
 }
 
 // Calls visit(input pixel, output pixel, tap) over the whole batch, in the order of the taps. The
-// input pixel is -1 in padding.
+// input pixel is -1 for a zero.
 template <class Visit>
 void ForEachTap(const Conv& conv, Visit visit) {
-  const auto& [rows, cols] = conv.window;
-  for (int64_t out = 0; out < conv.examples * rows.out * cols.out; ++out) {
-    const int64_t top = out / cols.out % rows.out * rows.stride - rows.pad;
-    const int64_t left = out % cols.out * cols.stride - cols.pad,
-                  example = out / cols.out / rows.out;
-    for (int64_t tap = 0; tap < conv.Taps(); ++tap) {
-      const int64_t row = top + tap / cols.taps * rows.dilation,
-                    col = left + tap % cols.taps * cols.dilation;
-      const bool within = Within(row, rows.in) && Within(col, cols.in);
-      visit(within ? (example * rows.in + row) * cols.in + col : -1, out, tap);
+  const int64_t pixels = conv.window.OutPixels(), taps = conv.window.Taps();
+  for (int64_t out = 0; out < conv.examples * pixels; ++out) {
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      int64_t in = 0, pitch = 1, outs_left = out, taps_left = tap;
+      bool within = true;
+      for (int axis = kAxes - 1; axis >= 0; --axis) {
+        const WindowAxis& a = conv.window[axis];
+        const int64_t at = outs_left % a.out * a.stride + taps_left % a.taps * a.dilation - a.pad;
+        within = within && at % a.spread == 0 && Within(at / a.spread, a.in);
+        in += at / a.spread * pitch;
+        pitch *= a.in, outs_left /= a.out, taps_left /= a.taps;
+      }
+      visit(within ? in + outs_left * pitch : -1, out, tap);
     }
   }
 }

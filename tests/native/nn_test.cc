@@ -1,4 +1,4 @@
-// Seeded sweeps of the network handlers against naive loops, under varied tunings.
+// Seeded sweeps of convolution and pooling against naive loops, under varied tunings.
 #include "nn_oracle.h"
 
 namespace jb::testing {
@@ -6,34 +6,25 @@ namespace {
 
 Random generator(6);
 int64_t Between(int64_t low, int64_t high) { return generator.Between(low, high); }
-Activation RandomActivation() { return static_cast<Activation>(Between(0, 2)); }
 
-// Whether Filled sometimes puts in a few values that are not finite.
+// Whether the operands sometimes get a few values that are not finite.
 bool with_non_finite = false;
+Values Drawn(const Values& values) { return Filled(values, generator, with_non_finite); }
 
-// Small integers keep every sum exact, whatever its order.
-Values Filled(Values values) {
-  uint64_t state = generator.Bits();
-  for (double& value : values.all) {
-    state = state * 6364136223846793005 + 1;
-    value = static_cast<int>(state >> 40) % 5 - 2;
-  }
-  if (with_non_finite && values.size() && generator.OneIn(2)) {
-    for (int64_t left = generator.Of({1, 1, 3, values.size()}); left > 0; --left) {
-      const double kinds[] = {INFINITY, -INFINITY, -INFINITY, NAN};
-      values[Between(0, values.size() - 1)] = kinds[Between(0, 3)];
-    }
-  }
-  return values;
+void ExpectFinished(Workers& workers, const char* target, const Conv& conv,
+                    const Operands& operands, const Values& sums) {
+  const TestEpilogue epilogue = RandomEpilogue(sums, generator, with_non_finite);
+  const Values result = epilogue.Applied(sums);
+  ExpectResults(workers, target, epilogue.On(CallOf(conv)), epilogue.After(operands), {&result},
+                epilogue.Tolerance());
 }
 
 void CheckConv(Workers& workers, const Conv& conv) {
   const int64_t inputs = conv.inputs / conv.groups, outputs = conv.outputs / conv.groups;
-  const Activation activation = RandomActivation();
   Conv blocked = conv;
   blocked.dense_input = false;
-  const Values x = Filled(InputsOf(conv)), dy = Filled(OutputsOf(conv));
-  const Values kernel = Filled(KernelOf(conv)), bias = Filled(Values(Shape{conv.outputs}));
+  const Values x = Drawn(InputsOf(conv)), dy = Drawn(OutputsOf(conv)),
+               kernel = Drawn(KernelOf(conv));
   Values y = OutputsOf(conv), dx = InputsOf(blocked), dkernel = KernelOf(conv);
   // Calls visit(input, output, weight) for the channels that a tap connects.
   const auto for_each_weight = [&](int64_t tap, const auto& visit) {
@@ -43,39 +34,41 @@ void CheckConv(Workers& workers, const Conv& conv) {
         visit(first + i, o, (tap * inputs + i) * conv.outputs + o);
     }
   };
+  // Where lax multiplies no zeros, as in docs/kernels.md.
+  const auto above_1 = [&](int64_t WindowAxis::* field) {
+    return Product(Extents(conv.window, field)) > 1;
+  };
+  const bool strided = above_1(&WindowAxis::stride), spread = above_1(&WindowAxis::spread);
+  const bool plain = conv.groups == 1 && conv.window.rank < 3 && !above_1(&WindowAxis::dilation);
+  const bool transposed = spread && !strided;
   const int64_t pixels = x.size() / conv.inputs;
-  std::vector<bool> met(pixels * conv.Taps());
+  std::vector<bool> met(pixels * conv.window.Taps());
   ForEachTap(conv, [&](int64_t from, int64_t to, int64_t tap) {
     if (from >= 0) met[tap * pixels + from] = true;
+    if (from < 0 && !with_non_finite) return;
     for_each_weight(tap, [&](int64_t i, int64_t o, int64_t weight) {
       const int64_t in = from * conv.inputs + i, out = to * conv.outputs + o;
       const double value = from < 0 ? 0 : x[in];
-      y[out] += value * kernel[weight];
-      dkernel[weight] += value * dy[out];
+      if (from >= 0 || !(plain && transposed)) y[out] += value * kernel[weight];
+      if (from >= 0 || !transposed) dkernel[weight] += value * dy[out];
       if (from >= 0) dx[in] += dy[out] * kernel[weight];
     });
   });
-  // lax's input gradient multiplies zeros too, unless it is the plain adjoint.
-  const auto& [rows, cols] = conv.window;
-  const bool plain =
-      conv.groups == 1 && rows.dilation * cols.dilation == 1 && rows.stride * cols.stride > 1;
-  for (size_t pair = 0; with_non_finite && !plain && pair < met.size(); ++pair) {
+  for (size_t pair = 0; with_non_finite && !(plain && strided && !spread) && pair < met.size();
+       ++pair) {
     if (met[pair]) continue;
     for_each_weight(pair / pixels, [&](int64_t i, int64_t, int64_t weight) {
       dx[pair % pixels * conv.inputs + i] += 0 * kernel[weight];
     });
   }
-  for (int64_t i = 0; i < y.size(); ++i)
-    y[i] = Activated(y[i] + bias[i % conv.outputs], activation);
-
-  ExpectResults(workers, "conv", With(CallOf(conv), activation), {&x, &kernel, &bias}, {&y});
-  ExpectResults(workers, "conv_input_grad", CallOf(conv), {&dy, &kernel}, {&dx});
-  ExpectResults(workers, "conv_kernel_grad", CallOf(conv), {&x, &dy}, {&dkernel});
+  ExpectFinished(workers, "conv_v2", conv, {&x, &kernel}, y);
+  ExpectFinished(workers, "conv_input_grad_v2", conv, {&dy, &kernel}, dx);
+  ExpectResults(workers, "conv_kernel_grad_v2", CallOf(conv), {&x, &dy}, {&dkernel});
 }
 
 void CheckMaxPool(Workers& workers, const Conv& conv) {
   const int64_t channels = conv.inputs;
-  const Values x = Filled(InputsOf(conv)), dy = Filled(OutputsOf(conv));
+  const Values x = Drawn(InputsOf(conv)), dy = Drawn(OutputsOf(conv));
   Values y = OutputsOf(conv), dx = InputsOf(conv);
   std::vector<double> current(y.size());
   std::vector<int64_t> chosen(y.size(), -1);
@@ -91,94 +84,100 @@ void CheckMaxPool(Workers& workers, const Conv& conv) {
   for (int64_t i = 0; i < y.size(); ++i) {
     if (chosen[i] >= 0) dx[chosen[i]] += dy[i];
   }
-  ExpectResults(workers, "max_pool", CallOf(conv), {&x}, {&y});
-  ExpectResults(workers, "max_pool_grad", CallOf(conv), {&x, &dy}, {&dx});
+  ExpectFinished(workers, "max_pool_v2", conv, {&x}, y);
+  ExpectResults(workers, "max_pool_grad_v2", CallOf(conv), {&x, &dy}, {&dx});
 }
 
-void CheckNormalization(Workers& workers, int64_t examples, int64_t channels, int64_t pixels) {
-  const Values image(examples, 1, pixels, channels), zeros(Shape{channels});
-  const Values x = Filled(image), dy = Filled(image), center = Filled(zeros), scale = Filled(zeros);
-  const Values bias = Filled(zeros), slope = Filled(zeros), offset = Filled(zeros);
-  const Activation activation = RandomActivation();
-  Values y = image, dx = image, sums = zeros, squares = zeros, dscale = zeros, dbias = zeros;
-  for (int64_t i = 0; i < x.size(); ++i) {
-    const int64_t c = i % channels;
-    const double centered = x[i] - center[c], value = centered * scale[c] + bias[c];
-    const double passed = PassesGradient(value, activation) ? dy[i] : 0;
-    y[i] = Activated(value, activation);
-    dx[i] = passed * scale[c] + (slope[c] ? centered * slope[c] : 0) + offset[c];
-    sums[c] += centered;
-    squares[c] += centered * centered;
-    dscale[c] += passed * centered;
-    dbias[c] += passed;
-  }
-  const TestCall call = With({}, activation);
-  ExpectResults(workers, "moments", {}, {&x, &center}, {&sums, &squares});
-  ExpectResults(workers, "normalize", call, {&x, &center, &scale, &bias}, {&y});
-  ExpectResults(workers, "normalize_sums", call, {&x, &dy, &center, &scale, &bias},
-                {&dscale, &dbias});
-  ExpectResults(workers, "normalize_grad", call, {&x, &dy, &center, &scale, &bias, &slope, &offset},
-                {&dx, &dscale, &dbias});
+WindowAxis RandomAxis(int64_t longest, int64_t most_taps, bool spreads) {
+  const int64_t taps = Between(1, most_taps), dilation = Between(0, 3) ? 1 : Between(2, 3);
+  const int64_t low = Between(-1, 3), high = Between(-1, 3), spread = spreads ? Between(1, 4) : 1;
+  const int64_t shortest = 1 + CeilDiv(Max(0, (taps - 1) * dilation - low - high), spread);
+  const int64_t stride = spreads && Between(0, 2) ? 1 : generator.Of({1, 1, 2, 3, 4});
+  return MakeWindowAxis(shortest + Between(0, longest / spread), taps, stride, dilation, spread,
+                        low, high);
 }
 
-WindowAxis RandomAxis(int64_t longest) {
-  const int64_t taps = Between(1, 4), dilation = Between(0, 3) ? 1 : Between(2, 3);
-  const int64_t low = Between(0, 3), high = Between(0, 3);
-  const int64_t shortest = Max(1, (taps - 1) * dilation + 1 - low - high);
-  return MakeWindowAxis(shortest + Between(0, longest), taps, Between(1, 3), dilation, low, high);
-}
-
-// Mostly padding, with strides and dilations that may exceed the input.
-WindowAxis SparseAxis() {
+// Mostly zeros, with strides and dilations that may exceed the input.
+WindowAxis SparseAxis(bool spreads) {
   const int64_t taps = Between(1, 9), dilation = Between(1, 6), reach = (taps - 1) * dilation;
   const int64_t low = Between(0, reach + 4), high = Max(reach - low, 0) + Between(0, 9);
-  return MakeWindowAxis(Between(1, 6), taps, Between(1, 8), dilation, low, high);
+  return MakeWindowAxis(Between(1, 6), taps, Between(1, 8), dilation, spreads ? Between(1, 9) : 1,
+                        low, high);
 }
 
 WindowAxis Same(int64_t in, int64_t taps, int64_t stride = 1) {
-  return MakeWindowAxis(in, taps, stride, 1, taps / 2, taps / 2);
+  return MakeWindowAxis(in, taps, stride, 1, 1, taps / 2, taps / 2);
+}
+
+Window RandomWindow(int64_t width, int64_t width_taps, bool spreads) {
+  std::vector<WindowAxis> axes;
+  const int64_t rank = generator.Of({1, 2, 2, 3});
+  for (int64_t axis = 1; axis < rank; ++axis)
+    axes.push_back(RandomAxis(8 / rank, 6 - rank, spreads && (axis > 1 || rank < 3)));
+  axes.push_back(RandomAxis(rank < 3 ? width : width / 3, width_taps, spreads));
+  // Axes that the window leaves alone are merged.
+  for (WindowAxis& axis : axes) {
+    if (generator.OneIn(8)) axis = Same(Between(1, 3), 1);
+  }
+  return WindowOf(axes);
 }
 
 void CheckAll(Workers& workers, const Conv& conv) {
   CheckConv(workers, conv);
-  if (conv.IsDepthwise()) CheckMaxPool(workers, conv);
+  if (conv.IsDepthwise() && conv.window.AllOnes(&WindowAxis::spread)) CheckMaxPool(workers, conv);
 }
 
-void CheckRandom(Workers& workers, int kind) {
-  Conv conv{{RandomAxis(4), RandomAxis(18)},
-            Between(0, 9) ? Between(1, 2) : 0,
-            Between(1, 36),
-            Between(1, 52),
-            1,
-            false};
+enum Kind {
+  kStem,
+  kPointwise,
+  kGrouped,
+  kSmallGroups,
+  kFewOutputs,
+  kDepthwise,
+  kWide,
+  kSparse,
+  kPlain,
+  kKinds
+};
+
+void CheckRandom(Workers& workers, Kind kind) {
+  const bool spreads = kind != kStem && generator.OneIn(3);
+  Conv conv{RandomWindow(18, 4, spreads), Between(0, 9) ? Between(1, 2) : 0, Between(1, 36),
+            Between(1, 52), 1};
   switch (kind) {
-    case 0:
+    case kStem:
       conv.dense_input = true;
       conv.inputs = Between(1, 7);
       break;
-    case 1:
-      conv.window = {Same(Between(1, 9), 1), Same(Between(1, 15), 1)};
+    case kPointwise:
+      conv.window = WindowOf({Same(Between(1, 9), 1), Same(Between(1, 15), 1)});
       conv.groups = Between(1, 2);
       conv.inputs *= conv.groups;
       conv.outputs *= conv.groups;
       break;
-    case 2:
-      conv.groups = Between(2, 5);
-      conv.inputs = conv.groups * Between(1, 10);
-      conv.outputs = conv.groups * Between(1, 19);
+    case kGrouped:
+    case kSmallGroups:
+      conv.groups = kind == kGrouped ? Between(2, 3) : Between(2, 12);
+      conv.inputs = conv.groups * Between(1, kind == kGrouped ? 25 : 4);
+      conv.outputs = conv.groups * Between(1, kind == kGrouped ? 25 : 4);
       break;
-    case 3:
-    case 4:
-      conv.window.cols = RandomAxis(50);
+    case kFewOutputs:
+      conv.groups = generator.Of({1, 1, 2, 3});
+      conv.inputs = conv.groups * Between(12, 40);
+      conv.outputs = conv.groups * Between(1, 7);
+      break;
+    case kDepthwise:
+    case kWide:
+      conv.window = RandomWindow(50, kind == kWide ? 17 : 4, spreads);
       conv.groups = conv.outputs = conv.inputs;
       break;
-    case 5:
-      conv.window = {SparseAxis(), SparseAxis()};
+    case kSparse:
+      conv.window = WindowOf({SparseAxis(spreads), SparseAxis(spreads)});
       conv.inputs = conv.outputs = Between(1, 5);
       conv.groups = generator.OneIn(3) ? 1 : conv.inputs;
       break;
     default:
-      CheckNormalization(workers, conv.examples, conv.inputs, Between(1, 700));
+      break;
   }
   CheckAll(workers, conv);
 }
@@ -186,26 +185,28 @@ void CheckRandom(Workers& workers, int kind) {
 // Large enough for several threads, chunks, slices and pieces of channels with the usual tuning.
 void CheckLarge() {
   ThreadPool workers(3);
-  for (const Conv& conv : {Conv{{Same(3, 1), Same(5, 1)}, 2, 530, 300, 1, false},
-                           Conv{{Same(21, 1), Same(23, 1)}, 3, 58, 40, 1, false},
-                           Conv{{Same(13, 3), Same(11, 3)}, 1, 70, 36, 1, false},
-                           Conv{{Same(5, 5), Same(9, 5)}, 1, 42, 42, 2, false},
-                           Conv{{Same(40, 7, 2), Same(41, 7, 2)}, 1, 3, 24, 1, true},
-                           Conv{{Same(30, 3), Same(28, 3)}, 3, 40, 40, 40, false},
-                           Conv{{Same(57, 3, 2), Same(56, 3, 2)}, 3, 24, 24, 24, false}}) {
+  for (const Conv& conv : {Conv{WindowOf({Same(3, 1), Same(5, 1)}), 2, 530, 300, 1},
+                           Conv{WindowOf({Same(21, 1), Same(23, 1)}), 3, 58, 40, 1},
+                           Conv{WindowOf({Same(13, 3), Same(11, 3)}), 1, 70, 36, 1},
+                           Conv{WindowOf({Same(5, 5), Same(9, 5)}), 1, 42, 42, 2},
+                           Conv{WindowOf({Same(40, 7, 2), Same(41, 7, 2)}), 1, 3, 24, 1, true},
+                           Conv{WindowOf({Same(30, 3), Same(28, 3)}), 3, 40, 40, 40},
+                           Conv{WindowOf({Same(1100, 3)}), 1, 24, 24, 6},
+                           Conv{WindowOf({Same(57, 3, 2), Same(56, 3, 2)}), 3, 24, 24, 24}}) {
     CheckAll(workers, conv);
   }
-  CheckNormalization(workers, 3, 40, 1500);
 }
 
-const bool kNetworkAdded = AddSuite("large_layers", CheckLarge) && AddSuite("layers", [] {
-                             ThreadPool pools[] = {ThreadPool(1), ThreadPool(2), ThreadPool(3)};
-                             for (int i = 0; i < ScaledCount(700); ++i) {
-                               VaryTuning(generator);
-                               with_non_finite = generator.OneIn(2);
-                               CheckRandom(pools[Between(0, 2)], i % 7);
-                             }
-                           });
+void CheckLayers() {
+  ThreadPool pools[] = {ThreadPool(1), ThreadPool(2), ThreadPool(3)};
+  for (int i = 0; i < ScaledCount(720); ++i) {
+    VaryTuning(generator);
+    with_non_finite = generator.OneIn(2);
+    CheckRandom(pools[Between(0, 2)], Kind(i % kKinds));
+  }
+}
+
+const bool kLayersAdded = AddSuite("large_layers", CheckLarge) && AddSuite("layers", CheckLayers);
 
 }  // namespace
 }  // namespace jb::testing

@@ -12,7 +12,7 @@
 namespace jb::testing {
 
 struct TestCall final : Frame {
-  // `target` is a name without its prefix and version, such as "conv".
+  // `target` is a name without its prefix, such as "conv_v2". It may leave out "_v1".
   std::optional<Failure> Run(const std::string& target, Workers& workers) {
     return Execute(Prepare(target), *this, workers);
   }
@@ -20,9 +20,12 @@ struct TestCall final : Frame {
   const CallTarget& Prepare(const std::string& target) {
     operand_count = operands.size();
     result_count = results.size();
-    attribute_count = scalars.size() + arrays.size();
     for (const CallTarget& known : kCallTargets) {
-      if (known.name == "jax_blocked_" + target + "_v1") return known;
+      const std::string name = "jax_blocked_" + target;
+      if (known.name != name && known.name != name + "_v1") continue;
+      scalars.emplace("version", known.Version());
+      attribute_count = scalars.size() + arrays.size();
+      return known;
     }
     Refuse("no target is called ", target);
   }
@@ -38,7 +41,7 @@ struct TestCall final : Frame {
     return found == arrays.end() ? std::nullopt : std::optional(Ints(found->second));
   }
 
-  std::map<std::string, int64_t> scalars = {{"version", 1}};
+  std::map<std::string, int64_t> scalars;
   std::map<std::string, std::vector<int64_t>> arrays;
   std::vector<TypedBuffer> operands, results;
 };

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from nn_support import (
@@ -131,7 +132,7 @@ def export(function, shape, **options):
 
 def test_export_with_symbolic_sizes():
     exported = export(gradients(network), "n, h + 3, w + 3, 3")
-    assert "jax_blocked_conv_v1" in exported.mlir_module()
+    assert "jax_blocked_conv_v2" in exported.mlir_module()
     restored = jax.export.deserialize(exported.serialize())
     for x in (IMAGES, integers(1, 6, 4, 3)):
         assert_close(restored.call(WEIGHTS, x), jax.jit(gradients(dense_network))(WEIGHTS, x))
@@ -144,6 +145,52 @@ def test_grouped_gradients_export_for_several_platforms(lowering, on_cpu):
     call = jax.export.export(ours, **options)(x, kernel).call
     expected = jax.jit(gradients(functools.partial(dense_conv, groups=2)))(x, kernel)
     assert_close(call(x, kernel), expected)
+
+
+def decoder(weights, x, rank, blocked=True):
+    """A transposed convolution, a grouped one with a residual, and a dilated pool."""
+    up, grouped, bias = weights
+    conv = jb.nn.conv if blocked else dense_conv
+    x = conv(x, up, bias, input_dilation=(2,) * rank, padding=[(1, 0)] * rank, activation="silu")
+    x = conv(x, grouped, residual=x, groups=3, activation="leaky_relu")
+    if blocked:
+        return jb.nn.avg_pool(x, (2,) * rank, dilation=2).to_dense()
+    window, dilation = (1, *[2] * rank, 1), (1, *[2] * rank, 1)
+    return lax.reduce_window(x, 0.0, lax.add, window, None, "VALID", None, dilation) / 2**rank
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [1, 3])
+@pytest.mark.parametrize("how", ["vmap", "second order", "sharded", "exported"])
+def test_transposed_and_fused_layers_of_other_ranks(rank, how, lowering, on_cpu):
+    shapes = (*[2] * rank, 5, 6), (*[2] * rank, 2, 6), (6,)
+    weights, x = [integers(*shape) / 4 for shape in shapes], integers(4, *[3] * rank, 5)
+
+    def run(blocked):
+        function = gradients(functools.partial(decoder, rank=rank, blocked=blocked))
+        if how == "vmap":
+            return jax.jit(jax.vmap(function, (0, None)))([np.stack([w, -w]) for w in weights], x)
+        if how == "second order":
+            return jax.jit(lambda *args: jax.jvp(function, args, args))(weights, x)
+        if how == "sharded" and blocked:
+            mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+            with jax.set_mesh(mesh):
+                shards = jax.device_put(x, P("data"))
+                compiled = jax.jit(function).lower(weights, shards).compile()
+                # XLA gathers the operands of its own grouped convolution.
+                assert lowering == "portable" or "all-gather" not in compiled.as_text()
+                return compiled(weights, shards)
+        if how == "exported" and blocked:
+            spec = jax.ShapeDtypeStruct(
+                jax.export.symbolic_shape("n, " + "s + 2, " * rank + "5"), x.dtype
+            )
+            exported = jax.export.export(jax.jit(function), disabled_checks=jb.export_checks())(
+                weights, spec
+            )
+            return jax.export.deserialize(exported.serialize()).call(weights, x)
+        return jax.jit(function)(weights, x)
+
+    assert_close(run(blocked=True), run(blocked=False), 1e-4)
 
 
 def test_the_first_release_export_still_runs(on_cpu):

@@ -25,13 +25,13 @@ def poisoned(x, rng, count=2):
     return x
 
 
-def assert_agree_on_poison(ours, dense, arguments, draws=4):
+def assert_agree_on_poison(ours, dense, arguments, draws=4, rank=2):
     """Each argument in turn gets non-finite values. The first is the cotangent."""
     rng, run, dense = np.random.default_rng(0), with_gradients(ours), with_gradients(dense)
     for which in [*range(len(arguments))] * draws:
         dy, x, *rest = (poisoned(a, rng) if i == which else a for i, a in enumerate(arguments))
         expected = jax.tree.leaves(dense(dy, x, *rest))
-        for y, gradients in results(run, dirty_image(dy), dirty_image(x), *rest):
+        for y, gradients in results(run, dirty_image(dy, rank), dirty_image(x, rank), *rest):
             for actual, want in zip([y, *gradients], expected, strict=True):
                 np.testing.assert_allclose(np.asarray(actual), want, 1e-4, 1e-4)
 
@@ -57,14 +57,23 @@ def conv_by_taps(x, kernel, *, strides=(1, 1), padding, dilation=(1, 1), groups=
         ((3, 3), {"activation": "relu"}),
         ((3, 3), {"strides": (2, 2), "activation": "relu6"}),
         ((2, 1), {"strides": (2, 1), "dilation": (2, 1)}),
+        ((3, 3), {"input_dilation": (2, 2), "padding": [(1, 2)] * 2}),
+        ((3, 2), {"input_dilation": (2, 2), "strides": (3, 3), "padding": [(1, 1)] * 2}),
+        ((3,), {"strides": (2,)}),
+        ((3,), {"input_dilation": (2,), "dilation": (2,), "padding": [(3, 3)]}),
+        ((2, 3, 2), {"strides": (2, 1, 2), "activation": "leaky_relu"}),
+        ((2, 2, 3), {"input_dilation": (2, 1, 2), "padding": [(1, 1)] * 3}),
     ],
 )
 def test_conv(inputs, outputs, groups, window, options):
     ours, dense = (functools.partial(f, groups=groups, **options) for f in (nn.conv, dense_conv))
-    arguments = integers(1, 6, 7, inputs), integers(*window, inputs // groups, outputs)
+    arguments = (
+        integers(1, *(5, 6, 7)[-len(window) :], inputs),
+        integers(*window, inputs // groups, outputs),
+    )
     arguments += (integers(outputs),)
     dy = integers(*jax.eval_shape(dense, *arguments).shape)
-    assert_agree_on_poison(ours, dense, (dy, *arguments))
+    assert_agree_on_poison(ours, dense, (dy, *arguments), rank=len(window))
 
 
 @pytest.mark.parametrize(

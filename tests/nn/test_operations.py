@@ -1,79 +1,123 @@
 """Values and gradients of convolution and pooling, against lax and Flax."""
 
+import ast
+import contextlib
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
+from jax import lax
 from nn_support import assert_close, dense_conv, dirty_image, integers, with_gradients
-from support import custom_calls
+from support import custom_calls, lowered_for
 
 import jax_blocked as jb
 from jax_blocked import nn
 
+ACTIVATIONS = [None, "relu", "relu6", "leaky_relu", "hard_swish", "sigmoid", "silu", "gelu"]
+KINDS = ["stem", "pointwise", "depthwise", "general", "grouped", "multiplier", "few outputs"]
 
-def draw_window(rng):
-    def pair(low, high):
-        return tuple(rng.integers(low, high + 1, 2).tolist())
 
-    padding = ["SAME", "VALID", (pair(0, 3), pair(0, 3))][rng.integers(3)]
-    size = int(rng.integers(7, 10)), int(rng.integers(7, 25))
-    return size, pair(1, 4), {"strides": pair(1, 3), "padding": padding}
+def draw_window(rng, rank, transposed=False):
+    def each(low, high, count=rank):
+        return tuple(rng.integers(low, high + 1, count).tolist())
+
+    options = {
+        "strides": each(1, 3),
+        "dilation": each(1, 2),
+        "padding": tuple(each(-1, 3, 2) for _ in range(rank)),
+    }
+    if transposed:
+        options["input_dilation"] = each(1, 3)
+        options["strides"] = options["strides"] if rng.integers(2) else (1,) * rank
+    elif rng.integers(2):
+        options["padding"] = ["SAME", "SAME_LOWER", "VALID"][rng.integers(3)]
+    return (*each(7, 9)[1:], int(rng.integers(7, 50 // rank))), each(1, 3), options
 
 
 @functools.cache
 def conv_case(seed):
     """Its compiled functions serve every instruction set, which is chosen as they run."""
-    rng = np.random.default_rng(seed)
-    size, window, options = draw_window(rng)
-    options["dilation"] = tuple(rng.integers(1, 3, 2).tolist())
-    options["activation"] = [None, "relu", "relu6"][rng.integers(3)]
-    kind = ["stem", "pointwise", "depthwise", "general", "grouped", "multiplier"][seed % 6]
+    rng, rank, kind = np.random.default_rng(seed), 1 + seed % 3, KINDS[seed % len(KINDS)]
+    size, window, options = draw_window(rng, rank, transposed=seed % 2 and kind != "stem")
+    options["activation"] = ACTIVATIONS[seed % len(ACTIVATIONS)]
     inputs, outputs, groups = *rng.integers(1, 50, 2).tolist(), 1
     if kind == "stem":
         inputs = 3
     elif kind == "pointwise":
-        window, options["strides"], options["padding"] = (1, 1), (1, 1), "SAME"
+        window, options = (1,) * rank, {"activation": options["activation"]}
     elif kind == "depthwise":
         inputs, outputs, groups = 1, 1, inputs
     elif kind == "grouped":
         inputs, outputs, groups = inputs // 3 + 2, outputs // 3 + 1, int(rng.integers(2, 5))
     elif kind == "multiplier":
         inputs, outputs, groups = 1, 2, inputs // 2 + 1
+    elif kind == "few outputs":
+        inputs, outputs = inputs + 16, outputs // 10 + 1
     x = integers(2, *size, inputs * groups)
-    weights = integers(*window, inputs, outputs * groups), integers(outputs * groups)
+    weights = integers(*window, inputs, outputs * groups) / 4, integers(outputs * groups)
     dense = functools.partial(dense_conv, groups=groups, **options)
     dy = integers(*jax.eval_shape(dense, x, *weights).shape)
-    expected = with_gradients(dense)(dy, x, *weights)
-    run = with_gradients(functools.partial(nn.conv, groups=groups, **options))
-    image = x if kind == "stem" else dirty_image(x)
-    return functools.partial(run, dirty_image(dy), image, *weights), expected
+    residual = [integers(*dy.shape, seed=1)] * int(rng.integers(2))
+    expected = with_gradients(dense)(dy, x, *weights, *residual)
+
+    def ours(x, kernel, bias, residual=None):
+        return nn.conv(x, kernel, bias, residual=residual, groups=groups, **options)
+
+    dy, *residual = (dirty_image(image, rank) for image in (dy, *residual))
+    image = x if kind == "stem" else dirty_image(x, rank)
+    return functools.partial(with_gradients(ours), dy, image, *weights, *residual), expected
+
+
+def windows_of(x, fill, window_shape, strides, dilation, padding):
+    """Each window's elements in row-major order, along a new first axis."""
+    reach = [(taps - 1) * step + 1 for taps, step in zip(window_shape, dilation)]
+    if isinstance(padding, str):
+        padding = lax.padtype_to_pads(x.shape[1:-1], reach, strides, padding)
+    x = lax.pad(x, np.float32(fill), [(0, 0, 0), *[(*pair, 0) for pair in padding], (0, 0, 0)])
+    counts = [size - extent + 1 for size, extent in zip(x.shape[1:], reach)]
+    starts = np.array(list(np.ndindex(window_shape))) * dilation
+    return jnp.stack([x[:, *map(slice, start, start + counts, strides)] for start in starts])
 
 
 @functools.cache
 def pool_case(seed):
-    rng = np.random.default_rng(seed)
-    size, window, options = draw_window(rng)
-    if not isinstance(options["padding"], str):
+    rng, rank = np.random.default_rng(seed), 1 + seed % 3
+    size, window, options = draw_window(rng, rank)
+    if not isinstance(options["padding"], str):  # No window may lie in the padding alone.
         options["padding"] = tuple(
-            (min(low, n - 1), n // 2) for (low, _), n in zip(options["padding"], window)
+            (min(low, n - 1), min(high, n // 2))
+            for (low, high), n in zip(options["padding"], window)
         )
-    name = "avg_pool" if seed % 2 else "max_pool"
-    if seed % 4 == 1:
-        options["count_include_pad"] = False
-    dense, ours = (
-        functools.partial(getattr(module, name), window_shape=window, **options)
-        for module in (linen, nn)
+    windows = functools.partial(windows_of, window_shape=window, **options)
+
+    def dense(x):
+        if seed % 2 == 0:
+            elements = windows(x, -np.inf)
+            return jnp.take_along_axis(elements, elements.argmax(0)[None], 0)[0]
+        return windows(x, 0).sum(0) / windows(jnp.ones_like(x), seed % 4 == 3).sum(0)
+
+    pool = (
+        functools.partial(nn.avg_pool, count_include_pad=seed % 4 == 3) if seed % 2 else nn.max_pool
     )
+    ours = functools.partial(pool, window_shape=window, **options)
     x = integers(2, *size, int(rng.integers(1, 40)))
     dy = integers(*jax.eval_shape(dense, x).shape)
-    run = functools.partial(with_gradients(ours), dirty_image(dy), dirty_image(x))
+    run = functools.partial(with_gradients(ours), dirty_image(dy, rank), dirty_image(x, rank))
     return run, with_gradients(dense)(dy, x)
 
 
-CASES = [(conv_case, seed) for seed in range(18)] + [(pool_case, seed) for seed in range(8)]
+def seeds(case, quick, count):
+    return [
+        pytest.param(case, seed, marks=[pytest.mark.slow] * (seed >= quick))
+        for seed in range(count)
+    ]
+
+
+CASES = seeds(conv_case, 14, 42) + seeds(pool_case, 6, 12)
 
 
 @pytest.mark.parametrize(("case", "seed"), CASES)
@@ -82,11 +126,58 @@ def test_values_and_gradients(case, seed, isa):
     assert_close(run(), expected)
 
 
-@pytest.mark.parametrize(("case", "seed"), CASES[:6] + CASES[-4:])
+@pytest.mark.parametrize(("case", "seed"), seeds(conv_case, 7, 21) + seeds(pool_case, 4, 12))
 def test_portable_values_and_gradients(case, seed):
     run, expected = case(seed)
     with jb.portable():
         assert_close(run(), expected)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+def test_halves_use_the_kernels_and_sum_in_f32(dtype, on_cpu):
+    x, kernel = np.ones((1, 40, 40, 20), dtype), np.ones((20, 20, 20, 3), dtype)
+    run = with_gradients(functools.partial(nn.conv, padding="VALID"))
+    arguments = dirty_image(np.ones((1, 21, 21, 3), dtype)), dirty_image(x), kernel
+    assert set(custom_calls(run, *arguments)) == {"conv", "conv_input_grad", "conv_kernel_grad"}
+    y, (dx, dkernel) = run(*arguments)
+    assert y.dtype == dx.dtype == dkernel.dtype == dtype
+    for found, count in (y, 8000), (dx[0, 20, 20], 1200), (dkernel, 441):
+        np.testing.assert_array_equal(found, np.array(count, dtype))
+
+
+@pytest.mark.parametrize("platform", ["kernels", "portable"])
+def test_a_depthwise_gradient_stores_no_tensor_for_each_tap(platform, on_cpu):
+    x = jax.ShapeDtypeStruct((64, 56, 56, 96), jnp.bfloat16)
+    kernel = jax.ShapeDtypeStruct((7, 7, 1, 96), jnp.bfloat16)
+    run = with_gradients(lambda x, kernel: nn.conv(x, kernel, groups=96).to_dense())
+    with jb.portable() if platform == "portable" else contextlib.nullcontext():
+        memory = run.lower(x, x, kernel).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 6 * 4 * x.size
+    assert lowered_for("cuda", run, x, x, kernel).count("stablehlo.slice") < 7
+
+
+@pytest.mark.parametrize("name", ["SAME", "VALID"])
+@pytest.mark.parametrize(("taps", "stride"), [(4, 2), (3, 2), (2, 3), (5, 1)])
+def test_a_transposed_convolution_is_told_the_padding_that_lax_would_use(name, taps, stride):
+    x, kernel = integers(1, 3, 4, 2), integers(taps, 2, 2, 3)
+    with pytest.raises(jb.ShapeError, match="ambiguous") as refusal:
+        nn.conv(x, kernel, input_dilation=(stride, 2), padding=name)
+    padding = ast.literal_eval(re.search(rf"'{name}' is (\[.*?\])", str(refusal.value))[1])
+    y = nn.conv(x, kernel, input_dilation=(stride, 2), padding=padding)
+    assert_close(y, lax.conv_transpose(x, kernel, (stride, 2), name))
+
+
+@pytest.mark.parametrize("layout", [None, "nChw8c", "nchw"])
+def test_a_residual_in_any_layout_and_dtype(layout):
+    x, kernel = (integers(*shape, dtype=jnp.bfloat16) for shape in [(2, 3, 4, 5), (1, 1, 5, 9)])
+    residual = integers(2, 3, 4, 9) / 3
+    y = nn.conv(
+        x,
+        kernel,
+        residual=jb.to_blocked(residual, layout) if layout else residual,
+        activation="relu",
+    )
+    assert_close(y, dense_conv(x, kernel, 0, residual, activation="relu"))
 
 
 @pytest.mark.slow
@@ -156,6 +247,11 @@ def test_a_stem_reads_its_image_in_place():
         ({"padding": np.int8(2), "strides": [2, 1]}, {"padding": [(2, 2)] * 2, "strides": (2, 1)}),
         ({"padding": [1, [0, 2]], "strides": None}, {"padding": ((1, 1), (0, 2))}),
         ({"padding": np.array([[0, 1], [2, 3]])}, {"padding": ((0, 1), (2, 3))}),
+        ({"padding": "same_lower ", "precision": " Highest"}, {"padding": "SAME_LOWER"}),
+        (
+            {"input_dilation": np.int8(2), "padding": -1},
+            {"input_dilation": (2, 2), "padding": [(-1, -1)] * 2},
+        ),
         ({"dilation": np.array(2), "groups": np.int64(1)}, {"dilation": (2, 2)}),
     ],
 )
@@ -171,7 +267,17 @@ X, KERNEL = np.ones((1, 4, 4, 6), np.float32), np.ones((3, 3, 6, 4), np.float32)
     ("call", "error", "message"),
     [
         (lambda: nn.conv(X, KERNEL[:, :, :5]), jb.ShapeError, "takes 5 channels.*has 6"),
-        (lambda: nn.conv(X, KERNEL[0]), jb.ShapeError, "kernel of shape"),
+        (lambda: nn.conv(X, KERNEL[0, 0]), jb.ShapeError, "window of 1, 2 or 3 axes"),
+        (lambda: nn.conv(X[0], KERNEL[None]), jb.ShapeError, "3-D window.*D, H, W, C"),
+        (lambda: nn.conv(X, KERNEL[0], strides=(1, 1)), jb.ShapeError, "one entry.*1-D"),
+        (lambda: nn.conv(X[0].mT, KERNEL[0]), jb.ShapeError, r"transpose\(x, \(0, 2, 1\)\)"),
+        (lambda: nn.conv(X, KERNEL, residual=X), jb.ShapeError, r"result's shape \(1, 4, 4, 4\)"),
+        (lambda: nn.conv(X, KERNEL, residual=np.ones(4)), jb.ShapeError, "as the bias"),
+        (lambda: nn.conv(X, KERNEL, residual="x"), TypeError, "residual"),
+        (lambda: nn.conv(X, KERNEL, precision="best"), TypeError, "precision.*'highest'"),
+        (lambda: nn.conv(X, KERNEL, input_dilation=0, padding=0), jb.ShapeError, "input_dilation"),
+        (lambda: nn.max_pool(X, (1, 2, 2, 1)), jb.ShapeError, "none for the batch"),
+        (lambda: nn.avg_pool(X, (2,), dilation=(1, 1)), jb.ShapeError, "dilation.*one entry"),
         (lambda: nn.conv(X, KERNEL[:0]), jb.ShapeError, "kernel of shape"),
         (lambda: nn.conv(X, KERNEL[:, :, :2], groups=3), jb.ShapeError, "does not divide"),
         (lambda: nn.conv(X, KERNEL, groups=0), jb.ShapeError, "groups must be"),
@@ -181,8 +287,8 @@ X, KERNEL = np.ones((1, 4, 4, 6), np.float32), np.ones((3, 3, 6, 4), np.float32)
         (lambda: nn.conv(X, KERNEL, strides=(1, 1, 1)), jb.ShapeError, "two entries"),
         (lambda: nn.conv(X, KERNEL, dilation=1.5), TypeError, "dilation must be an integer"),
         (lambda: nn.conv(X, KERNEL, padding="CIRCULAR"), jb.ShapeError, "padding must be"),
-        (lambda: nn.conv(X, KERNEL, padding=-1), jb.ShapeError, "padding must be"),
-        (lambda: nn.conv(X, KERNEL, activation="gelu"), TypeError, "activation.*map"),
+        (lambda: nn.conv(X, KERNEL, padding=[(1, 2, 3), 0]), jb.ShapeError, "low and high"),
+        (lambda: nn.conv(X, KERNEL, activation="tanh"), TypeError, "activation.*map"),
         (lambda: nn.conv(X, KERNEL, activation=jax.nn.relu), TypeError, "activation"),
         (lambda: nn.conv(X.astype(int), KERNEL.astype(int)), TypeError, "floating"),
         (lambda: nn.conv(X * 1j, KERNEL), TypeError, "floating"),

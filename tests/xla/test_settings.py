@@ -32,6 +32,16 @@ def test_precision_is_read_while_tracing(transform, setting):
         assert precisions(lowered_for("tpu", transform(conv), X, KERNEL)) == expected
 
 
+@pytest.mark.parametrize("precision", ["highest", jax.lax.Precision.HIGH, ["high", "high"]])
+def test_a_given_precision_reaches_the_gradients(precision):
+    def conv(x, kernel):
+        return jb.nn.conv(x, kernel, precision=precision).to_dense()
+
+    with jax.default_matmul_precision("bfloat16"):
+        text = lowered_for("tpu", jax.grad(loss(conv), (0, 1)), X, KERNEL)
+    assert precisions(text) == {"HIGHEST" if precision == "highest" else "HIGH"}
+
+
 def pooled_conv(x, kernel):
     return jb.nn.avg_pool(jb.nn.conv(x, kernel), 2).to_dense()
 

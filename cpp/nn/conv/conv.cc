@@ -2,46 +2,85 @@
 #include "nn/conv/conv.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
+#include "cpu/tuning.h"
 #include "nn/conv/depthwise.h"
 #include "nn/conv/non_finite.h"
 #include "nn/conv/product.h"
+#include "nn/normalize.h"
 
 namespace jb::nn {
 namespace {
 
-void RunPass(Workers& workers, const ConvPass& pass) {
-  (pass.conv.IsDepthwise() ? ConvolveDepthwise : ConvolveAsProduct)(workers, pass);
-  MendNonFinite(workers, pass);
+// A product's vectors hold the outputs of one group, and a stencil's those of any.
+bool SuitsStencil(const Conv& conv) {
+  const Tuning& tuning = ActiveTuning();
+  return conv.IsDepthwise() || (conv.groups > 1 && conv.GroupOutputs() <= tuning.mixed_outputs &&
+                                conv.GroupInputs() <= tuning.mixed_inputs);
+}
+
+void SumKernelGradient(Workers& workers, const Conv& conv, const float* x, const float* dy,
+                       float* dkernel) {
+  (SuitsStencil(conv) ? KernelGradientAsStencil : KernelGradientAsProduct)(workers, conv, x, dy,
+                                                                           dkernel);
 }
 
 }  // namespace
+
+KernelStrides Conv::Strides() const {
+  const int64_t tap = GroupInputs() * outputs;
+  if (is_adjoint) return {(window.Taps() - 1) * tap, -tap, GroupInputs(), 1, inputs};
+  return {0, tap, GroupOutputs(), outputs, 1};
+}
 
 void Validate(const Conv& conv) {
   Require(conv.inputs >= 1 && conv.outputs >= 1 && conv.groups >= 1 &&
               conv.inputs % conv.groups == 0 && conv.outputs % conv.groups == 0,
           "cannot connect ", conv.inputs, " to ", conv.outputs, " channels in ", conv.groups,
           " groups");
-  Require(!conv.dense_input || conv.groups == 1, "a dense input takes 1 group, not ", conv.groups);
+  if (!conv.dense_input) return;
+  Require(conv.groups == 1, "a dense input takes 1 group, not ", conv.groups);
+  Require(conv.window.AllOnes(&WindowAxis::spread), "a dense input cannot be dilated");
 }
 
-void Convolve(Workers& workers, const Conv& conv, const float* x, const float* kernel,
+Conv Adjoint(Conv conv) {
+  conv.window = Adjoint(conv.window);
+  std::swap(conv.inputs, conv.outputs);
+  conv.is_adjoint = !conv.is_adjoint;
+  return conv;
+}
+
+void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,
               const Epilogue& epilogue, float* y) {
-  RunPass(workers, {conv, Direction::kForward, x, kernel, epilogue, y});
+  const bool multiplies_zeros = MultipliesZeros(conv);
+  conv.window = WithLongRows(conv.window);
+  const bool stencil = SuitsStencil(conv);
+  const auto convolve = stencil ? ConvolveAsStencil : ConvolveAsProduct;
+  // Without zeros between its inputs, a product multiplies just the zeros that lax does.
+  const bool exact = !stencil && multiplies_zeros && conv.window.AllOnes(&WindowAxis::spread);
+  if (exact || AllFinite(kernel, conv.KernelFloats())) {
+    return convolve(workers, conv, x, kernel, epilogue, y);
+  }
+  convolve(workers, conv, x, kernel, {}, y);
+  MendOutputs(workers, conv, multiplies_zeros, x, kernel, y);
+  Normalize(workers, {conv.examples, conv.outputs, conv.window.OutPixels()}, {nullptr, epilogue}, y,
+            y);
 }
 
-void InputGradient(Workers& workers, const Conv& conv, const float* dy, const float* kernel,
-                   float* dx) {
-  RunPass(workers, {conv, Direction::kBackward, dy, kernel, {}, dx});
-}
-
-void KernelGradient(Workers& workers, const Conv& conv, const float* x, const float* dy,
-                    float* dkernel) {
+void KernelGradient(Workers& workers, Conv conv, const float* x, const float* dy, float* dkernel) {
   if (conv.examples == 0) return void(std::fill_n(dkernel, conv.KernelFloats(), 0.f));
-  (conv.IsDepthwise() ? DepthwiseKernelGradient : KernelGradientAsProduct)(workers, conv, x, dy,
-                                                                           dkernel);
-  MendNonFinite(workers, conv, dy, dkernel);
+  const bool multiplies_zeros = GradientMultipliesZeros(conv);
+  conv.window = WithLongRows(conv.window);
+  // The adjoint has the same kernel, and fills its vectors with the inputs instead.
+  if (!conv.dense_input && conv.GroupOutputs() < kLanes &&
+      conv.GroupInputs() >= 2 * conv.GroupOutputs()) {
+    SumKernelGradient(workers, Adjoint(conv), dy, x, dkernel);
+  } else {
+    SumKernelGradient(workers, conv, x, dy, dkernel);
+  }
+  if (multiplies_zeros) MendKernelGradient(workers, conv, dy, dkernel);
 }
 
 }  // namespace jb::nn

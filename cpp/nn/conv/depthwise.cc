@@ -1,68 +1,92 @@
 #include "nn/conv/depthwise.h"
 
 #include <algorithm>
-#include <utility>
 #include <vector>
 
-#include "base/even_cut.h"
 #include "cpu/kernels.h"
+#include "nn/blocked_epilogue.h"
 #include "nn/stencil.h"
 
 namespace jb::nn {
+namespace {
 
-void ConvolveDepthwise(Workers& workers, const ConvPass& pass) {
-  const Kernels& kernels = ActiveKernels();
-  const Conv& conv = pass.conv;
-  const int64_t channels = conv.inputs, blocks = Blocks(channels), taps = conv.Taps();
-  const StencilPlan plan(conv.window, pass.direction, conv.examples, channels, pass.source);
-  // For each block its taps, and then its bias.
-  std::vector<float> packed(blocks * (taps + 1) * kLanes);
-  for (int64_t tap = 0; tap < taps + (pass.epilogue.bias != nullptr); ++tap) {
-    const float* row = tap < taps ? pass.kernel + tap * channels : pass.epilogue.bias;
-    for (int64_t block = 0; block < blocks; ++block) {
-      std::copy_n(row + block * kLanes, LanesOf(block, channels),
-                  &packed[(block * (taps + 1) + tap) * kLanes]);
+// A stencil has a block of weights for each input of a group and each tap. This calls
+// copy(where a weight is among those of `block`, where it is in the kernel, how many follow in
+// both).
+template <class Copy>
+void ForEachWeight(const Conv& conv, int64_t block, const Copy& copy) {
+  const KernelStrides strides = conv.Strides();
+  const int64_t lanes = LanesOf(block, conv.outputs), outputs = conv.GroupOutputs(),
+                taps = conv.window.Taps();
+  int64_t starts[kLanes];
+  for (int64_t lane = 0; lane < lanes; ++lane) {
+    const uint32_t channel = block * kLanes + lane;
+    starts[lane] = strides.At(0, channel / uint32_t(outputs), 0, channel % uint32_t(outputs));
+  }
+  const bool adjacent = lanes == kLanes && (!conv.is_adjoint || conv.IsDepthwise());
+  for (int64_t input = 0, at = 0; input < conv.GroupInputs(); ++input) {
+    for (int64_t tap = 0; tap < taps; ++tap, at += kLanes) {
+      const int64_t offset = tap * strides.tap + input * strides.input;
+      if (adjacent) copy(at, starts[0] + offset, kLanes);
+      for (int64_t lane = 0; !adjacent && lane < lanes; ++lane)
+        copy(at + lane, starts[lane] + offset, 1);
     }
   }
-  plan.ForEachBand(workers, [&](int64_t plane, const Band& band) {
-    const float* weights = &packed[plane % blocks * (taps + 1) * kLanes];
-    kernels.ConvolveBand(plan.stencil(), band, weights,
-                         {weights + taps * kLanes, pass.epilogue.activation},
-                         pass.target + plane * plan.TargetFloats());
+}
+
+}  // namespace
+
+void ConvolveAsStencil(Workers& workers, const Conv& conv, const float* x, const float* kernel,
+                       const Epilogue& epilogue, float* y) {
+  const Kernels& kernels = ActiveKernels();
+  const StencilPlan plan(conv, x);
+  const BlockedEpilogue blocked(epilogue, conv.outputs);
+  const int64_t blocks = Blocks(conv.outputs), size = plan.stencil().taps * kLanes;
+  AlignedFloats packed;
+  float* const weights = packed.Zeros(blocks * size);
+  for (int64_t block = 0; block < blocks; ++block) {
+    ForEachWeight(conv, block, [&](int64_t own, int64_t at, int64_t count) {
+      std::copy_n(kernel + at, count, weights + block * size + own);
+    });
+  }
+  plan.ForEachBand(workers, [&](int64_t block, const Band& band, int64_t offset) {
+    kernels.ConvolveBand(plan.stencil(), band, weights + block * size, blocked.At(block, offset),
+                         y + offset);
   });
 }
 
-void DepthwiseKernelGradient(Workers& workers, const Conv& conv, const float* x, const float* dy,
+void KernelGradientAsStencil(Workers& workers, const Conv& conv, const float* x, const float* dy,
                              float* dkernel) {
   const Kernels& kernels = ActiveKernels();
-  const int64_t channels = conv.inputs, blocks = Blocks(channels), taps = conv.Taps();
-  const StencilPlan plan(conv.window, Direction::kForward, conv.examples, channels, x);
-  // A task sums one block over a share of the examples. Adding the shares in a fixed order keeps
+  const StencilPlan plan(conv, x);
+  const int64_t blocks = Blocks(conv.outputs), taps = plan.stencil().taps, size = taps * kLanes;
+  // A task sums one block over a share of the strips. Adding the shares in a fixed order keeps
   // the result repeatable.
-  const int64_t threads = plan.Threads(workers), size = blocks * taps * kLanes;
-  const EvenCut shares =
-      EvenCut::Into(conv.examples, threads * ActiveTuning().sum_tasks_per_thread);
-  std::vector<float> sums(shares.pieces() * size);
-  const auto sum_share = [&, totals = std::vector<double>()](int64_t task) mutable {
-    totals.resize(taps * kLanes);
-    TapSums own = {&sums[task * taps * kLanes], totals.data(), 0, {0, taps}, false};
-    for (auto [example, end] = shares[task / blocks]; example < end; ++example) {
-      const int64_t plane = example * blocks + task % blocks;
-      kernels.CorrelateBand(plan.stencil(), plan.BandOf(plane, {0, conv.window.rows.out}),
-                            dy + plane * plan.TargetFloats(), own);
-    }
-    if (!own.drained) return;
-    for (int64_t i = 0; i < taps * kLanes; ++i) own.sums[i] += std::exchange(totals[i], 0);
+  const int64_t threads = plan.Threads(workers),
+                tasks = threads == 1 ? 1 : threads * ActiveTuning().sum_tasks_per_thread;
+  const EvenCut shares = EvenCut::Into(conv.examples * plan.Strips(), CeilDiv(tasks, blocks));
+  AlignedFloats all_sums;
+  float* const sums = all_sums.Zeros(shares.pieces() * blocks * size);
+  const auto sum_share = [&, totals = std::vector<double>(),
+                          room = StencilPlan::Room()](int64_t task) mutable {
+    totals.assign(size, 0);
+    TapSums own = {sums + task * size, totals.data(), 0, {0, taps}};
+    ForEachPart(shares[task / blocks], plan.Strips(), [&](int64_t example, Range strips) {
+      plan.ForBands(example * blocks + task % blocks, strips, room,
+                    [&](const Band& band, int64_t offset) {
+                      kernels.CorrelateBand(plan.stencil(), band, dy + offset, own);
+                    });
+    });
+    for (int64_t i = 0; i < size; ++i) own.sums[i] += totals[i];
   };
   ParallelFor(workers, {threads, shares.pieces() * blocks}, sum_share);
   for (int64_t share = 1; share < shares.pieces(); ++share) {
-    for (int64_t i = 0; i < size; ++i) sums[i] += sums[share * size + i];
+    for (int64_t i = 0; i < blocks * size; ++i) sums[i] += sums[share * blocks * size + i];
   }
-  for (int64_t tap = 0; tap < taps; ++tap) {
-    for (int64_t block = 0; block < blocks; ++block) {
-      std::copy_n(&sums[(block * taps + tap) * kLanes], LanesOf(block, channels),
-                  dkernel + tap * channels + block * kLanes);
-    }
+  for (int64_t block = 0; block < blocks; ++block) {
+    ForEachWeight(conv, block, [&](int64_t own, int64_t at, int64_t count) {
+      std::copy_n(sums + block * size + own, count, dkernel + at);
+    });
   }
 }
 

@@ -1,12 +1,13 @@
-// Convolutions that keep their channels apart.
+// Convolutions that keep their channels apart, or nearly so.
 #pragma once
 
 #include "nn/conv/conv.h"
 
 namespace jb::nn {
 
-void ConvolveDepthwise(Workers& workers, const ConvPass& pass);
-void DepthwiseKernelGradient(Workers& workers, const Conv& conv, const float* x, const float* dy,
+void ConvolveAsStencil(Workers& workers, const Conv& conv, const float* x, const float* kernel,
+                       const Epilogue& epilogue, float* y);
+void KernelGradientAsStencil(Workers& workers, const Conv& conv, const float* x, const float* dy,
                              float* dkernel);
 
 }  // namespace jb::nn

@@ -2,13 +2,152 @@
 
 #include <cmath>
 #include <cstring>
-#include <utility>
+#include <vector>
 
 #include "cpu/workload.h"
 #include "nn/image.h"
 
 namespace jb::nn {
 namespace {
+
+using Position = std::array<int64_t, kAxes>;
+
+// Calls visit(position, row-major index) until it returns false.
+template <class Visit>
+void ForEachPosition(const Window& window, int64_t WindowAxis::* extent, const Visit& visit) {
+  int64_t index = 0;
+  for (int64_t depth = 0; depth < window[kDepth].*extent; ++depth) {
+    for (int64_t row = 0; row < window[kHeight].*extent; ++row) {
+      for (int64_t col = 0; col < window[kWidth].*extent; ++col) {
+        if (!visit(Position{depth, row, col}, index++)) return;
+      }
+    }
+  }
+}
+
+// The offset of a channel's first pixel in a blocked image.
+int64_t ChannelStart(int64_t example, int64_t channel, int64_t channels, int64_t pixels) {
+  return (example * Blocks(channels) + channel / kLanes) * pixels * kLanes + channel % kLanes;
+}
+
+// One channel of the output, by the definition.
+class OutputChannel {
+ public:
+  OutputChannel(const Conv& conv, const float* kernel, int64_t channel)
+      : conv_(conv),
+        strides_(conv.Strides()),
+        group_(channel / conv.GroupOutputs()),
+        inputs_(conv.GroupInputs()),
+        weights_(kernel + strides_.At(0, group_, 0, channel % conv.GroupOutputs())) {}
+
+  bool HasFiniteWeights() const {
+    for (int64_t tap = 0; tap < conv_.window.Taps(); ++tap) {
+      for (int64_t input = 0; input < inputs_; ++input) {
+        if (!std::isfinite(Weight(tap, input))) return false;
+      }
+    }
+    return true;
+  }
+
+  // Stopping at NaN keeps a network that has diverged from being much slower.
+  double Sum(const float* x, int64_t example, const Position& out, bool multiplies_zeros) const {
+    const Window& window = conv_.window;
+    double sum = 0;
+    ForEachPosition(window, &WindowAxis::taps, [&](const Position& taps, int64_t tap) {
+      int64_t pixel = 0;
+      for (int axis = 0; axis < kAxes && pixel >= 0; ++axis) {
+        const int64_t in = InputAt(window[axis], out[axis], taps[axis]);
+        pixel = in < 0 ? -1 : pixel * window[axis].in + in;
+      }
+      if (pixel < 0 && !multiplies_zeros) return true;
+      for (int64_t input = 0; input < inputs_ && !std::isnan(sum); ++input) {
+        const int64_t channel = group_ * inputs_ + input;
+        const int64_t start = ChannelStart(example, channel, conv_.inputs, window.InPixels());
+        sum += (pixel < 0 ? 0. : x[start + pixel * kLanes]) * Weight(tap, input);
+      }
+      return !std::isnan(sum);
+    });
+    return sum;
+  }
+
+ private:
+  float Weight(int64_t tap, int64_t input) const {
+    return weights_[tap * strides_.tap + input * strides_.input];
+  }
+
+  const Conv& conv_;
+  const KernelStrides strides_;
+  const int64_t group_, inputs_;
+  const float* const weights_;
+};
+
+// Of the windows along an axis: whether any meets a zero, and whether any meets nothing else.
+struct Zeros {
+  void Add(const PhasedAxis& axis) {
+    for (const Phase& phase : axis.phases) {
+      for (int64_t j = 0; j < phase.count; ++j) {
+        const int64_t met = TapsAt(axis.steps, phase, j, 1).count;
+        some |= met < axis.steps.taps;
+        only |= met == 0;
+      }
+    }
+  }
+
+  bool some = false, only = false;
+};
+
+// Sets the gradient to NaN for the taps that meet a zero where this channel of dy is not finite.
+void MendChannel(const Conv& conv, const float* dy, int64_t channel, float* dkernel) {
+  const Window& window = conv.window;
+  std::vector<char> poisoned[kAxes], meets_zero[kAxes];
+  for (int axis = 0; axis < kAxes; ++axis) poisoned[axis].resize(window[axis].out);
+  for (int64_t example = 0; example < conv.examples; ++example) {
+    const float* own = dy + ChannelStart(example, channel, conv.outputs, window.OutPixels());
+    ForEachPosition(window, &WindowAxis::out, [&](const Position& out, int64_t pixel) {
+      if (std::isfinite(own[pixel * kLanes])) return true;
+      for (int axis = 0; axis < kAxes; ++axis) poisoned[axis][out[axis]] = true;
+      return true;
+    });
+  }
+  for (int axis = 0; axis < kAxes; ++axis) {
+    meets_zero[axis].resize(window[axis].taps);
+    for (int64_t out = 0; out < window[axis].out; ++out) {
+      for (int64_t tap = 0; poisoned[axis][out] && tap < window[axis].taps; ++tap) {
+        meets_zero[axis][tap] |= InputAt(window[axis], out, tap) < 0;
+      }
+    }
+  }
+  const KernelStrides strides = conv.Strides();
+  const int64_t group = channel / conv.GroupOutputs(), output = channel % conv.GroupOutputs();
+  ForEachPosition(window, &WindowAxis::taps, [&](const Position& taps, int64_t tap) {
+    for (int axis = 0; axis < kAxes; ++axis) {
+      for (int64_t input = 0; meets_zero[axis][taps[axis]] && input < conv.GroupInputs(); ++input) {
+        dkernel[strides.At(tap, group, input, output)] = NAN;
+      }
+    }
+    return true;
+  });
+}
+
+// Tasks take whole blocks, so that they share no cache line.
+template <class Visit>
+void ForEachOutputBlock(Workers& workers, const Conv& conv, double operations, const Visit& visit) {
+  ParallelFor(workers, {ThreadsFor(workers, operations), Blocks(conv.outputs)}, [&](int64_t block) {
+    visit(block, Range{block * kLanes, block * kLanes + LanesOf(block, conv.outputs)});
+  });
+}
+
+}  // namespace
+
+bool MultipliesZeros(const Conv& conv) {
+  const Window& window = conv.window;
+  return window.rank > 2 || conv.groups > 1 || window.AllOnes(&WindowAxis::spread) ||
+         !window.AllOnes(&WindowAxis::stride) || !window.AllOnes(&WindowAxis::dilation);
+}
+
+bool GradientMultipliesZeros(const Conv& conv) {
+  return conv.window.AllOnes(&WindowAxis::spread) || !conv.window.AllOnes(&WindowAxis::stride);
+}
 
 // On the bits, and without leaving early, so that it vectorizes.
 bool AllFinite(const float* values, int64_t count) {
@@ -21,178 +160,41 @@ bool AllFinite(const float* values, int64_t count) {
   return carries >> 31 == 0;
 }
 
-bool IsPlainAdjoint(const ConvPass& pass) {
-  const auto& [rows, cols] = pass.conv.window;
-  return !pass.forward() && pass.conv.groups == 1 && rows.dilation == 1 && cols.dilation == 1 &&
-         (rows.stride > 1 || cols.stride > 1);
-}
-
-// The position that a tap reads for one of the target, or -1 for a zero.
-int64_t SourceOf(const WindowAxis& axis, Direction direction, int64_t position, int64_t tap) {
-  const int64_t shift = tap * axis.dilation - axis.pad;
-  if (direction == Direction::kForward) {
-    const int64_t in = position * axis.stride + shift;
-    return Within(in, axis.in) ? in : -1;
-  }
-  const int64_t distance = position - shift;
-  return distance % axis.stride == 0 && Within(distance / axis.stride, axis.out)
-             ? distance / axis.stride
-             : -1;
-}
-
-Range TapsWithin(const WindowAxis& axis, int64_t out) {
-  return StepsWithin(out * axis.stride - axis.pad, axis.dilation, axis.taps, axis.in);
-}
-
-bool HasWindowInPadding(const WindowAxis& axis) {
-  for (int64_t out = 0; out < axis.out; ++out) {
-    if (TapsWithin(axis, out).size() == 0) return true;
-  }
-  return false;
-}
-
-// Offsets into a blocked image.
-struct Image {
-  int64_t At(int64_t example, int64_t channel, int64_t row, int64_t col) const {
-    const int64_t plane = example * Blocks(channels) + channel / kLanes;
-    return ((plane * height + row) * width + col) * kLanes + channel % kLanes;
-  }
-
-  int64_t channels, height, width;
-};
-
-Image Inputs(const Conv& conv) { return {conv.inputs, conv.window.rows.in, conv.window.cols.in}; }
-Image Outputs(const Conv& conv) {
-  return {conv.outputs, conv.window.rows.out, conv.window.cols.out};
-}
-
-// One channel of a pass's target, by the definition.
-class ChannelOfPass {
- public:
-  ChannelOfPass(const ConvPass& pass, int64_t channel)
-      : pass_(pass),
-        conv_(pass.conv),
-        channel_(channel),
-        source_(pass.forward() ? Inputs(conv_) : Outputs(conv_)),
-        target_(pass.forward() ? Outputs(conv_) : Inputs(conv_)),
-        depth_(source_.channels / conv_.groups),
-        first_source_(channel / (target_.channels / conv_.groups) * depth_) {}
-
-  bool HasFiniteWeights() const {
-    for (int64_t tap = 0; tap < conv_.Taps(); ++tap) {
-      for (int64_t i = 0; i < depth_; ++i) {
-        if (!std::isfinite(Weight(tap, i))) return false;
-      }
-    }
-    return true;
-  }
-
-  void Write() const {
-    for (int64_t example = 0; example < conv_.examples; ++example) {
-      for (int64_t row = 0; row < target_.height; ++row) {
-        for (int64_t col = 0; col < target_.width; ++col) {
-          pass_.target[target_.At(example, channel_, row, col)] =
-              Activate(Sum(example, row, col), pass_.epilogue.activation);
+void MendOutputs(Workers& workers, const Conv& conv, bool multiplies_zeros, const float* x,
+                 const float* kernel, float* y) {
+  const int64_t pixels = conv.window.OutPixels();
+  ForEachOutputBlock(
+      workers, conv, conv.examples * pixels * conv.outputs, [&](int64_t, Range channels) {
+        for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
+          const OutputChannel own(conv, kernel, channel);
+          if (own.HasFiniteWeights()) continue;
+          for (int64_t example = 0; example < conv.examples; ++example) {
+            float* sums = y + ChannelStart(example, channel, conv.outputs, pixels);
+            ForEachPosition(conv.window, &WindowAxis::out, [&](const Position& out, int64_t pixel) {
+              sums[pixel * kLanes] = own.Sum(x, example, out, multiplies_zeros);
+              return true;
+            });
+          }
         }
-      }
-    }
-  }
-
- private:
-  float Weight(int64_t tap, int64_t i) const {
-    const int64_t inputs = conv_.inputs / conv_.groups;
-    const int64_t input = pass_.forward() ? i : channel_ % inputs;
-    const int64_t output = pass_.forward() ? channel_ : first_source_ + i;
-    return pass_.kernel[(tap * inputs + input) * conv_.outputs + output];
-  }
-
-  // Stopping at NaN keeps a network that has diverged from being much slower.
-  double Sum(int64_t example, int64_t row, int64_t col) const {
-    const auto& [rows, cols] = conv_.window;
-    double sum = pass_.epilogue.bias ? pass_.epilogue.bias[channel_] : 0;
-    for (int64_t row_tap = 0; row_tap < rows.taps; ++row_tap) {
-      const int64_t r = SourceOf(rows, pass_.direction, row, row_tap);
-      for (int64_t col_tap = 0; col_tap < cols.taps; ++col_tap) {
-        const int64_t c = SourceOf(cols, pass_.direction, col, col_tap);
-        const bool zero = r < 0 || c < 0;
-        if (zero && IsPlainAdjoint(pass_)) continue;
-        for (int64_t i = 0; i < depth_; ++i) {
-          const double value =
-              zero ? 0 : pass_.source[source_.At(example, first_source_ + i, r, c)];
-          sum += value * Weight(row_tap * cols.taps + col_tap, i);
-          if (std::isnan(sum)) return sum;
-        }
-      }
-    }
-    return sum;
-  }
-
-  const ConvPass& pass_;
-  const Conv& conv_;
-  const int64_t channel_;
-  const Image source_, target_;
-  const int64_t depth_, first_source_;  // The source's channels in this one's group.
-};
-
-// The taps that meet the input at every pixel of `channel` where dy is not finite.
-std::pair<Range, Range> TapsClearOfPadding(const Conv& conv, const float* dy, int64_t channel) {
-  const auto& [rows, cols] = conv.window;
-  const auto narrow = [](Range& taps, const WindowAxis& axis, int64_t out) {
-    const Range met = TapsWithin(axis, out);
-    taps = {Max(taps.begin, met.begin), Min(taps.end, met.end)};
-  };
-  Range row_taps = {0, rows.taps}, col_taps = {0, cols.taps};
-  for (int64_t example = 0; example < conv.examples; ++example) {
-    for (int64_t row = 0; row < rows.out; ++row) {
-      const float* line = dy + Outputs(conv).At(example, channel, row, 0);
-      for (int64_t col = 0; col < cols.out; ++col) {
-        if (std::isfinite(line[col * kLanes])) continue;
-        narrow(row_taps, rows, row);
-        narrow(col_taps, cols, col);
-      }
-    }
-  }
-  return {row_taps, col_taps};
+      });
 }
 
-// Tasks take whole blocks, so that they share no cache line.
-template <class Visit>
-void ForEachChannel(Workers& workers, const Conv& conv, int64_t channels, const Visit& visit) {
-  const double pixels = conv.examples * conv.window.rows.out * conv.window.cols.out;
-  ParallelFor(workers, {ThreadsFor(workers, pixels * channels), Blocks(channels)},
-              [&](int64_t block) {
-                for (int64_t lane = 0; lane < LanesOf(block, channels); ++lane)
-                  visit(block * kLanes + lane);
-              });
-}
-
-}  // namespace
-
-void MendNonFinite(Workers& workers, const ConvPass& pass) {
-  const Conv& conv = pass.conv;
-  if (!conv.IsDepthwise() && !IsPlainAdjoint(pass)) return;
-  if (AllFinite(pass.kernel, conv.KernelFloats())) return;
-  ForEachChannel(workers, conv, pass.TargetChannels(), [&](int64_t channel) {
-    const ChannelOfPass own(pass, channel);
-    if (!own.HasFiniteWeights()) own.Write();
-  });
-}
-
-void MendNonFinite(Workers& workers, const Conv& conv, const float* dy, float* dkernel) {
-  if (!conv.IsDepthwise()) return;
-  // This saves a pass over dy: a non-finite value shows in the result if its window meets x at all.
-  const auto& [rows, cols] = conv.window;
-  if (AllFinite(dkernel, conv.KernelFloats()) && !HasWindowInPadding(rows) &&
-      !HasWindowInPadding(cols))
+void MendKernelGradient(Workers& workers, const Conv& conv, const float* dy, float* dkernel) {
+  Zeros zeros;
+  for (const WindowAxis& axis : conv.window.axes) zeros.Add(PhasedAxis(axis));
+  if (!zeros.some) return;
+  // A value of dy shows in the result if its window meets x at all, so either may be looked at.
+  const int64_t plane = conv.window.OutPixels() * kLanes, blocks = Blocks(conv.outputs);
+  const int64_t floats = conv.examples * blocks * plane;
+  if (!zeros.only && conv.KernelFloats() < floats && AllFinite(dkernel, conv.KernelFloats()))
     return;
-  // The sums lack only the products with the padding's zeros, each of which is 0 or NaN.
-  ForEachChannel(workers, conv, conv.outputs, [&](int64_t channel) {
-    const auto [row_taps, col_taps] = TapsClearOfPadding(conv, dy, channel);
-    for (int64_t tap = 0; tap < conv.Taps(); ++tap) {
-      const int64_t row = tap / conv.window.cols.taps, col = tap % conv.window.cols.taps;
-      const bool clear = row >= row_taps.begin && row < row_taps.end && col >= col_taps.begin &&
-                         col < col_taps.end;
-      if (!clear) dkernel[tap * conv.outputs + channel] = NAN;
+  ForEachOutputBlock(workers, conv, floats / 4, [&](int64_t block, Range channels) {
+    bool finite = true;
+    for (int64_t example = 0; example < conv.examples && finite; ++example) {
+      finite = AllFinite(dy + (example * blocks + block) * plane, plane);
+    }
+    for (int64_t channel = channels.begin; !finite && channel < channels.end; ++channel) {
+      MendChannel(conv, dy, channel, dkernel);
     }
   });
 }

@@ -2,111 +2,210 @@
 
 #include <algorithm>
 
+#include "base/even_cut.h"
+
 namespace jb::nn {
 namespace {
 
-bool IsIdentity(const WindowAxis& axis) {
-  return axis.taps == 1 && axis.stride == 1 && axis.in == axis.out;
+alignas(64) constexpr float kZeros[kLanes] = {};
+
+uintptr_t AddressOf(const float* values) { return reinterpret_cast<uintptr_t>(values); }
+
+bool Holds(Range range, int64_t index) { return index >= range.begin && index < range.end; }
+
+// The columns of `row` that are among `cols`, unless the segment misses the row altogether. An
+// empty range also lies within the row.
+Range Meeting(const Segment& segment, const Chunk::Row& row, Range cols) {
+  if (!Holds(segment.within[kDepth], row.depth) || !Holds(segment.within[kHeight], row.row)) {
+    return {row.cols.begin, row.cols.begin};
+  }
+  const int64_t begin = std::clamp(cols.begin, row.cols.begin, row.cols.end);
+  return {begin, std::clamp(cols.end, begin, row.cols.end)};
 }
 
-std::vector<Meetings> MeetingsOfTaps(const WindowAxis& axis, Direction direction) {
-  std::vector<Meetings> meetings(axis.taps);
-  for (int64_t tap = 0; tap < axis.taps; ++tap) {
-    const int64_t start = tap * axis.dilation - axis.pad;
-    const Range outs = StepsWithin(start, axis.stride, axis.out, axis.in);
-    const int64_t in = outs.size() ? start + outs.begin * axis.stride : 0;
-    meetings[tap] = direction == Direction::kForward
-                        ? Meetings{outs.begin, outs.end, 1, in, axis.stride}
-                        : Meetings{in, in + outs.size() * axis.stride, axis.stride, outs.begin, 1};
-  }
-  return meetings;
+// Calls visit(column) for those of `all` that are not among `inner`.
+template <class Visit>
+void ForEachOutside(Range all, Range inner, const Visit& visit) {
+  for (int64_t col = all.begin; col < Min(inner.begin, all.end); ++col) visit(col);
+  for (int64_t col = Max(inner.end, all.begin); col < all.end; ++col) visit(col);
 }
 
 }  // namespace
 
-Patches::Patches(const Conv& conv, Direction direction, const float* source)
-    : conv_(conv), source_(source) {
-  const bool forward = direction == Direction::kForward;
-  dense_ = forward && conv.dense_input;
-  in_place_ = !dense_ && IsIdentity(conv.window.rows) && IsIdentity(conv.window.cols);
-  height_ = forward ? conv.window.rows.out : conv.window.rows.in;
-  width_ = forward ? conv.window.cols.out : conv.window.cols.in;
-  row_floats_ =
-      (forward ? conv.window.cols.in : conv.window.cols.out) * (dense_ ? conv.inputs : kLanes);
-  plane_floats_ = (forward ? conv.window.rows.in : conv.window.rows.out) * row_floats_;
-  example_floats_ = plane_floats_ * (dense_ ? 1 : Blocks(forward ? conv.inputs : conv.outputs));
-  if (!in_place_) {
-    rows_ = MeetingsOfTaps(conv.window.rows, direction);
-    cols_ = MeetingsOfTaps(conv.window.cols, direction);
-  }
-  starts_.push_back(0);
-  for (int64_t group = 0; group < conv.groups; ++group) {
-    dense_ ? AddDenseSegments() : AddBlockedSegments(group, direction);
-    starts_.push_back(segments_.size());
+Patches::Patches(const Conv& conv, const PhasedWindow& window, int64_t phase, const float* source)
+    : conv_(conv), source_(source), pixel_floats_(conv.dense_input ? conv.inputs : kLanes) {
+  uintptr_t bytes = pixel_floats_ * sizeof(float);
+  for (int axis = kAxes - 1; axis >= 0; --axis) {
+    const int64_t count = window[axis].phases.size();
+    steps_[axis] = window[axis].steps;
+    phases_[axis] = window[axis].phases[phase % count];
+    phase /= count;
+    source_bytes_[axis] = bytes;
+    bytes *= steps_[axis].source_extent;
   }
 }
 
-void Patches::AddBlockedSegments(int64_t group, Direction direction) {
-  const bool forward = direction == Direction::kForward;
-  const int64_t inputs = conv_.inputs / conv_.groups, outputs = conv_.outputs / conv_.groups;
-  const int64_t size = forward ? inputs : outputs;
-  for (int64_t tap = 0; tap < conv_.Taps(); ++tap) {
-    const int64_t row_tap = tap / conv_.window.cols.taps, col_tap = tap % conv_.window.cols.taps;
-    for (int64_t done = 0; done < size;) {
-      const int64_t channel = group * size + done, lane = channel % kLanes;
-      const int64_t count = std::min(kLanes - lane, size - done);
-      const int64_t weights =
-          tap * inputs * conv_.outputs + group * outputs + done * (forward ? conv_.outputs : 1);
-      segments_.push_back({row_tap, col_tap, channel / kLanes, lane, count, 0, weights});
-      done += count;
+Range Patches::ChannelsOf(int64_t group) const {
+  return {group * conv_.GroupInputs(), (group + 1) * conv_.GroupInputs()};
+}
+
+// Without dilation a dense window's row is contiguous, and counts as the channels of one tap.
+int64_t Patches::JoinedTaps() const {
+  return conv_.dense_input && steps_[kWidth].source_step == 1 ? Taps(kWidth) : 1;
+}
+
+int64_t Patches::SegmentCount(int64_t group) const {
+  const auto [begin, end] = ChannelsOf(group);
+  const int64_t taps = Taps(kDepth) * Taps(kHeight) * Taps(kWidth), joined = JoinedTaps();
+  return taps / joined * (Blocks(end * joined) - begin / kLanes);
+}
+
+void Patches::FindSegments(int64_t group, Range indices, Segment* segment) const {
+  const KernelStrides strides = conv_.Strides();
+  const Range channels = ChannelsOf(group);
+  const int64_t joined = JoinedTaps();
+  const EvenCut dense_values = EvenCut::AtMost(joined * conv_.inputs, kLanes);
+  for (int64_t index = indices.begin; index < indices.end; ++index, ++segment) {
+    int64_t block = index, tap = 0, taps = 1, starts[kAxes];
+    segment->offset = 0;
+    for (int axis = kAxes - 1; axis >= 0; --axis) {
+      const Steps& steps = steps_[axis];
+      const int64_t count = Taps(axis) / (axis == kWidth ? joined : 1), k = block % count;
+      block /= count;
+      tap += (phases_[axis].taps.first + k * steps.tap_step) * taps;
+      taps *= steps.taps;
+      starts[axis] = phases_[axis].taps.source + k * steps.source_step;
+      segment->offset += starts[axis] * source_bytes_[axis];
+      segment->within[axis] =
+          StepsWithin(starts[axis], steps.advance, Count(axis), steps.source_extent);
     }
+    Range values;
+    if (conv_.dense_input) {
+      values = dense_values[block];
+      segment->lane = 0;
+      segment->offset += values.begin * sizeof(float);
+      segment->in_row = starts[kWidth] * pixel_floats_ + values.begin;
+      const int64_t step = steps_[kWidth].advance * pixel_floats_, more = values.size() - 1;
+      const int64_t row_floats = steps_[kWidth].source_extent * pixel_floats_;
+      segment->within[kWidth] =
+          StepsWithin(segment->in_row, step, Count(kWidth), row_floats - more);
+      segment->touching =
+          StepsWithin(segment->in_row + more, step, Count(kWidth), row_floats + more);
+    } else {
+      block += channels.begin / kLanes;
+      values = {Max(channels.begin, block * kLanes), Min(channels.end, (block + 1) * kLanes)};
+      segment->lane = values.begin % kLanes;
+      segment->offset += (block * conv_.window.InPixels() * kLanes + segment->lane) * sizeof(float);
+      segment->touching = segment->within[kWidth];
+    }
+    segment->count = values.size();
+    segment->weights = strides.At(tap, group, values.begin - channels.begin, 0);
   }
 }
 
-// Without dilation a window's row is contiguous, so one copy serves several taps.
-void Patches::AddDenseSegments() {
-  const WindowAxis& cols = conv_.window.cols;
-  const int64_t joined = cols.dilation == 1 ? cols.taps : 1, size = joined * conv_.inputs;
-  for (int64_t row_tap = 0; row_tap < conv_.window.rows.taps; ++row_tap) {
-    for (int64_t col_tap = 0; col_tap < cols.taps; col_tap += joined) {
-      for (int64_t done = 0; done < size; done += kLanes) {
-        const int64_t row = (row_tap * cols.taps + col_tap) * conv_.inputs + done;
-        segments_.push_back({row_tap, col_tap, 0, 0, std::min(kLanes, size - done),
-                             col_tap * cols.dilation * conv_.inputs + done, row * conv_.outputs});
-      }
+void Patches::FindChunk(Range pixels, Chunk& chunk) const {
+  const int64_t source_floats =
+      conv_.window.InPixels() * pixel_floats_ * (conv_.dense_input ? 1 : Blocks(conv_.inputs));
+  const int64_t target_floats = conv_.window.OutPixels() * kLanes * Blocks(conv_.outputs);
+  int64_t at[kAxes], example = pixels.begin;
+  for (int axis = kAxes - 1; axis >= 0; --axis) {
+    at[axis] = example % Count(axis);
+    example /= Count(axis);
+  }
+  chunk.pixels = pixels.size();
+  chunk.row_count = 0;
+  for (int64_t left = chunk.pixels; left > 0;) {
+    Chunk::Row& row = chunk.rows[chunk.row_count++];
+    row = {at[kDepth],
+           at[kHeight],
+           {at[kWidth], Min(at[kWidth] + left, Count(kWidth))},
+           AddressOf(source_ + example * source_floats),
+           0};
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const Steps& steps = steps_[axis];
+      row.source += at[axis] * steps.advance * source_bytes_[axis];
+      row.target = row.target * steps.extent + phases_[axis].first + at[axis] * steps.step;
     }
+    row.target = example * target_floats + row.target * kLanes;
+    left -= row.cols.size();
+    at[kWidth] = 0;
+    if (++at[kHeight] == Count(kHeight)) at[kHeight] = 0, ++at[kDepth];
+    if (at[kDepth] == Count(kDepth)) at[kDepth] = 0, ++example;
   }
 }
 
-const float* Patches::Read(const Kernels& kernels, const Segment* segments, int64_t count,
-                           const Chunk& chunk, float* stage, Terms* terms) const {
-  const float* example = source_ + chunk.example * example_floats_;
-  if (in_place_) {
-    for (int64_t i = 0; i < count; ++i) {
-      terms[i] = {segments[i].block * plane_floats_ + segments[i].lane, 0, segments[i].count};
+uintptr_t Patches::CopyOverhang(const Segment& segment, const Chunk::Row& row, int64_t col,
+                                float*& room) const {
+  const int64_t start = segment.in_row + col * steps_[kWidth].advance * pixel_floats_;
+  const Range present =
+      StepsWithin(start, 1, segment.count, steps_[kWidth].source_extent * pixel_floats_);
+  const uintptr_t from = row.source + segment.offset + (col - row.cols.begin) * SourceBytes() +
+                         present.begin * sizeof(float);
+  std::fill_n(room, kLanes, 0.f);
+  std::copy_n(reinterpret_cast<const float*>(from), present.size(), room + present.begin);
+  return AddressOf((room += kLanes) - kLanes);
+}
+
+void Patches::Locate(const Chunk& chunk, const Segment* segments, int64_t count,
+                     Addresses& addresses, Terms* terms) const {
+  const Chunk::Row *const rows = chunk.rows, *const rows_end = rows + chunk.row_count;
+  uintptr_t* const patches = addresses.sources[0];
+  const int64_t source_bytes = SourceBytes(), target_floats = TargetFloats();
+  for (int64_t i = 0, pixel = 0; i < chunk.row_count; ++i) {
+    uintptr_t source = rows[i].source;
+    int64_t target = rows[i].target;
+    for (const int64_t end = pixel + rows[i].cols.size(); pixel < end; ++pixel) {
+      patches[pixel] = source, source += source_bytes;
+      addresses.targets[pixel] = target, target += target_floats;
     }
-    return example + chunk.pixels.begin * kLanes;
   }
-  const WindowAxis& cols = conv_.window.cols;
-  Staging staging;
-  staging.dense = dense_;
-  staging.dense_step = cols.stride * conv_.inputs;
-  staging.row_floats = row_floats_;
-  staging.width = width_;
-  staging.row = chunk.pixels.begin / width_;
-  staging.col = chunk.pixels.begin % width_;
-  staging.pixels = chunk.pixels.size();
+  float* room = addresses.overhangs;
+  for (int64_t i = 0, tables = 0; i < count; ++i) {
+    const Segment& segment = segments[i];
+    const uintptr_t zeros = AddressOf(kZeros + segment.lane) - segment.offset;
+    // Only a segment that meets padding needs addresses of its own.
+    uintptr_t* own = patches;
+    int64_t pixel = 0;
+    for (const Chunk::Row* row = rows; row != rows_end; pixel += row++->cols.size()) {
+      const Range whole = Meeting(segment, *row, segment.within[kWidth]);
+      if (whole.size() == row->cols.size()) continue;
+      if (own == patches) std::copy_n(patches, chunk.pixels, own = addresses.sources[++tables]);
+      const Range touching = Meeting(segment, *row, segment.touching);
+      ForEachOutside(row->cols, whole, [&](int64_t col) {
+        own[pixel + col - row->cols.begin] =
+            Holds(touching, col) ? CopyOverhang(segment, *row, col, room) - segment.offset : zeros;
+      });
+    }
+    terms[i] = {own, segment.offset, segment.lane, segment.count};
+  }
+}
+
+void Patches::Locate(const Chunk& chunk, const Segment* segments, int64_t count,
+                     Addresses& addresses, KernelRows* rows) const {
+  const uintptr_t source_bytes = SourceBytes();
+  const int64_t target_floats = TargetFloats();
+  float* room = addresses.overhangs;
+  PixelRun* run = addresses.runs;
   for (int64_t i = 0; i < count; ++i) {
     const Segment& segment = segments[i];
-    staging.plane = example + segment.block * plane_floats_;
-    staging.rows = rows_[segment.row_tap];
-    staging.cols = cols_[segment.col_tap];
-    staging.dense_start = segment.dense_start - cols.pad * conv_.inputs;
-    staging.stage = stage + i * staging.pixels * kLanes;
-    kernels.Stage(staging);
-    terms[i] = {i * staging.pixels * kLanes + segment.lane, 0, segment.count};
+    PixelRun* const first = run;
+    for (const Chunk::Row *row = chunk.rows, *end = row + chunk.row_count; row != end; ++row) {
+      const Range whole = Meeting(segment, *row, segment.within[kWidth]);
+      const auto gradient = [&](int64_t col) {
+        return row->target + (col - row->cols.begin) * target_floats;
+      };
+      if (whole.size() > 0) {
+        const uintptr_t source =
+            row->source + segment.offset + (whole.begin - row->cols.begin) * source_bytes;
+        *run++ = {source, gradient(whole.begin), whole.size()};
+      }
+      if (!conv_.dense_input) continue;
+      ForEachOutside(Meeting(segment, *row, segment.touching), whole, [&](int64_t col) {
+        *run++ = {CopyOverhang(segment, *row, col, room), gradient(col), 1};
+      });
+    }
+    rows[i] = {first, run - first, segment.count};
   }
-  return stage;
 }
 
 }  // namespace jb::nn

@@ -1,10 +1,8 @@
 // A patch is what the window reads for one pixel of the target. Patches are the rows of a matrix,
-// which is made a chunk at a time.
+// which is never made: kernels are told where its elements lie.
 #pragma once
 
-#include <vector>
-
-#include "cpu/kernels.h"
+#include "cpu/tuning.h"
 #include "nn/conv/conv.h"
 #include "nn/kernels/arguments.h"
 
@@ -12,45 +10,72 @@ namespace jb::nn {
 
 // Up to 16 consecutive values of a patch, which meet consecutive rows of the kernel.
 struct Segment {
-  int64_t row_tap, col_tap, block, lane, count;
-  int64_t dense_start;  // Where a dense input's segment begins, from the window's left edge.
-  int64_t weights;      // The kernel's element for the first value and the group's first target.
+  Range within[kAxes];  // The positions of the phase for which it lies within the source.
+  Range touching;       // The columns for which any of it does. Only a dense source has more.
+  int64_t in_row;       // Where it starts in a row of the source, for the first column.
+  uintptr_t offset;     // From a patch's address.
+  int64_t lane, count;
+  int64_t weights;  // The kernel's element for the first value and the group's first output.
 };
 
-// Consecutive pixels of one example.
+// Consecutive pixels of a phase, as pieces of its rows.
 struct Chunk {
-  int64_t example;
-  Range pixels;
+  struct Row {
+    int64_t depth, row;
+    Range cols;
+    uintptr_t source;  // The first patch's address, which may lie outside the source.
+    int64_t target;    // The first pixel's offset.
+  };
+
+  Row rows[kMostChunkPixels];
+  int64_t row_count, pixels;
 };
 
+// Room for what the kernels are told of a chunk.
+struct Addresses {
+  uintptr_t sources[kMostSliceSegments + 1][kMostChunkPixels];
+  int64_t targets[kMostChunkPixels];
+  PixelRun runs[kMostGradientSegments * kMostChunkPixels];
+  // Segments that overhang a dense row, with zeros for what is missing.
+  float overhangs[kMostSliceSegments * kMostChunkPixels * kLanes];
+};
+
+// Those of one phase of each axis, through all examples.
 class Patches {
  public:
-  Patches(const Conv& conv, Direction direction, const float* source);
+  Patches(const Conv& conv, const PhasedWindow& window, int64_t phase, const float* source);
 
-  // A 1x1 convolution reads its source as it lies. The others copy to a stage.
-  bool InPlace() const { return in_place_; }
-  int64_t Pixels() const { return height_ * width_; }
-  int64_t ExampleFloats() const { return example_floats_; }
+  int64_t Pixels() const { return conv_.examples * Count(kDepth) * Count(kHeight) * Count(kWidth); }
+  // Between neighbours in a row.
+  int64_t SourceBytes() const { return steps_[kWidth].advance * pixel_floats_ * sizeof(float); }
+  int64_t TargetFloats() const { return steps_[kWidth].step * kLanes; }
 
-  const Segment* Segments(int64_t group) const { return segments_.data() + starts_[group]; }
-  int64_t SegmentCount(int64_t group) const { return starts_[group + 1] - starts_[group]; }
+  // A block's taps follow one another, since they read the same lines.
+  int64_t SegmentCount(int64_t group) const;
+  void FindSegments(int64_t group, Range indices, Segment* segments) const;
+  void FindChunk(Range pixels, Chunk& chunk) const;
 
-  // Makes `count` segments readable for a chunk, 16 floats a pixel, from the result plus
-  // terms[i].scalars. `stage` has room for count * chunk.pixels.size() blocks.
-  const float* Read(const Kernels& kernels, const Segment* segments, int64_t count,
-                    const Chunk& chunk, float* stage, Terms* terms) const;
+  // Padding is read as zeros.
+  void Locate(const Chunk& chunk, const Segment* segments, int64_t count, Addresses& addresses,
+              Terms* terms) const;
+  // Padding is skipped, unless it shares a segment with the source.
+  void Locate(const Chunk& chunk, const Segment* segments, int64_t count, Addresses& addresses,
+              KernelRows* rows) const;
 
  private:
-  void AddBlockedSegments(int64_t group, Direction direction);
-  void AddDenseSegments();
+  int64_t Count(int axis) const { return phases_[axis].count; }
+  int64_t Taps(int axis) const { return phases_[axis].taps.count; }
+  Range ChannelsOf(int64_t group) const;
+  int64_t JoinedTaps() const;
+  uintptr_t CopyOverhang(const Segment& segment, const Chunk::Row& row, int64_t col,
+                         float*& room) const;
 
   const Conv& conv_;
-  const float* source_;
-  bool dense_, in_place_;
-  int64_t height_, width_, row_floats_, plane_floats_, example_floats_;
-  std::vector<Meetings> rows_, cols_;  // For each tap.
-  std::vector<int64_t> starts_;        // Of each group's segments.
-  std::vector<Segment> segments_;
+  const float* const source_;
+  const int64_t pixel_floats_;
+  Steps steps_[kAxes];
+  Phase phases_[kAxes];
+  uintptr_t source_bytes_[kAxes];  // Between neighbours along each axis.
 };
 
 }  // namespace jb::nn

@@ -5,8 +5,9 @@
 
 namespace jb::nn {
 
-// target[pixel][channel] = sum of patch[pixel][i] * weights[i][channel].
-void ConvolveAsProduct(Workers& workers, const ConvPass& pass);
+// y[pixel][channel] = sum of patch[pixel][i] * kernel[i][channel].
+void ConvolveAsProduct(Workers& workers, const Conv& conv, const float* x, const float* kernel,
+                       const Epilogue& epilogue, float* y);
 
 // dkernel[i][channel] = sum of patch[pixel][i] * dy[pixel][channel].
 void KernelGradientAsProduct(Workers& workers, const Conv& conv, const float* x, const float* dy,

@@ -1,53 +1,84 @@
 #include "nn/conv/product_plan.h"
 
-#include "base/even_cut.h"
+#include "cpu/kernels.h"
 #include "cpu/workload.h"
 
 namespace jb::nn {
 namespace {
 
-// Cuts fall at whole register tiles of the widest instruction set.
-constexpr int64_t kWidestTileChannels = kWidestTileBlocks * kLanes;
-static_assert(kMostSliceSegments * kLanes * kWidestTileChannels <= kMatrixFloats);
-static_assert(kMostSliceSegments * kLanes * kWidestTilePixels <= kStageFloats);
+// Cuts fall at whole register tiles of every instruction set.
+constexpr int64_t kTileChannels = 4 * kLanes, kTilePixels = 24;
+static_assert(kMostSliceSegments * kLanes * kTileChannels <= kMatrixFloats);
+static_assert(kMostChunkPixels % kTilePixels == 0);
+
+// Compares the vector operations that one pixel of one group takes.
+bool SuitsDots(const Conv& conv, int64_t taps) {
+  if (conv.dense_input || conv.GroupOutputs() >= kLanes) return false;
+  const int64_t vector = ActiveKernels().SupportedSwizzles().vector_bytes / sizeof(float);
+  const int64_t outputs = conv.GroupOutputs();
+  const int64_t dots = taps * Blocks(conv.GroupInputs()) * kLanes / vector * outputs +
+                       CeilDiv(outputs, kDotLanes) * ActiveTuning().dot_sum_operations;
+  return dots < taps * conv.GroupInputs() * CeilDiv(outputs, vector);
+}
 
 }  // namespace
 
-ProductPlan PlanProduct(const Workers& workers, const ConvPass& pass, const Patches& patches) {
+Range ProductPlan::PixelsOf(int64_t task, int64_t pixels) const {
+  const EvenCut cut =
+      EvenCut::Into(pixels, shares, pixels < 4 * shares * kTilePixels ? 1 : kTilePixels);
+  const int64_t share = task / phases % shares;
+  return share < cut.pieces() ? cut[share] : Range{};
+}
+
+EvenCut ProductPlan::Chunks(int64_t pixels) const {
+  return pixels <= Min(chunk_pixels + kTilePixels, kMostChunkPixels)
+             ? EvenCut::Into(pixels, 1)
+             : EvenCut::AtMost(pixels, chunk_pixels, kTilePixels);
+}
+
+ProductPlan PlanProduct(const Workers& workers, const Conv& conv, int64_t phases) {
   const Tuning& tuning = ActiveTuning();
-  const int64_t channel_count = pass.TargetChannels(), segments = patches.SegmentCount(0);
-  const int64_t all_pixels = pass.conv.examples * patches.Pixels();
-  const double products = static_cast<double>(all_pixels) * Blocks(channel_count) * segments;
+  // Of an average phase.
+  const int64_t taps = CeilDiv(conv.window.Taps(), phases);
+  const int64_t pixels = CeilDiv(conv.examples * conv.window.OutPixels(), phases);
+  const int64_t segments =
+      conv.dense_input ? Blocks(taps * conv.inputs) : taps * Blocks(conv.GroupInputs());
+  const double products = static_cast<double>(pixels) * phases * Blocks(conv.outputs) * segments;
   const int64_t threads = ThreadsFor(workers, products * kLanes / 2);
-  const bool mostly_weights = all_pixels < channel_count;
+  const bool mostly_weights = pixels < conv.outputs;
 
-  // The most floats of a patch in one slice. Groups that start within a block may have more
-  // segments than the first.
+  // Only the plainest case has a slice of known size.
+  const bool alike = phases == 1 && conv.groups == 1 && !conv.dense_input;
   const EvenCut slices = EvenCut::AtMost(segments, tuning.slice_segments);
-  const bool grouped = pass.conv.groups > 1;
-  const int64_t depth = (grouped ? tuning.slice_segments : slices[0].size()) * kLanes;
-
-  EvenCut channels = EvenCut::AtMost(channel_count, kMatrixFloats / depth, kWidestTileChannels);
+  const int64_t depth = slices[0].size() * kLanes;
+  const int64_t most_depth = alike ? depth : tuning.slice_segments * kLanes;
+  EvenCut channels = EvenCut::AtMost(conv.outputs, kMatrixFloats / most_depth, kTileChannels);
   if (mostly_weights && threads > 1) {
-    const int64_t round = threads * tuning.weight_tasks_per_thread;
-    channels = EvenCut::Into(channel_count, CeilDiv(channels.pieces(), round) * round,
-                             kWidestTileChannels);
+    const int64_t round = CeilDiv(threads * tuning.weight_tasks_per_thread, phases);
+    channels =
+        EvenCut::Into(conv.outputs, CeilDiv(channels.pieces(), round) * round, kTileChannels);
   }
 
-  int64_t chunk_pixels = Max(tuning.chunk_floats / depth, tuning.least_chunk_pixels);
-  if (!patches.InPlace()) chunk_pixels = Min(chunk_pixels, kStageFloats / depth);
-  const EvenCut pixels = EvenCut::AtMost(patches.Pixels(), chunk_pixels, kWidestTilePixels);
+  // Neighbouring taps read the same lines.
+  const int64_t chunk_depth = depth / Min(conv.window[kWidth].taps, 3);
+  const int64_t chunk_pixels = Min(
+      Max(tuning.chunk_floats / Max(chunk_depth, 1), tuning.least_chunk_pixels), kMostChunkPixels);
 
   // Where tasks cannot share packed weights, there are no more than caches and threads need.
-  const bool repacks = grouped || slices.pieces() > 1;
+  const bool repacks = phases > 1 || conv.groups > 1 || slices.pieces() > 1;
   const int64_t for_cache =
-      CeilDiv(all_pixels, repacks ? tuning.repacking_task_pixels : tuning.task_pixels);
+      CeilDiv(pixels, repacks ? tuning.repacking_task_pixels : tuning.task_pixels);
+  const int64_t tasks_per_thread = repacks || mostly_weights ? 1 : tuning.product_tasks_per_thread;
   const int64_t for_threads =
-      CeilDiv(threads * (repacks ? 1 : tuning.product_tasks_per_thread), channels.pieces());
-  const EvenCut chunks =
-      EvenCut::Into(pass.conv.examples * pixels.pieces(),
-                    mostly_weights && !repacks ? 1 : Max(for_cache, for_threads));
-  return {threads, tuning.slice_segments, tuning.float_sum_partials, channels, pixels, chunks};
+      CeilDiv(threads * tasks_per_thread, channels.pieces() * (mostly_weights ? phases : 1));
+  int64_t shares = Min(Max(for_cache, for_threads), CeilDiv(pixels, kTilePixels));
+  // A few long tasks must come out even.
+  if (channels.pieces() % threads != 0 && shares > threads)
+    shares = CeilDiv(shares, threads) * threads;
+  return {threads,      phases,
+          shares,       tuning.slice_segments,
+          chunk_pixels, tuning.float_sum_partials,
+          channels,     SuitsDots(conv, taps)};
 }
 
 }  // namespace jb::nn

@@ -2,31 +2,33 @@
 #pragma once
 
 #include "base/even_cut.h"
-#include "base/integers.h"
-#include "nn/conv/patches.h"
+#include "nn/conv/conv.h"
 
 namespace jb::nn {
 
-// A task writes one piece of `channels` for one piece of `chunks`:
+// A task writes one piece of `channels` for one share of the pixels of one phase:
 //
 //   for each slice of the patches' segments:
 //     pack the weights of that slice and these channels    (they stay in the second-level cache)
-//     for each of these chunks:
-//       target[chunk][channels] += patches[chunk][slice] * weights    (patches stay in the first)
+//     for each chunk of these pixels:
+//       y[chunk][channels] += patches[chunk][slice] * weights    (patches stay in the first)
+//
+// The phases of a share follow one another, since they read the same part of the source.
 struct ProductPlan {
-  int64_t Tasks() const { return channels.pieces() * chunks.pieces(); }
-  Range ChannelsOf(int64_t task) const { return channels[task / chunks.pieces()]; }
-  Range ChunksOf(int64_t task) const { return chunks[task % chunks.pieces()]; }
-  Chunk ChunkAt(int64_t i) const { return {i / pixels.pieces(), pixels[i % pixels.pieces()]}; }
+  int64_t Tasks() const { return channels.pieces() * shares * phases; }
+  Range ChannelsOf(int64_t task) const { return channels[task / phases / shares]; }
+  int64_t PhaseOf(int64_t task) const { return task % phases; }
+  // A small phase may leave a share empty.
+  Range PixelsOf(int64_t task, int64_t pixels) const;
   EvenCut Slices(int64_t segments) const { return EvenCut::AtMost(segments, slice_segments); }
+  EvenCut Chunks(int64_t pixels) const;
 
-  int64_t threads, slice_segments;
+  int64_t threads, phases, shares, slice_segments, chunk_pixels;
   int64_t slices_per_drain;  // Of the target into totals.
-  EvenCut channels;          // The target's, among tasks.
-  EvenCut pixels;            // One example's, into chunks.
-  EvenCut chunks;            // Those of all examples, among tasks.
+  EvenCut channels;
+  bool dots;  // As in Product.
 };
 
-ProductPlan PlanProduct(const Workers& workers, const ConvPass& pass, const Patches& patches);
+ProductPlan PlanProduct(const Workers& workers, const Conv& conv, int64_t phases);
 
 }  // namespace jb::nn

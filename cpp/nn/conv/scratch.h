@@ -3,18 +3,19 @@
 
 #include <memory>
 
-#include "cpu/tuning.h"
-#include "nn/image.h"
+#include "nn/conv/patches.h"
 
 namespace jb::nn {
 
 struct alignas(64) Scratch {
   float matrix[kMatrixFloats];  // Packed weights, or the sums of their gradient.
-  float stage[kStageFloats];    // A chunk of patches.
+  Segment segments[kMostSliceSegments];
+  Chunk chunk;
+  Addresses addresses;
 };
 
 static_assert(kMostGradientSegments * kMostGradientBlocks * kLanes * kLanes <= kMatrixFloats);
-static_assert(kMostGradientSegments * kMostGradientPixels * kLanes <= kStageFloats);
+static_assert(kMostGradientSegments <= kMostSliceSegments);
 
 inline Scratch& ThreadScratch() {
   thread_local std::unique_ptr<Scratch> scratch;

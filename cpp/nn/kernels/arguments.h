@@ -10,61 +10,7 @@
 
 namespace jb::nn {
 
-// ---- Convolution as a matrix product (product.cc)
-
-// `count` consecutive terms of a product's sums, from these offsets into its factors.
-struct Terms {
-  int64_t scalars, vectors, count;
-};
-
-// Multiply: target[block][pixel] = epilogue(sum of source[pixel][term] * weights[term][block]).
-// Without a bias, the sum adds to what the target holds.
-struct Product {
-  const float* source;
-  const Terms* terms;
-  int64_t terms_count;
-  const float* weights;  // As Pack left them.
-  Epilogue epilogue;
-  float* target;
-  int64_t target_plane, pixels;
-  // Counted from the target's first block. Earlier lanes keep their values; later ones become 0.
-  Range lanes;
-};
-
-// Pack copies `count` of a matrix's `depth` rows, from `row` on, into panels for Multiply.
-struct Packing {
-  const float* source;  // The element for the first row and the first lane.
-  int64_t row_stride, lane_stride, row, count, depth;
-  Range lanes;
-  float* panels;
-};
-
-// MultiplyOuter: sums[row][block] += sum of source[term][row] * gradient[block][term].
-struct OuterProduct {
-  const float *source, *gradient;
-  const Terms* terms;
-  int64_t terms_count, rows, blocks, gradient_plane;
-  float* sums;  // Each row has `blocks` whole blocks.
-};
-
-// Where one tap meets the source along an axis: position first + j * step of the target, if it is
-// below `end`, reads source + j * source_step.
-struct Meetings {
-  int64_t first, end, step, source, source_step;
-};
-
-// Stage copies what one tap reads, or zeros, for `pixels` consecutive positions from (row, col).
-struct Staging {
-  const float* plane;
-  Meetings rows, cols;
-  // A dense row is read at dense_start + col * dense_step floats, whatever `cols` is.
-  bool dense;
-  int64_t dense_start, dense_step;
-  int64_t row_floats, width, row, col, pixels;
-  float* stage;
-};
-
-// ---- Windows over one block of channels (depthwise.cc, pool.cc)
+// ---- One axis of a window
 
 // For k < count, tap first + k * tap_step reads position source + k * source_step.
 struct Taps {
@@ -72,21 +18,21 @@ struct Taps {
 };
 
 // The positions first + j * step of the target, for j < count, have the same taps. Those are given
-// for j = 0, and read `advance` further on for each next j. Forward has one phase, and backward one
-// for each position within a stride.
+// for j = 0, and read `advance` further on for each next j. Only an input with zeros between its
+// elements gives more than one phase.
 struct Phase {
   int64_t first, count;
   Taps taps;
 };
 
-struct StencilAxis {
+// What the phases of an axis share.
+struct Steps {
   int64_t extent, source_extent, taps;
   int64_t step, advance, tap_step, source_step;
 };
 
 // The taps that meet the source, for any of `count` positions of a phase from the j-th on.
-static constexpr Taps TapsAt(const StencilAxis& axis, const Phase& phase, int64_t j,
-                             int64_t count) {
+static constexpr Taps TapsAt(const Steps& axis, const Phase& phase, int64_t j, int64_t count) {
   const int64_t start = phase.taps.source + j * axis.advance, reach = (count - 1) * axis.advance;
   const Range k =
       StepsWithin(start + reach, axis.source_step, phase.taps.count, axis.source_extent + reach);
@@ -94,15 +40,102 @@ static constexpr Taps TapsAt(const StencilAxis& axis, const Phase& phase, int64_
           k.end - k.begin};
 }
 
+// ---- Convolution as a matrix product (product.cc, pack.cc, outer_product.cc)
+
+// `count` consecutive terms of every pixel's sums. Pixel i has them at the address
+// sources[i] + offset, which in a blocked source is that of `lane`.
+struct Terms {
+  const uintptr_t* sources;
+  uintptr_t offset;
+  int64_t lane, count;
+};
+
+// Multiply: target[pixel][lane] = sum of source[pixel][term] * weights[term][lane].
+struct Product {
+  const Terms* terms;
+  int64_t terms_count;
+  const float* weights;  // As Pack left them.
+  float* target;
+  const int64_t* targets;  // Each pixel's offset.
+  int64_t target_plane, pixels;
+  // Counted from the target's first block. Earlier lanes keep their values; later ones become 0.
+  Range lanes;
+  // Vectors hold terms and not lanes, which suits few lanes. The source must be blocked.
+  bool dots;
+  bool accumulates;          // Onto what the target holds.
+  const Epilogue* epilogue;  // Null until the sums are complete.
+  int64_t lead_bytes;        // From a pixel's terms to those that are worth prefetching.
+};
+
+// Dots are taken for this many lanes at a time.
+inline constexpr int kDotLanes = 4;
+
+// The weights of some Terms, from this offset on.
+struct WeightRows {
+  int64_t offset, lane, count;
+};
+
+// Pack lays out the weights of a product.
+struct Packing {
+  const WeightRows* terms;
+  int64_t terms_count;
+  const float* weights;  // Those of the first lane.
+  int64_t row_stride, lane_stride;
+  Range lanes;
+  bool dots;
+  float* panels;
+};
+
+// Pixels at even distances, from an address in the source and an offset into the gradient.
+struct PixelRun {
+  uintptr_t source;
+  int64_t gradient, count;
+};
+
+// Rows of a kernel that meet consecutive values of these pixels.
+struct KernelRows {
+  const PixelRun* runs;
+  int64_t run_count, count;
+};
+
+// MultiplyOuter: sums[i][row][lane] += sum of source[pixel][row] * gradient[pixel][lane], for
+// each rows[i].
+struct OuterProduct {
+  const KernelRows* rows;
+  int64_t rows_count;
+  const float* gradient;
+  int64_t source_bytes, gradient_floats;  // Between the pixels of a run.
+  int64_t gradient_plane;
+  Range lanes;
+  float* sums;  // Each i has 16 rows, and each row whole blocks.
+};
+
+// ---- Windows over one block of channels (depthwise.cc, pool.cc, mix.cc)
+
 // ConvolveBand and MaximizeBand write the target, and RouteBand adds each of its gradients to the
-// source's at the element that lax would choose. Weights and their sums hold a block for each tap,
-// in row-major order.
+// source's at the element that lax would choose. Weights and their sums hold a block for each tap.
 struct Stencil {
-  StencilAxis rows, cols;
+  Steps rows, cols;
+  int64_t taps;          // Of all slabs that a window has.
   const Taps* row_taps;  // For each row of the target, those that meet the source.
   const Phase* phases;   // Of the columns.
   int64_t phase_count;
   int64_t float_sum_terms;  // As in Tuning.
+};
+
+// Rows and columns of the source that a window's taps from `tap` on slide over: one for each step
+// in depth, and for each input of a group.
+struct Slab {
+  int64_t source, tap;
+};
+
+// Some rows of the target at one depth, and the positions `cols` of each of their phases.
+struct Band {
+  const float* source;
+  const Slab* slabs;
+  int64_t slab_count, line_floats;
+  Range rows, cols;
+  int64_t lanes;  // That are channels.
 };
 
 // A kernel gradient is sums + totals. CorrelateBand adds to the sums, and drains them.
@@ -111,23 +144,56 @@ struct TapSums {
   double* totals;
   int64_t additions;  // To any one sum, since they were drained.
   Range touched;      // The taps added to since then. Only long windows narrow it.
-  bool drained;
 };
 
-// Some rows of the target of one plane, of which `lanes` are channels. Kernels take whole planes.
-struct Band {
-  const float* source;
-  Range rows;
-  int64_t lanes;
+// MixLanes copies rows of pixels, giving each lane of the stage any channel of the source.
+struct Mixing {
+  const float* source;  // In its first block.
+  int64_t source_plane, source_line, rows, cols;
+  int32_t channels[kLanes];  // They never decrease.
+  float* stage;
 };
 
 // ---- Passes over one block of channels (normalize.cc)
 
 // Their `sums` receive two blocks: the sums of a value, and of its product with x - center.
 struct ChannelBlock {
-  float center[kLanes], scale[kLanes], bias[kLanes], slope[kLanes], offset[kLanes];
+  const float *center, *slope, *offset;
+  Epilogue epilogue;
   int64_t lanes;
-  Activation activation;
+};
+
+// Either result may be null.
+struct PixelGradients {
+  const float* dy;
+  float *dx, *dresidual;
+};
+
+// ---- Passes over all channels of some pixels (layer_norm.cc)
+
+struct Layers {
+  int64_t channels, plane, pixels;
+  float epsilon;
+  bool centered;
+  Epilogue epilogue;
+};
+
+// ---- Weighted sums of pixels (resample.cc)
+
+// Position i of the target sums the sources from starts[i] to starts[i + 1], times their weights.
+struct Samples {
+  const int64_t *starts, *sources;
+  const float* weights;
+};
+
+// ResampleRow sums whole lines of the source into `mixed`, and samples that for the target.
+struct ResampledRow {
+  const float* source;
+  const int64_t* lines;  // Offsets into it.
+  const float* line_weights;
+  int64_t line_count, source_width, width, lanes;
+  Samples cols;
+  float* mixed;
 };
 
 }  // namespace jb::nn

@@ -10,29 +10,59 @@ using namespace ::jb::nn;
 
 inline constexpr int kBlockVectors = kLanes / kVectorFloats;
 
-// The range that an activation lets through. NaN passes, as in JAX.
-struct Clamp {
-  JB_INLINE explicit Clamp(Activation activation)
-      : low(Splat(activation == Activation::kNone ? -kInfinity : 0.f)),
-        high(Splat(activation == Activation::kRelu6 ? 6.f : kInfinity)) {}
+// activation.cc. These replace whole vectors with a function of them that is no clamp, or with its
+// derivative.
+void Activate(const Activation& activation, float* values, int64_t floats);
+void Differentiate(const Activation& activation, float* values, int64_t floats);
 
-  JB_INLINE Floats operator()(Floats value) const {
-    value = low > value ? low : value;
-    return high < value ? high : value;
-  }
-
-  Floats low, high;
-};
-
-// Where a clamping activation passes its gradient on: strictly within its range, or at +inf if it
-// has no upper end. NaN passes nothing.
+// Where a clamp passes its gradient on: strictly within its range, or at +inf if it has no upper
+// end. NaN passes nothing.
 struct Gate {
-  JB_INLINE explicit Gate(Activation activation)
-      : limit(Splat(activation == Activation::kRelu6 ? 6.f : __builtin_nanf(""))) {}
+  JB_INLINE explicit Gate(Function function)
+      : limit(Splat(function == Function::kRelu6 ? 6.f : __builtin_nanf(""))) {}
 
   JB_INLINE Mask operator()(Floats value) const { return (value > 0) & ~(value >= limit); }
 
   Floats limit;  // Nothing reaches NaN.
 };
+
+// The epilogue of one vector of lanes. An activation that is no clamp is left to Activate.
+class Finisher {
+ public:
+  Finisher() = default;
+  JB_INLINE Finisher(const Epilogue& epilogue, int64_t lane)
+      : scale_(Load(epilogue.scale + lane)),
+        bias_(Load(epilogue.bias + lane)),
+        residual_(epilogue.residual) {
+    const Function function = epilogue.activation.function;
+    low_ = Splat(function != Function::kNone && IsClamp(function) ? 0.f : -kInfinity);
+    high_ = Splat(function == Function::kRelu6 ? 6.f : kInfinity);
+  }
+
+  // What the activation gets for the sum at `offset` in the target.
+  JB_INLINE Floats Argument(Floats sum, int64_t offset) const {
+    sum = sum * scale_ + bias_;
+    return residual_ ? sum + Load(residual_ + offset) : sum;
+  }
+
+  JB_INLINE Floats operator()(Floats sum, int64_t offset) const {
+    return Clamped(Argument(sum, offset), low_, high_);
+  }
+
+ private:
+  Floats scale_, bias_, low_, high_;
+  const float* residual_;
+};
+
+// Completes the epilogue of consecutive pixels that Finishers have just written.
+JB_INLINE void ActivatePixels(const Activation& activation, float* pixels, int64_t count,
+                              int64_t lanes) {
+  if (IsClamp(activation.function)) return;
+  Activate(activation, pixels, count * kLanes);
+  if (lanes == kLanes) return;
+  for (int64_t at = 0; at < count * kLanes; at += kVectorFloats) {
+    Store(pixels + at, Keep(FirstFloats(lanes - at % kLanes), Load(pixels + at)));
+  }
+}
 
 }  // namespace jb::JB_ISA

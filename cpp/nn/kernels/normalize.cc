@@ -1,26 +1,26 @@
-// Passes over consecutive pixels of one block of channels: batch normalization.
+// Passes over consecutive pixels of one block of channels: batch and group normalization.
 #include "nn/kernels/block.h"
 
 namespace jb::JB_ISA {
 namespace {
 
+// Activations that are no clamps take this many pixels at a time, between the passes over memory.
+constexpr int64_t kActivatedPixels = 16;
+
 // A ChannelBlock in registers.
 struct Channels {
-  explicit Channels(const ChannelBlock& block) : clamp(block.activation) {
+  JB_INLINE explicit Channels(const ChannelBlock& block) {
+    JB_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
       center[v] = Load(block.center + v * kVectorFloats);
-      scale[v] = Load(block.scale + v * kVectorFloats);
-      bias[v] = Load(block.bias + v * kVectorFloats);
-      slope[v] = Load(block.slope + v * kVectorFloats);
-      offset[v] = Load(block.offset + v * kVectorFloats);
+      finish[v] = Finisher(block.epilogue, v * kVectorFloats);
       own[v] = FirstFloats(block.lanes - v * kVectorFloats);
     }
   }
 
-  Floats center[kBlockVectors], scale[kBlockVectors], bias[kBlockVectors], slope[kBlockVectors],
-      offset[kBlockVectors];
+  Floats center[kBlockVectors];
+  Finisher finish[kBlockVectors];
   Mask own[kBlockVectors];
-  Clamp clamp;
 };
 
 struct Sums {
@@ -57,44 +57,75 @@ void SumMoments(const ChannelBlock& block, int64_t pixels, const float* x, float
 
 void NormalizePixels(const ChannelBlock& block, int64_t pixels, const float* x, float* y) {
   const Channels channels(block);
-  for (int64_t at = 0; at < pixels * kLanes; at += kLanes) {
-    Prefetch<kSecondLevel>(x, at + kLeadFloats);
-    Prefetch(y, at + kLeadFloats);
-    JB_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
-      const Floats centered = Load(x + at + v * kVectorFloats) - channels.center[v];
-      const Floats value = centered * channels.scale[v] + channels.bias[v];
-      Store(y + at + v * kVectorFloats, Keep(channels.own[v], channels.clamp(value)));
+  const Activation activation = block.epilogue.activation;
+  const float* const residual = block.epilogue.residual;
+  const int64_t step = IsClamp(activation.function) ? pixels : kActivatedPixels;
+  for (int64_t first = 0; first < pixels; first += step) {
+    const int64_t count = Min(step, pixels - first);
+    for (int64_t at = first * kLanes; at < (first + count) * kLanes; at += kLanes) {
+      Prefetch<kSecondLevel>(x, at + kLeadFloats);
+      if (residual) Prefetch<kSecondLevel>(residual, at + kLeadFloats);
+      Prefetch(y, at + kLeadFloats);
+      JB_UNROLL
+      for (int v = 0; v < kBlockVectors; ++v) {
+        const int64_t own = at + v * kVectorFloats;
+        Store(y + own,
+              Keep(channels.own[v], channels.finish[v](Load(x + own) - channels.center[v], own)));
+      }
     }
+    ActivatePixels(activation, y + first * kLanes, count, block.lanes);
   }
 }
 
-// Without `dx`, gives only the sums.
-void PullBackPixels(const ChannelBlock& block, int64_t pixels, const float* x, const float* dy,
-                    float* dx, float* result) {
+void PullBackPixels(const ChannelBlock& block, int64_t pixels, const float* x,
+                    const PixelGradients& gradients, float* result) {
   const Channels channels(block);
-  const Gate gate(block.activation);
-  const bool clamps = block.activation != Activation::kNone;
+  const auto [dy, dx, dresidual] = gradients;
+  const Activation activation = block.epilogue.activation;
+  const Gate gate(activation.function);
+  const bool smooth = !IsClamp(activation.function),
+             clamps = !smooth && activation.function != Function::kNone;
+  Floats scale[kBlockVectors], slope[kBlockVectors], offset[kBlockVectors];
+  JB_UNROLL
+  for (int v = 0; v < kBlockVectors; ++v) {
+    scale[v] = Load(block.epilogue.scale + v * kVectorFloats);
+    slope[v] = Load(block.slope + v * kVectorFloats);
+    offset[v] = Load(block.offset + v * kVectorFloats);
+  }
   Sums sums;
-  for (int64_t at = 0; at < pixels * kLanes; at += kLanes) {
-    Prefetch<kSecondLevel>(x, at + kLeadFloats);
-    Prefetch<kSecondLevel>(dy, at + kLeadFloats);
-    if (dx) Prefetch(dx, at + kLeadFloats);
-    JB_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
-      const Floats centered = Load(x + at + v * kVectorFloats) - channels.center[v];
-      Floats gradient = Load(dy + at + v * kVectorFloats);
-      if (clamps) {
-        const Floats value = centered * channels.scale[v] + channels.bias[v];
-        gradient = Keep(gate(value), gradient);
+  alignas(kVectorBytes) float derivatives[kActivatedPixels * kLanes];
+  const int64_t step = (smooth ? kActivatedPixels : pixels) * kLanes;
+  for (int64_t first = 0; first < pixels * kLanes; first += step) {
+    const int64_t end = Min(first + step, pixels * kLanes);
+    if (smooth) {
+      for (int64_t at = first; at < end; at += kLanes) {
+        JB_UNROLL
+        for (int v = 0; v < kBlockVectors; ++v) {
+          const int64_t own = at + v * kVectorFloats;
+          Store(derivatives + (own - first),
+                channels.finish[v].Argument(Load(x + own) - channels.center[v], own));
+        }
       }
-      sums.Add(v, gradient, centered);
-      if (!dx) continue;
-      // A zero slope adds nothing, even where x is infinite.
-      const Floats slope = channels.slope[v];
-      const Floats indirect = Keep(slope != 0, centered) * slope + channels.offset[v];
-      gradient = gradient * channels.scale[v] + indirect;
-      Store(dx + at + v * kVectorFloats, Keep(channels.own[v], gradient));
+      Differentiate(activation, derivatives, end - first);
+    }
+    for (int64_t at = first; at < end; at += kLanes) {
+      Prefetch<kSecondLevel>(x, at + kLeadFloats);
+      Prefetch<kSecondLevel>(dy, at + kLeadFloats);
+      if (dx) Prefetch(dx, at + kLeadFloats);
+      JB_UNROLL
+      for (int v = 0; v < kBlockVectors; ++v) {
+        const int64_t own = at + v * kVectorFloats;
+        const Floats centered = Load(x + own) - channels.center[v];
+        Floats gradient = Load(dy + own);
+        if (clamps) gradient = Keep(gate(channels.finish[v].Argument(centered, own)), gradient);
+        if (smooth) gradient *= Load(derivatives + (own - first));
+        sums.Add(v, gradient, centered);
+        if (dresidual) Store(dresidual + own, Keep(channels.own[v], gradient));
+        if (!dx) continue;
+        // A zero slope adds nothing, even where x is infinite.
+        const Floats indirect = Keep(slope[v] != 0, centered) * slope[v] + offset[v];
+        Store(dx + own, Keep(channels.own[v], gradient * scale[v] + indirect));
+      }
     }
   }
   sums.StoreTo(result);

@@ -20,59 +20,52 @@ JB_INLINE void FindMaxima(const Tile& tile, Floats (&maxima)[kTile]) {
 // Adds the gradient of one window at the element that lax chooses: in row-major order, with padding
 // as -inf, the next element takes over unless the chosen one is at least as large.
 template <class Sum>
-[[gnu::noinline]] void RouteByScan(const Stencil& s, const float* source, int64_t row, int64_t col,
+[[gnu::noinline]] void RouteByScan(const Stencil& s, const Band& band, int64_t row, int64_t col,
                                    int64_t lane, Floats gradient, Sum* dx) {
   const Taps rows = s.row_taps[row], cols = TapsAt(s.cols, *s.phases, col, 1);
-  if (cols.count == 0) return;
-  const auto offset = [&](int64_t r, int64_t c) JB_INLINE_LAMBDA {
-    const int64_t line = (rows.source + r * s.rows.source_step) * s.cols.source_extent;
-    return (line + cols.source + c * s.cols.source_step) * kLanes + lane;
-  };
-  // Anything takes over from NaN. A row of -1 is padding.
+  // Anything takes over from NaN. An offset of -1 is padding.
   Floats chosen = Splat(__builtin_nanf(""));
-  Mask chosen_row = Mask{} - 1, chosen_col = {};
-  const auto offer = [&](Floats next, int32_t r, int32_t c) JB_INLINE_LAMBDA {
+  Vector<int64_t, 2 * kVectorBytes> offsets = {};
+  const auto offer = [&](Floats next, int64_t offset) JB_INLINE_LAMBDA {
     const Mask stays = chosen >= next;
+    const auto wide = __builtin_convertvector(stays, decltype(offsets));
     chosen = stays ? chosen : next;
-    chosen_row = stays ? chosen_row : Mask{} + r;
-    chosen_col = stays ? chosen_col : Mask{} + c;
+    offsets = (offsets & wide) | (offset & ~wide);
   };
   // Any number of padding elements in a row do what one does.
-  const auto pad_if = [&](bool padded) JB_INLINE_LAMBDA {
-    if (padded) offer(Splat(-kInfinity), -1, 0);
-  };
-  pad_if(rows.first > 0);
-  for (int64_t r = 0; r < rows.count; ++r) {
-    pad_if(cols.first > 0);
-    for (int64_t c = 0; c < cols.count; ++c) offer(Load(source + offset(r, c)), r, c);
-    pad_if(cols.first + cols.count < s.cols.taps);
-  }
-  pad_if(rows.first + rows.count < s.rows.taps);
+  int64_t next_tap = 0;
+  if (cols.count == 0) return;
+  Tile<0>{s, band, {0, band.slab_count}, rows, cols, row, col, 1, lane}.ForLines(
+      [&](int64_t line, int64_t tap) {
+        if (tap > next_tap) offer(Splat(-kInfinity), -1);
+        for (int64_t k = 0; k < cols.count; ++k) {
+          const int64_t offset = line + (cols.source + k * s.cols.source_step) * kLanes;
+          offer(Load(band.source + offset), offset);
+        }
+        next_tap = tap + cols.count;
+      });
+  if (next_tap < s.taps) offer(Splat(-kInfinity), -1);
   for (int i = 0; i < kVectorFloats; ++i) {
-    if (chosen_row[i] >= 0) dx[offset(chosen_row[i], chosen_col[i]) + i] += gradient[i];
+    if (offsets[i] >= 0) dx[offsets[i] + i] += gradient[i];
   }
 }
 
 template <class Tile, class Sum>
 JB_INLINE void RouteTileByScan(const Tile& tile, Mask own, const float* dy, Sum* dx) {
   for (int i = 0; i < tile.count; ++i) {
-    RouteByScan(tile.stencil, tile.source, tile.row, tile.col + i, tile.lane,
+    RouteByScan(tile.stencil, tile.band, tile.row, tile.col + i, tile.lane,
                 Keep(own, Load(dy + tile.Offset(i))), dx);
   }
 }
 
 }  // namespace
 
-void MaximizeBand(const Stencil& stencil, const Band& band, float* target) {
-  const int64_t lanes = band.lanes;
+void MaximizeBand(const Stencil& stencil, const Band& band, const Epilogue& epilogue,
+                  float* target) {
   ForTiles(stencil, band, target, [=](const auto& tile) JB_INLINE_LAMBDA {
     Floats maxima[kTile];
     FindMaxima(tile, maxima);
-    const Mask own = FirstFloats(lanes - tile.lane);
-    JB_UNROLL
-    for (int i = 0; i < kTile; ++i) {
-      if (i < tile.count) Store(target + tile.Offset(i), Keep(own, maxima[i]));
-    }
+    FinishTile(tile, epilogue, maxima, target);
   });
 }
 
@@ -96,7 +89,7 @@ void RouteBand(const Stencil& stencil, const Band& band, const float* dy, float*
     tile.ForTaps([&](int64_t, auto each) JB_INLINE_LAMBDA {
       each([&](int i, const float* address) JB_INLINE_LAMBDA {
         const Mask smaller = Load(address) != maxima[i];
-        float* to = dx + (address - tile.source);
+        float* to = dx + (address - tile.band.source);
         Store(to, Load(to) + Keep(~smaller, unclaimed[i]));
         unclaimed[i] = Keep(smaller, unclaimed[i]);
       });

@@ -1,208 +1,203 @@
-// Register tiles of broadcast scalars times vectors: every convolution but the depthwise one.
-#include "nn/kernels/block.h"
+// Patches times packed weights, in register tiles.
+#include "nn/kernels/panels.h"
+#include "simd/tile.h"
 
 namespace jb::JB_ISA {
 namespace {
 
-// A tile's sums, one row of vectors and one broadcast fill the registers.
-#if defined(__AVX512F__)
-constexpr int kPanelBlocks = kWidestTileBlocks, kTilePixels = kWidestTilePixels;
-constexpr int kOuterBlocks = 3, kOuterRows = 8;
-#elif defined(__AVX2__) || defined(__aarch64__)
-constexpr int kPanelBlocks = 1, kTilePixels = 6, kOuterBlocks = 1, kOuterRows = 6;
-#else
-constexpr int kPanelBlocks = 1, kTilePixels = 2, kOuterBlocks = 1, kOuterRows = 2;
-#endif
+JB_INLINE int64_t OffsetOfLane(const Product& p, int64_t lane) {
+  return uint64_t(lane) / kLanes * p.target_plane + uint64_t(lane) % kLanes;
+}
 
-// Calls body(first, size) for the fewest pieces of at most kMost, of even sizes: a small last tile
-// would wait on the latency of its few sums.
-template <int kMost, class Body>
-JB_INLINE void ForEvenPieces(int64_t count, Body body) {
-  const uint32_t pieces = CeilDiv(count, kMost);
-  const uint32_t size = uint32_t(count) / pieces, larger = uint32_t(count) % pieces;
-  for (int64_t piece = 0, first = 0; piece < pieces; ++piece) {
-    body(first, size + (piece < larger));
-    first += size + (piece < larger);
+// What would make every tile's code long: an activation that is no clamp, and partial vectors.
+[[gnu::noinline]] void CompleteSpilled(const Product& p, Range pixels, int64_t lane,
+                                       int64_t vectors, Range own, float* sums) {
+  if (p.epilogue && !IsClamp(p.epilogue->activation.function)) {
+    Activate(p.epilogue->activation, sums, vectors * pixels.size() * kVectorFloats);
+  }
+  const int64_t* const targets = p.targets;
+  for (; vectors > 0; --vectors, lane += kVectorFloats) {
+    float* const plane = p.target + OffsetOfLane(p, lane);
+    const Mask written = LanesWithin(own, lane), kept = FirstFloats(p.lanes.end - lane) & ~written;
+    const bool keeps = own.begin > lane || own.end < Min(p.lanes.end, lane + kVectorFloats);
+    for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel, sums += kVectorFloats) {
+      const Floats value = Keep(written, Load(sums));
+      float* const to = plane + targets[pixel];
+      Store(to, keeps ? (kept ? Load(to) : value) : value);
+    }
   }
 }
 
-template <int kPixels, int kBlocks>
-[[gnu::noinline]] void MultiplyTile(const Product& p, int64_t block, int64_t pixel,
-                                    const float* weights) {
-  constexpr int kVectors = kBlocks * kBlockVectors;
-  const int64_t plane = p.target_plane;
-  float* const target = p.target + block * plane + pixel * kLanes;
-  const auto at = [&](int i, int v) {
-    return target + v / kBlockVectors * plane + i * kLanes + v % kBlockVectors * kVectorFloats;
-  };
+// Stores the lanes `own` of the vectors from `lane` on.
+template <int kPixels, int kVectors>
+JB_INLINE void Complete(const Product& p, int64_t pixel, int64_t lane, Range own,
+                        Floats (&sums)[kPixels][kVectors]) {
+  float* const target = p.target;
+  int64_t pixels[kPixels], vectors[kVectors];
+  JB_UNROLL
+  for (int i = 0; i < kPixels; ++i) pixels[i] = p.targets[pixel + i];
+  JB_UNROLL
+  for (int v = 0; v < kVectors; ++v) vectors[v] = OffsetOfLane(p, lane + v * kVectorFloats);
 
-  Floats sums[kPixels][kVectors];
+  // Starting from the target's sums would round every term to their size.
+  if (p.accumulates) {
+    JB_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      JB_UNROLL
+      for (int i = 0; i < kPixels; ++i) sums[i][v] += Load(target + vectors[v] + pixels[i]);
+    }
+  }
+  if (p.epilogue) {
+    JB_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Finisher finish(*p.epilogue, lane + v * kVectorFloats);
+      JB_UNROLL
+      for (int i = 0; i < kPixels; ++i) sums[i][v] = finish(sums[i][v], vectors[v] + pixels[i]);
+    }
+  }
+  const bool activates = p.epilogue && !IsClamp(p.epilogue->activation.function);
+  if (!activates && lane >= own.begin && lane + kVectors * kVectorFloats <= own.end) {
+    JB_UNROLL
+    for (int i = 0; i < kPixels; ++i) {
+      JB_UNROLL
+      for (int v = 0; v < kVectors; ++v) Store(target + vectors[v] + pixels[i], sums[i][v]);
+    }
+    return;
+  }
+  alignas(kVectorBytes) float spilled[kVectors * kPixels * kVectorFloats];
   JB_UNROLL
   for (int v = 0; v < kVectors; ++v) {
-    const float* bias = p.epilogue.bias;
-    const Floats start = bias ? Load(bias + block * kLanes + v * kVectorFloats) : Floats{};
     JB_UNROLL
-    for (int i = 0; i < kPixels; ++i) sums[i][v] = start;
+    for (int i = 0; i < kPixels; ++i)
+      Store(spilled + (v * kPixels + i) * kVectorFloats, sums[i][v]);
   }
+  CompleteSpilled(p, {pixel, pixel + kPixels}, lane, kVectors, own, spilled);
+}
 
-  const Terms* terms = p.terms;
-  const Terms* const last_terms = terms + p.terms_count;
-  int64_t target_ahead = 0;
-  do {
-    const float* scalars = p.source + terms->scalars + pixel * kLanes;
-    const float* const end = scalars + terms->count;
-    // One line a step: the next tile's source, and this tile's target.
-    int64_t ahead = 0;
-    const float* const next_source = scalars + kPixels * kLanes;
-    const float* const next_target = target + target_ahead;
+template <int kPixels>
+JB_INLINE void PrefetchTargets(const Product& p, int64_t pixel, int64_t lane, int vectors) {
+  JB_UNROLL
+  for (int v = 0; v < vectors; v += kBlockVectors) {
+    const float* plane = p.target + OffsetOfLane(p, lane + v * kVectorFloats);
+    JB_UNROLL
+    for (int i = 0; i < kPixels; ++i) Prefetch(plane, p.targets[pixel + i] + kPixels * kLanes);
+  }
+}
+
+template <int kPixels, int kVectors>
+[[gnu::noinline]] void MultiplyTile(const Product& p, int64_t pixel, int64_t lane,
+                                    const float* weights) {
+  PrefetchTargets<kPixels>(p, pixel, lane, kVectors);
+  Floats sums[kPixels][kVectors] = {};
+  for (const Terms *terms = p.terms, *end = terms + p.terms_count; terms != end; ++terms) {
+    uintptr_t sources[kPixels], at = terms->offset;
+    JB_UNROLL
+    for (int i = 0; i < kPixels; ++i) {
+      sources[i] = terms->sources[pixel + i];
+      Prefetch<kSecondLevel>(sources[i] + (at + p.lead_bytes));
+    }
+    const uintptr_t last = at + terms->count * sizeof(float);
     do {
       Floats vectors[kVectors];
       JB_UNROLL
       for (int v = 0; v < kVectors; ++v) vectors[v] = Load(weights + v * kVectorFloats);
-      if (kPixels > 4) {
-        Prefetch<kSecondLevel>(next_source, ahead);
-        Prefetch(next_target, ahead);
-        if (kBlocks > 1) Prefetch(next_target + plane, ahead);
-      }
       JB_UNROLL
       for (int i = 0; i < kPixels; ++i) {
-        const Floats scalar = Splat(scalars[i * kLanes]);
+        const Floats scalar = Splat(*FloatsAt(sources[i] + at));
         JB_UNROLL
         for (int v = 0; v < kVectors; ++v) sums[i][v] += scalar * vectors[v];
       }
-      weights += kBlocks * kLanes;
-      ahead += kLanes;
-    } while (++scalars != end);
-    target_ahead = kPixels * kLanes;
-  } while (++terms != last_terms);
-
-  // Starting from the target's sums would round every term to their size.
-  if (!p.epilogue.bias) {
-    JB_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      JB_UNROLL
-      for (int i = 0; i < kPixels; ++i) sums[i][v] += Load(at(i, v));
-    }
+      weights += kVectors * kVectorFloats;
+      at = Opaque(at + sizeof(float));
+    } while (at != last);
   }
-  if (p.epilogue.activation != Activation::kNone) {
-    const Clamp clamp(p.epilogue.activation);
-    JB_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      JB_UNROLL
-      for (int i = 0; i < kPixels; ++i) sums[i][v] = clamp(sums[i][v]);
-    }
-  }
-  JB_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    const int64_t lane = block * kLanes + v * kVectorFloats;
-    if (lane >= p.lanes.begin && lane + kVectorFloats <= p.lanes.end) {
-      JB_UNROLL
-      for (int i = 0; i < kPixels; ++i) Store(at(i, v), sums[i][v]);
-    } else {
-      const Mask earlier = FirstFloats(p.lanes.begin - lane), own = FirstFloats(p.lanes.end - lane);
-      JB_UNROLL
-      for (int i = 0; i < kPixels; ++i) {
-        Store(at(i, v), earlier ? Load(at(i, v)) : Keep(own, sums[i][v]));
-      }
-    }
-  }
+  Complete(p, pixel, lane, p.lanes, sums);
 }
 
-template <int kRows, int kBlocks>
-[[gnu::noinline]] void OuterTile(const OuterProduct& p, int64_t block, int64_t row) {
-  constexpr int kVectors = kBlocks * kBlockVectors;
-  const int64_t plane = p.gradient_plane;
-  Floats sums[kRows][kVectors];
+// Lane j of every granule gets the sum of all floats of dots[j].
+template <int kCount>
+JB_INLINE Floats SumDots(const Floats (&dots)[kCount]) {
+  Floats square[kDotLanes] = {};
   JB_UNROLL
-  for (int i = 0; i < kRows; ++i) {
+  for (int j = 0; j < kCount; ++j) square[j] = dots[j];
+  Transpose<sizeof(float), kGranuleBytes, kDotLanes>(square);
+  return SumAcross<kDotLanes>((square[0] + square[1]) + (square[2] + square[3]));
+}
+
+template <int kPixels, int kCount>
+[[gnu::noinline]] void DotTile(const Product& p, int64_t pixel, int64_t lane,
+                               const float* weights) {
+  PrefetchTargets<kPixels>(p, pixel, lane, 1);
+  Floats dots[kPixels][kCount] = {};
+  for (const Terms *terms = p.terms, *end = terms + p.terms_count; terms != end; ++terms) {
+    const uintptr_t* const sources = terms->sources + pixel;
+    const uintptr_t block = terms->offset - terms->lane * sizeof(float);
     JB_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[i][v] = Floats{};
-  }
-  const Terms* terms = p.terms;
-  do {
-    const float* scalars = p.source + terms->scalars + row;
-    const float* gradient = p.gradient + terms->vectors + block * plane;
-    const int64_t length = terms->count * kLanes;
-    for (int64_t at = 0; at < length; at += kLanes) {
-      Floats vectors[kVectors];
-      JB_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        vectors[v] =
-            Load(gradient + v / kBlockVectors * plane + v % kBlockVectors * kVectorFloats + at);
-      }
-      Prefetch(scalars, at + kGradientLeadFloats);
-      JB_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const Floats scalar = Splat(scalars[at + i]);
+    for (int i = 0; i < kPixels; ++i) Prefetch<kSecondLevel>(sources[i] + (block + p.lead_bytes));
+    const auto add = [&](auto select) JB_INLINE_LAMBDA {
+      for (int first = 0; first < kLanes; first += kVectorFloats) {
         JB_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[i][v] += scalar * vectors[v];
+        for (int i = 0; i < kPixels; ++i) {
+          const Floats values = select(first, Load(FloatsAt(sources[i] + block) + first));
+          JB_UNROLL
+          for (int j = 0; j < kCount; ++j) dots[i][j] += values * Load(weights + j * kVectorFloats);
+        }
+        weights += kCount * kVectorFloats;
       }
-    }
-  } while (++terms != p.terms + p.terms_count);
-  const int64_t pitch = p.blocks * kLanes;
-  float* to = p.sums + row * pitch + block * kLanes;
-  JB_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    JB_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      float* sum = to + i * pitch + v * kVectorFloats;
-      Store(sum, Load(sum) + sums[i][v]);
+    };
+    if (const Range own = {terms->lane, terms->lane + terms->count}; own.size() == kLanes) {
+      add([](int, Floats values) JB_INLINE_LAMBDA { return values; });
+    } else {
+      add([=](int first, Floats values)
+              JB_INLINE_LAMBDA { return Keep(LanesWithin(own, first), values); });
     }
   }
+  Floats sums[kPixels][1];
+  JB_UNROLL
+  for (int i = 0; i < kPixels; ++i) sums[i][0] = SumDots(dots[i]);
+  Complete(p, pixel, lane / kVectorFloats * kVectorFloats,
+           {Max(lane, p.lanes.begin), lane + kCount}, sums);
+}
+
+void MultiplyVectors(const Product& p) {
+  int64_t depth = 0;
+  for (int64_t i = 0; i < p.terms_count; ++i) depth += p.terms[i].count;
+  const float* weights = p.weights;
+  ForPanels(p.lanes, [&](int64_t lane, int64_t vectors) {
+    WithConstant<kPanelVectors>(vectors, [&](auto panel) {
+      constexpr int kVectors = decltype(panel)::value;
+      ForTileSides<TileScalars(kVectors)>(p.pixels, [&](int64_t pixel, auto tile) {
+        MultiplyTile<decltype(tile)::value, kVectors>(p, pixel, lane, weights);
+      });
+    });
+    weights += depth * vectors * kVectorFloats;
+  });
+}
+
+void MultiplyDots(const Product& p) {
+  const float* weights = p.weights;
+  ForDotPanels(p.lanes, [&](int64_t lane, int64_t count) {
+    WithConstant<kDotLanes>(count, [&](auto panel) {
+      constexpr int kCount = decltype(panel)::value, kPixels = TileScalars(kCount);
+      int64_t pixel = 0;
+      for (; pixel + kPixels <= p.pixels; pixel += kPixels)
+        DotTile<kPixels, kCount>(p, pixel, lane, weights);
+      for (; pixel < p.pixels; ++pixel) DotTile<1, kCount>(p, pixel, lane, weights);
+    });
+    weights += p.terms_count * count * kLanes;
+  });
 }
 
 }  // namespace
 
-void Pack(const Packing& packing) {
-  const Packing p = packing;
-  const int64_t blocks = Blocks(p.lanes.end);
-  for (int64_t block = 0; block < blocks; ++block) {
-    const int64_t panel = block / kPanelBlocks * kPanelBlocks;
-    const int64_t pitch = Min(kPanelBlocks, blocks - panel) * kLanes;
-    float* to = p.panels + (panel * p.depth + block - panel) * kLanes + p.row * pitch;
-    const int64_t first = Max(p.lanes.begin - block * kLanes, 0);
-    const int64_t count = Min(p.lanes.end - block * kLanes, kLanes) - first;
-    const float* from = p.source + (block * kLanes + first - p.lanes.begin) * p.lane_stride;
-    for (int64_t row = 0; row < p.count; ++row, to += pitch) {
-      const float* values = from + row * p.row_stride;
-      if (count == kLanes && p.lane_stride == 1) {
-        Prefetch<kSecondLevel>(values, p.count * p.row_stride);
-        for (int at = 0; at < kLanes; at += kVectorFloats) Store(to + at, Load(values + at));
-      } else {
-        for (int at = 0; at < kLanes; at += kVectorFloats) Store(to + at, Floats{});
-        for (int64_t lane = 0; lane < count; ++lane)
-          to[first + lane] = values[lane * p.lane_stride];
-      }
-    }
-  }
-}
-
 void Multiply(const Product& p) {
-  int64_t depth = 0;
-  for (int64_t i = 0; i < p.terms_count; ++i) depth += p.terms[i].count;
-  const int64_t blocks = Blocks(p.lanes.end);
-  for (int64_t block = 0; block < blocks; block += kPanelBlocks) {
-    const float* weights = p.weights + block * depth * kLanes;
-    WithConstant<kPanelBlocks>(blocks - block, [&](auto panel) {
-      ForEvenPieces<kTilePixels>(p.pixels, [&](int64_t pixel, int64_t count) {
-        WithConstant<kTilePixels>(count, [&](auto tile) {
-          MultiplyTile<decltype(tile)::value, decltype(panel)::value>(p, block, pixel, weights);
-        });
-      });
-    });
+  p.dots ? MultiplyDots(p) : MultiplyVectors(p);
+  if (!p.epilogue) return;
+  for (int64_t lane = CeilDiv(p.lanes.end, kVectorFloats) * kVectorFloats; lane % kLanes != 0;
+       lane += kVectorFloats) {
+    float* const plane = p.target + OffsetOfLane(p, lane);
+    for (int64_t pixel = 0; pixel < p.pixels; ++pixel) Store(plane + p.targets[pixel], Floats{});
   }
-}
-
-void MultiplyOuter(const OuterProduct& p) {
-  ForEvenPieces<kOuterBlocks>(p.blocks, [&](int64_t block, int64_t blocks) {
-    WithConstant<kOuterBlocks>(blocks, [&](auto panel) {
-      ForEvenPieces<kOuterRows>(p.rows, [&](int64_t row, int64_t rows) {
-        WithConstant<kOuterRows>(rows, [&](auto tile) {
-          OuterTile<decltype(tile)::value, decltype(panel)::value>(p, block, row);
-        });
-      });
-    });
-  });
 }
 
 }  // namespace jb::JB_ISA

@@ -1,0 +1,87 @@
+#include "ffi/problems.h"
+
+#include <cstring>
+
+#include "base/error.h"
+#include "cpu/workload.h"
+
+namespace jb {
+
+int64_t FromEnd(Ints shape, int64_t position) {
+  Require(shape.size >= position, "a buffer has ", shape.size, " axes, not ", position, " or more");
+  return shape[shape.size - position];
+}
+
+float FloatOfBits(int64_t bits) {
+  Require(bits >= 0 && bits <= UINT32_MAX, bits, " is not the bits of an f32");
+  const uint32_t word = bits;
+  float value;
+  std::memcpy(&value, &word, sizeof value);
+  return value;
+}
+
+Problems::Problems(Call& call, int spatial_axes)
+    : call_(call),
+      examples_(FromEnd(call.OperandShape(0), spatial_axes + kOtherImageAxes)),
+      batch_(
+          call.OperandShape(0).First(call.OperandShape(0).size - spatial_axes - kOtherImageAxes)) {}
+
+Arrays Problems::Operand(const char* name, const OwnShape& own) {
+  return Shaped(name, call_.Operand(kF32), own);
+}
+
+Arrays Problems::Result(const char* name, const OwnShape& own) {
+  return Shaped(name, call_.Result(kF32), own);
+}
+
+Arrays Problems::Shaped(const char* name, const Buffer& buffer, const OwnShape& own) {
+  RequireShape(name, buffer.shape, batch_, Ints(own.begin(), own.size()));
+  int64_t size = 1;
+  for (int64_t extent : own) size *= extent;
+  floats_ += size;
+  return {reinterpret_cast<float*>(buffer.data), size};
+}
+
+void Problems::Run(const std::function<void(Workers&, int64_t)>& solve) const {
+  call_.Accept();
+  int64_t count = call_.HasWork();
+  for (int64_t extent : batch_) count *= extent;
+  // Threads share whole problems if that keeps them all busy, and otherwise each one's work.
+  Workers& workers = call_.workers();
+  const int64_t threads = ThreadsFor(workers, count * floats_ / nn::kLanes);
+  const bool apart = threads > 1 && (count % threads == 0 ||
+                                     count >= threads * ActiveTuning().examples_per_thread);
+  ParallelFor(workers, {apart ? threads : 1, count},
+              [&](int64_t problem) { solve(apart ? CallingThread() : workers, problem); });
+}
+
+Epilogues::Epilogues(Problems& problems, const OwnShape& result, int64_t channels,
+                     std::optional<Fixed> fixed) {
+  Call& call = problems.call();
+  int64_t scale, bias, residual = 0, function;
+  if (fixed) {
+    scale = fixed->scale, bias = fixed->bias;
+    function = fixed->activation ? call.Scalar("activation") : 0;
+    Require(Within(function, 3), "activation is ", function, ", not 0, 1 or 2");
+  } else {
+    const Ints given = call.Array("epilogue");
+    Require(given.size == 5, "epilogue has ", given.size, " entries, not 5");
+    scale = given[0], bias = given[1], residual = given[2], function = given[3];
+    Require(Within(scale | bias | residual, 2), "the epilogue ", given,
+            " has a flag other than 0 or 1");
+    Require(Within(function, nn::kFunctions), "activation is ", function, ", outside 0..",
+            nn::kFunctions - 1);
+    activation_.slope = FloatOfBits(given[4]);
+  }
+  activation_.function = static_cast<nn::Function>(function);
+  if (scale) scale_ = problems.Operand("the scale", {channels});
+  if (bias) bias_ = problems.Operand("the bias", {channels});
+  if (residual) residual_ = problems.Operand("the residual", result);
+  has_residual_ = residual;
+}
+
+std::optional<Epilogues::Fixed> InVersion1(const Call& call, Epilogues::Fixed fixed) {
+  return call.version() == 1 ? std::optional(fixed) : std::nullopt;
+}
+
+}  // namespace jb

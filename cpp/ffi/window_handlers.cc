@@ -1,0 +1,192 @@
+// The handlers of operations that mix neighbouring pixels.
+#include "base/error.h"
+#include "ffi/problems.h"
+#include "ffi/targets.h"
+#include "nn/conv/conv.h"
+#include "nn/pool.h"
+#include "nn/resample.h"
+
+namespace jb {
+namespace {
+
+using namespace nn;
+
+// Taps, stride, dilation, spread, and the padding at both ends, for each spatial axis.
+constexpr int kWindowFields = 6;
+
+std::vector<int64_t> TakeWindow(Call& call) {
+  const Ints w = call.Array("window");
+  if (call.version() == 1) {
+    Require(w.size == 10, "window has ", w.size, " entries, not 10");
+    for (int i = 6; i < 10; ++i) Require(w[i] >= 0, "a padding is ", w[i], ", below 0");
+    return {w[0], w[2], w[4], 1, w[6], w[7], w[1], w[3], w[5], 1, w[8], w[9]};
+  }
+  Require(w.size % kWindowFields == 0 && Within(w.size / kWindowFields - 1, kAxes), "window has ",
+          w.size, " entries, not 6, 12 or 18");
+  return {w.begin(), w.end()};
+}
+
+// The convolution that a call describes, where `x` is the shape of its input.
+class ConvProblems : public Problems {
+ public:
+  ConvProblems(Call& call, Ints x) : ConvProblems(call, x, TakeWindow(call)) {}
+
+  OwnShape InputShape() const {
+    if (conv.dense_input) return Shape({examples(), 1}, &WindowAxis::in, {conv.inputs});
+    return Shape({examples(), Blocks(conv.inputs)}, &WindowAxis::in, {kLanes});
+  }
+  OwnShape OutputShape() const {
+    return Shape({examples(), Blocks(conv.outputs)}, &WindowAxis::out, {kLanes});
+  }
+  OwnShape KernelShape() const {
+    return Shape({}, &WindowAxis::taps, {conv.GroupInputs(), conv.outputs});
+  }
+
+  // A pooling is encoded as the depthwise convolution that has its windows.
+  void RequirePooling() const {
+    Require(conv.IsDepthwise(), "pooling keeps its channels apart");
+    Require(conv.window.AllOnes(&WindowAxis::spread), "pooling cannot dilate its input");
+  }
+
+  Conv conv;
+
+ private:
+  ConvProblems(Call& call, Ints x, const std::vector<int64_t>& window)
+      : Problems(call, window.size() / kWindowFields) {
+    const Ints channels = call.Array("channels");
+    Require(channels.size == 3, "channels has ", channels.size, " entries, not 3");
+    for (int64_t count : channels) Require(count <= INT32_MAX, count, " channels are too many");
+    const int rank = window.size() / kWindowFields;
+    conv = {{{}, rank}, examples(), channels[0], channels[1], channels[2], FromEnd(x, 1) != kLanes};
+    double taps = 1;
+    for (int i = 0; i < rank; ++i) {
+      const int64_t* own = &window[i * kWindowFields];
+      conv.window.axes[kAxes - rank + i] =
+          MakeWindowAxis(FromEnd(x, 1 + rank - i), own[0], own[1], own[2], own[3], own[4], own[5]);
+      taps *= own[0];
+    }
+    Require(taps <= 0x1p56, "a window of ", taps, " taps is too large");
+    Validate(conv);
+  }
+
+  OwnShape Shape(OwnShape shape, int64_t WindowAxis::* extent, const OwnShape& last) const {
+    for (int axis = kAxes - conv.window.rank; axis < kAxes; ++axis)
+      shape.push_back(conv.window[axis].*extent);
+    for (int64_t size : last) shape.push_back(size);
+    return shape;
+  }
+};
+
+// The samples of one axis, which are taken from the fronts of the call's lists.
+SampledAxis TakeSamples(int64_t source_extent, int64_t extent, Ints& counts, Ints& sources,
+                        Ints& weights) {
+  Require(source_extent > 0 && extent > 0, "an image has a spatial axis of size 0");
+  Require(extent <= counts.size, "counts has too few entries for the result");
+  SampledAxis axis = {source_extent, {0}, {}, {}};
+  for (int64_t count : counts.First(extent)) {
+    const int64_t taken = axis.starts.back();
+    Require(count >= 0 && count <= sources.size - taken, "a count of ", count,
+            " does not fit the sources");
+    axis.starts.push_back(taken + count);
+  }
+  const int64_t total = axis.starts.back();
+  for (int64_t i = 0; i < total; ++i) {
+    Require(Within(sources[i], source_extent), "source ", sources[i],
+            " lies outside an axis of size ", source_extent);
+    axis.sources.push_back(sources[i]);
+    axis.weights.push_back(FloatOfBits(weights[i]));
+  }
+  counts = Ints(counts.data + extent, counts.size - extent);
+  sources = Ints(sources.data + total, sources.size - total);
+  weights = Ints(weights.data + total, weights.size - total);
+  return axis;
+}
+
+}  // namespace
+
+void HandleConv(Call& call) {
+  ConvProblems problems(call, call.OperandShape(0));
+  const Arrays x = problems.Operand("x", problems.InputShape());
+  const Arrays y = problems.Result("y", problems.OutputShape());
+  const Arrays kernel = problems.Operand("the kernel", problems.KernelShape());
+  const Epilogues epilogue(problems, problems.OutputShape(), problems.conv.outputs,
+                           InVersion1(call, {false, true, true}));
+  problems.Run([&](Workers& workers, int64_t i) {
+    Convolve(workers, problems.conv, x[i], kernel[i], epilogue[i], y[i]);
+  });
+}
+
+void HandleInputGradient(Call& call) {
+  ConvProblems problems(call, call.ResultShape(0));
+  Require(!problems.conv.dense_input, "dx has blocks of ", FromEnd(call.ResultShape(0), 1),
+          ", not ", kLanes);
+  const Arrays dy = problems.Operand("dy", problems.OutputShape());
+  const Arrays dx = problems.Result("dx", problems.InputShape());
+  const Arrays kernel = problems.Operand("the kernel", problems.KernelShape());
+  const Epilogues epilogue(problems, problems.InputShape(), problems.conv.inputs,
+                           InVersion1(call, {}));
+  problems.Run([&](Workers& workers, int64_t i) {
+    Convolve(workers, Adjoint(problems.conv), dy[i], kernel[i], epilogue[i], dx[i]);
+  });
+}
+
+void HandleKernelGradient(Call& call) {
+  ConvProblems problems(call, call.OperandShape(0));
+  const Arrays x = problems.Operand("x", problems.InputShape());
+  const Arrays dy = problems.Operand("dy", problems.OutputShape());
+  const Arrays dkernel = problems.Result("the kernel", problems.KernelShape());
+  problems.Run([&](Workers& workers, int64_t i) {
+    KernelGradient(workers, problems.conv, x[i], dy[i], dkernel[i]);
+  });
+}
+
+void HandleMaxPool(Call& call) {
+  ConvProblems problems(call, call.OperandShape(0));
+  problems.RequirePooling();
+  const Arrays x = problems.Operand("x", problems.InputShape());
+  const Arrays y = problems.Result("y", problems.OutputShape());
+  const Epilogues epilogue(problems, problems.OutputShape(), problems.conv.outputs,
+                           InVersion1(call, {}));
+  problems.Run([&](Workers& workers, int64_t i) {
+    MaxPool(workers, problems.conv, x[i], epilogue[i], y[i]);
+  });
+}
+
+void HandleMaxPoolGradient(Call& call) {
+  ConvProblems problems(call, call.OperandShape(0));
+  problems.RequirePooling();
+  const Arrays x = problems.Operand("x", problems.InputShape());
+  const Arrays dy = problems.Operand("dy", problems.OutputShape());
+  const Arrays dx = problems.Result("dx", problems.InputShape());
+  problems.Run([&](Workers& workers, int64_t i) {
+    MaxPoolGradient(workers, problems.conv, x[i], dy[i], dx[i]);
+  });
+}
+
+void HandleResample(Call& call) {
+  const int64_t rank = call.Scalar("rank"), channels = call.Scalar("channels");
+  Require(rank >= 1 && rank <= kAxes, "rank is ", rank, ", not 1, 2 or 3");
+  Require(channels >= 1 && channels <= INT32_MAX, "cannot resample ", channels, " channels");
+  Ints counts = call.Array("counts"), sources = call.Array("sources"),
+       weights = call.Array("weights");
+  Require(sources.size == weights.size, "there are ", sources.size, " sources and ", weights.size,
+          " weights");
+  Problems problems(call, rank);
+  Resampling resampling = {{}, problems.examples(), channels};
+  OwnShape from = {problems.examples(), Blocks(channels)}, to = from;
+  for (int left = rank; left > 0; --left) {
+    from.push_back(FromEnd(call.OperandShape(0), 1 + left));
+    to.push_back(FromEnd(call.ResultShape(0), 1 + left));
+    resampling.axes[kAxes - left] = TakeSamples(from.back(), to.back(), counts, sources, weights);
+  }
+  Require(counts.size == 0 && sources.size == 0,
+          "counts or sources has too many entries for the result");
+  from.push_back(kLanes);
+  to.push_back(kLanes);
+  const Arrays x = problems.Operand("x", from), y = problems.Result("y", to);
+  const Epilogues epilogue(problems, to, channels);
+  problems.Run(
+      [&](Workers& workers, int64_t i) { Resample(workers, resampling, x[i], epilogue[i], y[i]); });
+}
+
+}  // namespace jb

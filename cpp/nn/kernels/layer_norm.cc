@@ -1,0 +1,118 @@
+// Normalizes each of a few consecutive pixels over all its channels.
+#include "nn/kernels/block.h"
+
+namespace jb::JB_ISA {
+namespace {
+
+// Calls visit(lane, offset of the first pixel's vector, its channels) for each vector of a pixel.
+template <class Visit>
+JB_INLINE void ForVectors(const Layers& layers, Visit visit) {
+  for (int64_t first = 0, at = 0; first < layers.channels; first += kLanes, at += layers.plane) {
+    JB_UNROLL
+    for (int lane = 0; lane < kLanes; lane += kVectorFloats) {
+      visit(first + lane, at + lane, FirstFloats(layers.channels - first - lane));
+    }
+  }
+}
+
+template <class Visit>
+JB_INLINE void ForPixels(const Layers& layers, Visit visit) {
+  JB_UNROLL
+  for (int i = 0; i < kLayerPixels; ++i) {
+    if (__builtin_expect(i < layers.pixels, true)) visit(i);
+  }
+}
+
+// The pixels' means of value(lane, offset, i) over the channels.
+template <class Value>
+JB_INLINE void FindMeans(const Layers& layers, float (&means)[kLayerPixels], Value value) {
+  Floats sums[kLayerPixels] = {};
+  double totals[kLayerPixels] = {};
+  const auto drain = [&]() JB_INLINE_LAMBDA {
+    ForPixels(layers, [&](int i) JB_INLINE_LAMBDA {
+      totals[i] += SumAcross(sums[i])[0];
+      sums[i] = Floats{};
+    });
+  };
+  ForVectors(layers, [&](int64_t lane, int64_t at, Mask own) JB_INLINE_LAMBDA {
+    if (__builtin_expect(lane % kLayerSumChannels == kLayerSumChannels - kLanes, false)) drain();
+    ForPixels(layers, [&](int i) JB_INLINE_LAMBDA {
+      sums[i] += Keep(own, value(lane, at + i * kLanes, i));
+    });
+  });
+  drain();
+  const double share = 1. / layers.channels;
+  for (int i = 0; i < kLayerPixels; ++i) means[i] = totals[i] * share;
+}
+
+struct Statistics {
+  JB_INLINE Statistics(const Layers& layers, const float* x) {
+    if (layers.centered) {
+      FindMeans(layers, mean,
+                [&](int64_t, int64_t at, int) JB_INLINE_LAMBDA { return Load(x + at); });
+    }
+    FindMeans(layers, inverse, [&](int64_t, int64_t at, int i) JB_INLINE_LAMBDA {
+      Prefetch<kSecondLevel>(x, at + kLayerPixels * kLanes);
+      const Floats centered = Load(x + at) - mean[i];
+      return centered * centered;
+    });
+    for (float& value : inverse) value = 1 / __builtin_sqrtf(value + layers.epsilon);
+  }
+
+  JB_INLINE Floats Normalized(const float* at, int i) const {
+    return (Load(at) - mean[i]) * inverse[i];
+  }
+
+  float mean[kLayerPixels] = {}, inverse[kLayerPixels];  // Of the deviation.
+};
+
+}  // namespace
+
+void NormalizeLayers(const Layers& given, const float* x, float* y) {
+  const Layers layers = given;
+  const Statistics statistics(layers, x);
+  ForVectors(layers, [&](int64_t lane, int64_t at, Mask own) JB_INLINE_LAMBDA {
+    const Finisher finish(layers.epilogue, lane);
+    ForPixels(layers, [&](int i) JB_INLINE_LAMBDA {
+      const int64_t offset = at + i * kLanes;
+      Prefetch<kSecondLevel>(y, offset + kLayerPixels * kLanes);
+      Store(y + offset, Keep(own, finish(statistics.Normalized(x + offset, i), offset)));
+    });
+  });
+  for (int64_t block = 0; block < Blocks(layers.channels); ++block) {
+    ActivatePixels(layers.epilogue.activation, y + block * layers.plane, layers.pixels,
+                   LanesOf(block, layers.channels));
+  }
+}
+
+// Adds to `sums`: whole blocks for the scale's gradient, and then for the bias's.
+void PullBackLayers(const Layers& given, const float* x, const float* dy, float* dx, float* sums) {
+  const Layers layers = given;
+  const Statistics statistics(layers, x);
+  const auto scaled = [&](int64_t lane, int64_t at, int) JB_INLINE_LAMBDA {
+    return Load(dy + at) * Load(layers.epilogue.scale + lane);
+  };
+  float plain[kLayerPixels] = {}, weighted[kLayerPixels];
+  if (layers.centered) FindMeans(layers, plain, scaled);
+  FindMeans(layers, weighted, [&](int64_t lane, int64_t at, int i) JB_INLINE_LAMBDA {
+    Prefetch<kSecondLevel>(dy, at + kLayerPixels * kLanes);
+    return scaled(lane, at, i) * statistics.Normalized(x + at, i);
+  });
+  float* const bias_sums = sums + Blocks(layers.channels) * kLanes;
+  ForVectors(layers, [&](int64_t lane, int64_t at, Mask own) JB_INLINE_LAMBDA {
+    Floats dscale = {}, dbias = {};
+    ForPixels(layers, [&](int i) JB_INLINE_LAMBDA {
+      const int64_t offset = at + i * kLanes;
+      const Floats normalized = statistics.Normalized(x + offset, i), gradient = Load(dy + offset);
+      dscale += gradient * normalized;
+      dbias += gradient;
+      const Floats direct = scaled(lane, offset, i) - plain[i];
+      Prefetch<kSecondLevel>(dx, offset + kLayerPixels * kLanes);
+      Store(dx + offset, Keep(own, (direct - normalized * weighted[i]) * statistics.inverse[i]));
+    });
+    Store(sums + lane, Load(sums + lane) + dscale);
+    Store(bias_sums + lane, Load(bias_sums + lane) + dbias);
+  });
+}
+
+}  // namespace jb::JB_ISA

@@ -1,0 +1,94 @@
+#include "nn/layer_norm.h"
+
+#include <vector>
+
+#include "base/even_cut.h"
+#include "cpu/kernels.h"
+#include "cpu/workload.h"
+#include "nn/blocked_epilogue.h"
+#include "nn/kernels/arguments.h"
+
+namespace jb::nn {
+namespace {
+
+// Shares the pixels among tasks, in the tiles that a kernel takes.
+class Tiles {
+ public:
+  Tiles(const Workers& workers, const LayerNorm& norm, const Epilogue& epilogue)
+      : norm_(norm),
+        epilogue_(epilogue, norm.planes.channels),
+        per_example_(CeilDiv(norm.planes.pixels, kLayerPixels)),
+        threads_(ThreadsFor(workers, 16. * norm.planes.examples * norm.planes.pixels *
+                                         Blocks(norm.planes.channels))),
+        cut_(EvenCut::Into(norm.planes.examples * per_example_,
+                           threads_ == 1 ? 1 : threads_ * ActiveTuning().sum_tasks_per_thread)) {}
+
+  Workload workload() const { return {threads_, cut_.pieces()}; }
+
+  // Calls visit(layers, offset).
+  template <class Visit>
+  void ForEach(int64_t task, const Visit& visit) const {
+    const Planes& planes = norm_.planes;
+    ForEachPart(cut_[task], per_example_, [&](int64_t example, Range tiles) {
+      for (int64_t pixel = tiles.begin * kLayerPixels; pixel < tiles.end * kLayerPixels;
+           pixel += kLayerPixels) {
+        const int64_t offset = (example * Blocks(planes.channels) * planes.pixels + pixel) * kLanes;
+        visit(Layers{planes.channels, planes.pixels * kLanes,
+                     Min(kLayerPixels, planes.pixels - pixel), norm_.epsilon, norm_.centered,
+                     epilogue_.At(0, offset)},
+              offset);
+      }
+    });
+  }
+
+ private:
+  const LayerNorm& norm_;
+  const BlockedEpilogue epilogue_;
+  const int64_t per_example_, threads_;
+  const EvenCut cut_;
+};
+
+}  // namespace
+
+void NormalizeLayers(Workers& workers, const LayerNorm& norm, const float* x,
+                     const Epilogue& epilogue, float* y) {
+  const Kernels& kernels = ActiveKernels();
+  const Tiles tiles(workers, norm, epilogue);
+  ParallelFor(workers, tiles.workload(), [&](int64_t task) {
+    tiles.ForEach(task, [&](const Layers& layers, int64_t at) {
+      kernels.NormalizeLayers(layers, x + at, y + at);
+    });
+  });
+}
+
+void LayerNormGradient(Workers& workers, const LayerNorm& norm, const float* x, const float* dy,
+                       const float* scale, const AffineGradients& gradients) {
+  const Kernels& kernels = ActiveKernels();
+  const Tiles tiles(workers, norm, {scale, nullptr, nullptr, {}});
+  const int64_t padded = Blocks(norm.planes.channels) * kLanes, size = 2 * padded;
+  const int64_t tasks = tiles.workload().tasks, most = ActiveTuning().float_sum_terms;
+  std::vector<double> totals(tasks * size);
+  ParallelFor(workers, tiles.workload(), [&](int64_t task) {
+    std::vector<float> sums(size);
+    int64_t additions = 0;
+    const auto drain = [&] {
+      for (int64_t i = 0; i < size; ++i) totals[task * size + i] += sums[i], sums[i] = 0;
+    };
+    tiles.ForEach(task, [&](const Layers& layers, int64_t at) {
+      kernels.PullBackLayers(layers, x + at, dy + at, gradients.dx + at, sums.data());
+      if (++additions % most == 0) drain();
+    });
+    drain();
+  });
+  for (int64_t channel = 0; channel < norm.planes.channels; ++channel) {
+    double dscale = 0, dbias = 0;
+    for (int64_t task = 0; task < tasks; ++task) {
+      dscale += totals[task * size + channel];
+      dbias += totals[task * size + padded + channel];
+    }
+    gradients.dscale[channel] = dscale;
+    gradients.dbias[channel] = dbias;
+  }
+}
+
+}  // namespace jb::nn

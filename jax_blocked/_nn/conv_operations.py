@@ -1,0 +1,173 @@
+"""Convolution and its gradients, on stored arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_blocked._layout.form import Form
+from jax_blocked._nn import portable_conv
+from jax_blocked._nn.fused import Fusible
+from jax_blocked._nn.image import image_form, image_slot
+from jax_blocked._nn.operation import Apply, Operation, Slot
+from jax_blocked._nn.window import Window
+from jax_blocked._xla.blocking import block, unblock, zero_padding
+from jax_blocked._xla.primitive import Arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv(Fusible):
+    """From `x` and `kernel` to `y`. A dense `x` is stored as one block of its channels."""
+
+    target = "jax_blocked_conv_v2"
+
+    window: Window
+    inputs: Any
+    outputs: Any
+    groups: Any
+    dense_input: bool = False
+    precision: Any = None
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.inputs == self.outputs != 1
+
+    @property
+    def source(self) -> Form:
+        return image_form(self.window.size, self.inputs)
+
+    @property
+    def result(self) -> Form:
+        return image_form(self.window.result_size, self.outputs)
+
+    @property
+    def operands(self) -> tuple[Slot, ...]:
+        x = Slot((1, *self.source.shape), True) if self.dense_input else image_slot(self.source)
+        return x, Slot((*self.window.shape, self.inputs // self.groups, self.outputs))
+
+    @property
+    def own_attributes(self) -> dict[str, Any]:
+        return {"window": self.window.encoded, "channels": (self.inputs, self.outputs, self.groups)}
+
+    def dense(self, x: jax.Array) -> jax.Array:
+        return x[:, 0] if self.dense_input else unblock(x, self.source)
+
+    def reference(self, *operands: Any) -> Arrays:
+        if 0 in self.window.result_size:
+            return [jnp.zeros((operands[0].shape[0], *self.result.stored_shape), operands[0].dtype)]
+        zeros = portable_conv.multiplies_zeros(self.window, self.groups)
+
+        def by_lax(x: jax.Array, kernel: jax.Array) -> jax.Array:
+            options = self.window, self.groups, self.precision
+            return block(
+                portable_conv.convolve(self.dense(x), kernel, *options, needs_zeros=zeros),
+                self.result,
+            )
+
+        def by_taps(x: jax.Array, kernel: jax.Array) -> jax.Array:
+            return portable_conv.depthwise(
+                zero_padding(x, self.source), kernel, self.window, self.result
+            )
+
+        if self.is_depthwise:
+            return [lax.platform_dependent(*operands, cpu=by_taps, default=by_lax)]
+        return [by_lax(*operands)]
+
+    def pullback(
+        self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...]
+    ) -> Sequence[Any]:
+        (x, kernel), [dy] = saved, cotangents
+        dx = dkernel = None
+        if wanted[0]:
+            [dx] = apply(InputGradient(dataclasses.replace(self, dense_input=False)), dy, kernel)
+            dx = dx[..., : self.inputs] if self.dense_input else dx
+        if wanted[1]:
+            [dkernel] = apply(KernelGradient(self), x, dy)
+        return dx, dkernel
+
+
+@dataclasses.dataclass(frozen=True)
+class InputGradient(Fusible):
+    """From `dy` and `kernel` to `dx`: the adjoint convolution, on the kernel as it lies."""
+
+    target = "jax_blocked_conv_input_grad_v2"
+
+    of: Conv
+
+    @property
+    def operands(self) -> tuple[Slot, ...]:
+        return self.of.results[0], self.of.operands[1]
+
+    @property
+    def result(self) -> Form:
+        return self.of.source
+
+    @property
+    def own_attributes(self) -> dict[str, Any]:
+        return self.of.own_attributes
+
+    def reference(self, *operands: Any) -> Arrays:
+        (dy, kernel), conv = operands, self.of
+        if 0 in dy.shape + conv.window.size:
+            return [jnp.zeros((dy.shape[0], *self.result.stored_shape), dy.dtype)]
+        adjoint = dataclasses.replace(
+            conv, window=conv.window.adjoint, inputs=conv.outputs, outputs=conv.inputs
+        )
+        return adjoint.reference(dy, portable_conv.adjoint_kernel(kernel, conv.groups))
+
+    def pullback(
+        self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...]
+    ) -> Sequence[Any]:
+        (dy, kernel), [x] = saved, cotangents
+        return (
+            apply(self.of, x, kernel)[0] if wanted[0] else None,
+            apply(KernelGradient(self.of), x, dy)[0] if wanted[1] else None,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelGradient(Operation):
+    """From `x` and `dy` to `dkernel`."""
+
+    target = "jax_blocked_conv_kernel_grad_v2"
+
+    of: Conv
+
+    @property
+    def operands(self) -> tuple[Slot, ...]:
+        return self.of.operands[0], self.of.results[0]
+
+    @property
+    def results(self) -> tuple[Slot, ...]:
+        return self.of.operands[1:]
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self.of.own_attributes
+
+    def reference(self, *operands: Any) -> Arrays:
+        conv, window = self.of, self.of.window
+        if any(0 in image.shape for image in operands):
+            return [jnp.zeros(self.results[0].shape, operands[0].dtype)]
+
+        def by_lax(
+            x: jax.Array, dy: jax.Array, gradient: Any = portable_conv.kernel_gradient
+        ) -> jax.Array:
+            return gradient(
+                conv.dense(x), unblock(dy, conv.result), window, conv.groups, conv.precision
+            )
+
+        def on_cpu(x: jax.Array, dy: jax.Array) -> jax.Array:
+            if conv.is_depthwise:
+                images = zero_padding(x, conv.source), zero_padding(dy, conv.result)
+                return portable_conv.depthwise_kernel_gradient(*images, window, conv.result)
+            return by_lax(x, dy, portable_conv.kernel_gradient_by_group)
+
+        if conv.groups == 1:
+            return [by_lax(*operands)]
+        return [lax.platform_dependent(*operands, cpu=on_cpu, default=by_lax)]

@@ -1,0 +1,132 @@
+"""Resizing: along each axis, every position of the result is a weighted sum of the input's."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blocked._array.tensor import accumulator
+from jax_blocked._layout.form import Form
+from jax_blocked._layout.shapes import Dim
+from jax_blocked._nn.fused import Fusible
+from jax_blocked._nn.image import image_form, image_slot
+from jax_blocked._nn.operation import Apply, Slot
+from jax_blocked._xla.blocking import zero_padding
+from jax_blocked._xla.primitive import Arrays
+
+
+def resize(
+    x: jax.Array,
+    form: Form,
+    size: Sequence[int],
+    method: Literal["nearest", "linear"],
+    antialias: bool = True,
+    **epilogue: Any,
+) -> jax.Array:
+    """As `jax.image.resize`, for images that are stored as `form`.
+
+    A value that is not finite reaches only the results that it has a weight in.
+    """
+    sample = _nearest if method == "nearest" else functools.partial(_linear, antialias=antialias)
+    axes = tuple(sample(old, new) for old, new in zip(form.shape[:-1], size, strict=True))
+    return Resample(axes, form.shape[-1]).finished(x, **epilogue)
+
+
+@dataclasses.dataclass(frozen=True)
+class Samples:
+    """Term i adds `weights[i]` times position `sources[i]` to `targets[i]`. The targets rise."""
+
+    source_size: int
+    size: int
+    targets: tuple[int, ...] = dataclasses.field(repr=False)
+    sources: tuple[int, ...] = dataclasses.field(repr=False)
+    weights: tuple[float, ...] = dataclasses.field(repr=False)
+
+    @staticmethod
+    def of(source_size: int, size: int, targets: Any, sources: Any, weights: Any) -> Samples:
+        """From terms in any order. Those of weight 0 are dropped."""
+        kept = np.flatnonzero(weights)
+        kept = kept[np.argsort(np.ravel(targets)[kept], kind="stable")]
+        columns = (tuple(np.ravel(column)[kept].tolist()) for column in (targets, sources, weights))
+        return Samples(source_size, size, *columns)
+
+    @property
+    def adjoint(self) -> Samples:
+        return Samples.of(self.size, self.source_size, self.sources, self.targets, self.weights)
+
+
+def _nearest(old: int, new: int) -> Samples:
+    # In f32, since JAX's rounding decides between two neighbours.
+    sources = np.floor((np.arange(new, dtype=np.float32) + 0.5) * old / new).astype(int)
+    return Samples.of(
+        old, new, np.arange(new), np.minimum(sources, old - 1), np.full(new, float(old > 0))
+    )
+
+
+def _linear(old: int, new: int, antialias: bool) -> Samples:
+    ratio = old / max(new, 1)
+    radius = max(ratio, 1) if antialias else 1
+    centers = (np.arange(new)[:, None] + 0.5) * ratio - 0.5
+    sources = np.ceil(centers - radius).astype(int) + np.arange(int(2 * radius) + 1)
+    weights = np.maximum(1 - abs(sources - centers) / radius, 0) * (
+        (sources >= 0) & (sources < old)
+    )
+    weights /= np.maximum(weights.sum(1, keepdims=True), np.finfo(float).tiny)
+    return Samples.of(old, new, np.indices(sources.shape)[0], sources, weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class Resample(Fusible):
+    target = "jax_blocked_resample_v1"
+
+    axes: tuple[Samples, ...]
+    channels: Dim
+
+    @property
+    def source(self) -> Form:
+        return image_form(tuple(axis.source_size for axis in self.axes), self.channels)
+
+    @property
+    def result(self) -> Form:
+        return image_form(tuple(axis.size for axis in self.axes), self.channels)
+
+    @property
+    def operands(self) -> tuple[Slot, ...]:
+        return (image_slot(self.source),)
+
+    @property
+    def own_attributes(self) -> dict[str, Any]:
+        counts = (
+            np.bincount(np.array(axis.targets, int), minlength=axis.size) for axis in self.axes
+        )
+        weights = np.array([weight for axis in self.axes for weight in axis.weights], np.float32)
+        return {
+            "rank": len(self.axes),
+            "channels": self.channels,
+            "counts": np.concatenate(list(counts)).tolist(),
+            "sources": [source for axis in self.axes for source in axis.sources],
+            "weights": weights.view(np.uint32).tolist(),
+        }
+
+    def reference(self, *operands: Any) -> Arrays:
+        [x] = operands
+        y = zero_padding(x, self.source).astype(accumulator(x.dtype))
+        for axis, samples in enumerate(self.axes, 2):
+            targets, sources = (np.array(at, np.int32) for at in (samples.targets, samples.sources))
+            weights = np.array(samples.weights, y.dtype).reshape(-1, *[1] * (y.ndim - 1))
+            terms = jnp.moveaxis(y, axis, 0)[sources] * weights
+            y = jnp.moveaxis(jax.ops.segment_sum(terms, targets, samples.size, True), 0, axis)
+        return [y.astype(x.dtype)]
+
+    def pullback(
+        self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...]
+    ) -> Sequence[Any]:
+        return apply(
+            Resample(tuple(axis.adjoint for axis in self.axes), self.channels), *cotangents
+        )
