@@ -10,9 +10,10 @@ from unittest import mock
 
 import jax
 
+from benchmarks import library
 from jax_blocked import _native
 
-from . import cases, library
+from . import cases
 from .cases import Case
 from .layouts import WEIGHT_TAGS, block
 from .operations import DTYPES

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_blocked as jb
+from benchmarks.timing import Rival, blocking, fastest
 
 from . import cases
 from .cases import Case
@@ -18,7 +19,6 @@ from .operations import Shuffle
 from .processes import in_new_process
 from .rivals import Problem, adopt, apply, on_stored
 from .rows import Options, Row, measure, progress
-from .timing import Rival, blocking, fastest
 
 
 def small(options: Options) -> list[Row]:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import library
-from .timing import Rival, fastest, reusing_output
+from benchmarks import library
+from benchmarks.timing import Rival, fastest, reusing_output
 
 _METHODS = ("memcpy", "vector loop", "streaming")  # In the order of copy.cc.
 _PATTERN = np.tile(np.arange(251, dtype=np.uint8), 256)

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_blocked as jb
+from benchmarks.timing import fastest, reusing_output
 
 from .limit import copy_rival
 from .rivals import on_each_isa
 from .rows import Options, Row, measure
-from .timing import fastest, reusing_output
 
 
 def packing(options: Options) -> list[Row]:

@@ -9,10 +9,8 @@ from unittest import mock
 
 import jax
 
-from benchmarks import tuning
+from benchmarks import library, tuning
 from jax_blocked import _native
-
-from . import library
 
 
 def _start(thresholds: dict[str, int], on_cpu: bool) -> None:

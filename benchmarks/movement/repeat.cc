@@ -45,7 +45,7 @@ struct Repeat {
 XLA_FFI_Error* BenchmarkRepeat(XLA_FFI_CallFrame* frame) {
   Repeat& repeat = benchmark_repeat;
   XLA_FFI_Error* const error = repeat.handler(frame);
-  const XLA_FFI_Extension_Base* const extension = frame->extension_start;
+  const auto* const extension = frame->extension_start;
   if (error || (extension && extension->type == XLA_FFI_Extension_Metadata)) return error;
 
   std::vector<Page> src(repeat.bytes / sizeof(Page) + 1), dst(src.size());

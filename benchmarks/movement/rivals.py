@@ -14,13 +14,13 @@ import numpy as np
 
 import jax_blocked as jb
 from benchmarks import onednn
+from benchmarks.timing import Rival, fastest, reusing_output
 from jax_blocked import _native
 
 from .cases import Case, Shape
 from .forms import forms
 from .layouts import store, tag
 from .operations import DTYPES, Slice
-from .timing import Rival, fastest, reusing_output
 
 _LINE_BYTES = 64
 # After AVX-512 code, a Skylake core runs AVX2 code a third slower until it has been idle.

@@ -8,8 +8,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+from benchmarks.timing import Rival, race
+
 from .cases import Case
-from .timing import Rival, race
 
 PEERS = ("onednn", "jnp", "torch")
 NOTABLE_LEAD = 1.15

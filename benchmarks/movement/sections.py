@@ -8,6 +8,7 @@ from collections.abc import Callable
 import jax
 
 import jax_blocked as jb
+from benchmarks.timing import recycle_freed_memory, reusing_output
 
 from . import cases
 from .cache import cache
@@ -18,7 +19,6 @@ from .packing import packing
 from .processes import in_new_process
 from .rivals import Problem, on_stored
 from .rows import Options, Row, measure, progress
-from .timing import recycle_freed_memory, reusing_output
 
 # An accelerator copies the CPU's sizes in less time than a dispatch takes.
 _ACCELERATOR_BATCHES = 16

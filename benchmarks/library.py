@@ -1,4 +1,4 @@
-"""Builds the benchmark's own C++, which is no part of the package."""
+"""Builds the benchmarks' own C++, which is no part of the package."""
 
 import atexit
 import ctypes
@@ -14,18 +14,18 @@ import jax
 import jax_blocked as jb
 
 _BUILT = "JAX_BLOCKED_BENCHMARK_LIBRARY"  # New processes inherit it, and need not build.
-_FLAGS = {"baseline": [], "avx2": ["-mavx2"], "avx512": ["-mavx512f", "-mavx512bw"]}
+_FLAGS = {"baseline": [], "avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512bw"]}
 
 
 def _build() -> str:
     here = Path(__file__).parent
-    cpp = here.parents[1] / "cpp"
+    cpp = here.parent / "cpp"
     folder = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, folder)
     path = f"{folder}/benchmark.so"
     command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-shared", "-fPIC", "-w"]
     command += [*_FLAGS[jb.isa()], "-DJB_ISA=limit", f"-I{cpp}", f"-I{jax.ffi.include_dir()}"]
-    sources = [*here.glob("*.cc"), cpp / "base" / "parallel.cc"]
+    sources = [*here.rglob("*.cc"), cpp / "base" / "parallel.cc"]
     subprocess.run([*command, *sources, "-o", path], check=True)
     return path
 
