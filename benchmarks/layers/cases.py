@@ -92,7 +92,7 @@ KINDS = {
     "depthwise": [
         _depthwise("MobileNetV2", (4, 112, 112, 32), 3),
         _depthwise("MobileNetV2", (2, 112, 112, 96), 3, stride=2),
-        _depthwise("MobileNetV2", (4, 56, 56, 144), 3),
+        _depthwise("MobileNetV2", (16, 56, 56, 144), 3),
         _depthwise("MobileNetV2", (8, 14, 14, 576), 3),
         _depthwise("MobileNetV2", (8, 7, 7, 960), 3),
         _depthwise("EfficientNet-B0", (4, 56, 56, 144), 5, stride=2),

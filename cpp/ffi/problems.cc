@@ -77,6 +77,7 @@ Epilogues::Epilogues(Problems& problems, const OwnShape& result, int64_t channel
   if (scale) scale_ = problems.Operand("the scale", {channels});
   if (bias) bias_ = problems.Operand("the bias", {channels});
   if (residual) residual_ = problems.Operand("the residual", result);
+  empty_ = !(scale || bias || residual || function);
   has_residual_ = residual;
 }
 

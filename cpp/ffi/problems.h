@@ -61,6 +61,7 @@ class Epilogues {
   Epilogues(Problems& problems, const OwnShape& result, int64_t channels,
             std::optional<Fixed> fixed = {});
 
+  bool empty() const { return empty_; }
   bool has_residual() const { return has_residual_; }
   nn::Epilogue operator[](int64_t i) const {
     return {scale_[i], bias_[i], residual_[i], activation_};
@@ -69,7 +70,7 @@ class Epilogues {
  private:
   nn::Activation activation_;
   Arrays scale_, bias_, residual_;
-  bool has_residual_ = false;
+  bool empty_, has_residual_;
 };
 
 // `fixed`, if the call is of version 1.

@@ -118,13 +118,15 @@ void HandleConv(Call& call) {
 
 void HandleInputGradient(Call& call) {
   ConvProblems problems(call, call.ResultShape(0));
-  Require(!problems.conv.dense_input, "dx has blocks of ", FromEnd(call.ResultShape(0), 1),
-          ", not ", kLanes);
+  const bool dense = problems.conv.dense_input;
+  Require(!dense || call.version() > 1, "dx has blocks of ", problems.conv.inputs, ", not ",
+          kLanes);
   const Arrays dy = problems.Operand("dy", problems.OutputShape());
   const Arrays dx = problems.Result("dx", problems.InputShape());
   const Arrays kernel = problems.Operand("the kernel", problems.KernelShape());
   const Epilogues epilogue(problems, problems.InputShape(), problems.conv.inputs,
                            InVersion1(call, {}));
+  Require(!dense || epilogue.empty(), "a dense dx takes no epilogue");
   problems.Run([&](Workers& workers, int64_t i) {
     Convolve(workers, Adjoint(problems.conv), dy[i], kernel[i], epilogue[i], dx[i]);
   });

@@ -1,4 +1,4 @@
-// Powers of two, to about an ulp.
+// Exponentials, to about an ulp.
 #pragma once
 
 #include "simd/floats.h"
@@ -10,28 +10,37 @@ struct Split {
   float high, low;
 };
 
-// 2^(a * b), for a product within [-127.5, 128.5]. Its ends give 0 and infinity, and NaN stays.
-// The product is never rounded, since that would cost an ulp for each unit of its size.
-class PowerOfTwo {
- public:
-  JB_INLINE PowerOfTwo(Floats a, Floats b)
-      : rounded_(a * b + kRounder), rest_(FusedMultiplyAdd(a, b, kRounder - rounded_)) {}
+inline constexpr Split kLog2E = {1.44269502f, 1.92596299e-8f};
 
-  // Adds a correction that is far below 1 to the exponent.
-  JB_INLINE PowerOfTwo& Plus(Floats a, Floats b) { return rest_ += a * b, *this; }
-
-  JB_INLINE Floats Value() const {
-    // The least relative error on [-0.5, 0.5].
-    const Floats fraction = Polynomial(rest_, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f,
-                                       0.00967151299f, 0.00132647273f);
-    return fraction * Floats(Vector<uint32_t>(rounded_) << 23);
+// An exponential as a fraction, which takes few operations where its user divides anyway. Powers of
+// 2 below -126.5 are 0, those above 127.5 infinite, and NaN stays. None may be beyond those by 1.
+struct Exponential {
+  // e^-x.
+  JB_INLINE static Exponential Decay(Floats x) {
+    const Floats rounded = x * -kLog2E.high + kRounder;
+    return Of(rounded, FusedMultiplyAdd(kRounder - rounded, Splat(kLn2), -x), 1);
   }
+
+  // 2^(a * b + small). The product is never rounded, since that would cost an ulp for each unit of
+  // its size.
+  JB_INLINE static Exponential PowerOfTwo(Floats a, Floats b, Floats small) {
+    const Floats rounded = a * b + kRounder;
+    return Of(rounded, FusedMultiplyAdd(a, b, kRounder - rounded) + small, kLn2);
+  }
+
+  Floats above, below;
 
  private:
   // Adding it leaves a whole number, with an exponent's bias, in the lowest bits.
   static constexpr float kRounder = 0x1.8p23f + 127;
+  static constexpr float kLn2 = 0.693147181f;
 
-  Floats rounded_, rest_;
+  // 2^whole * e^(rest * unit). For any r, e^r = (even + r) / (even - r) with even = r coth(r / 2).
+  JB_INLINE static Exponential Of(Floats rounded, Floats rest, float unit) {
+    const Floats even =
+        Polynomial(rest * rest, 2 / unit, 0.16666623f * unit, -0.00276659f * unit * unit * unit);
+    return {(even + rest) * Floats(Vector<uint32_t>(rounded) << 23), even - rest};
+  }
 };
 
 }  // namespace jb::JB_ISA

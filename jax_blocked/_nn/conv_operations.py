@@ -82,13 +82,10 @@ class Conv(Fusible):
         self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...]
     ) -> Sequence[Any]:
         (x, kernel), [dy] = saved, cotangents
-        dx = dkernel = None
-        if wanted[0]:
-            [dx] = apply(InputGradient(dataclasses.replace(self, dense_input=False)), dy, kernel)
-            dx = dx[..., : self.inputs] if self.dense_input else dx
-        if wanted[1]:
-            [dkernel] = apply(KernelGradient(self), x, dy)
-        return dx, dkernel
+        return (
+            apply(InputGradient(self), dy, kernel)[0] if wanted[0] else None,
+            apply(KernelGradient(self), x, dy)[0] if wanted[1] else None,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,17 +105,22 @@ class InputGradient(Fusible):
         return self.of.source
 
     @property
+    def results(self) -> tuple[Slot, ...]:
+        return self.of.operands[:1]
+
+    @property
     def own_attributes(self) -> dict[str, Any]:
         return self.of.own_attributes
 
     def reference(self, *operands: Any) -> Arrays:
         (dy, kernel), conv = operands, self.of
         if 0 in dy.shape + conv.window.size:
-            return [jnp.zeros((dy.shape[0], *self.result.stored_shape), dy.dtype)]
-        adjoint = dataclasses.replace(
-            conv, window=conv.window.adjoint, inputs=conv.outputs, outputs=conv.inputs
+            return [jnp.zeros((dy.shape[0], *self.results[0].shape), dy.dtype)]
+        adjoint = Conv(
+            conv.window.adjoint, conv.outputs, conv.inputs, conv.groups, False, conv.precision
         )
-        return adjoint.reference(dy, portable_conv.adjoint_kernel(kernel, conv.groups))
+        [dx] = adjoint.reference(dy, portable_conv.adjoint_kernel(kernel, conv.groups))
+        return [dx[..., : conv.inputs] if conv.dense_input else dx]
 
     def pullback(
         self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...]

@@ -13,7 +13,8 @@ Values Drawn(const Values& values) { return Filled(values, generator, with_non_f
 
 void ExpectFinished(Workers& workers, const char* target, const Conv& conv,
                     const Operands& operands, const Values& sums) {
-  const TestEpilogue epilogue = RandomEpilogue(sums, generator, with_non_finite);
+  const TestEpilogue epilogue =
+      !sums.blocked ? TestEpilogue() : RandomEpilogue(sums, generator, with_non_finite);
   const Values result = epilogue.Applied(sums);
   ExpectResults(workers, target, epilogue.On(CallOf(conv)), epilogue.After(operands), {&result},
                 epilogue.Tolerance());
@@ -21,11 +22,9 @@ void ExpectFinished(Workers& workers, const char* target, const Conv& conv,
 
 void CheckConv(Workers& workers, const Conv& conv) {
   const int64_t inputs = conv.inputs / conv.groups, outputs = conv.outputs / conv.groups;
-  Conv blocked = conv;
-  blocked.dense_input = false;
   const Values x = Drawn(InputsOf(conv)), dy = Drawn(OutputsOf(conv)),
                kernel = Drawn(KernelOf(conv));
-  Values y = OutputsOf(conv), dx = InputsOf(blocked), dkernel = KernelOf(conv);
+  Values y = OutputsOf(conv), dx = InputsOf(conv), dkernel = KernelOf(conv);
   // Calls visit(input, output, weight) for the channels that a tap connects.
   const auto for_each_weight = [&](int64_t tap, const auto& visit) {
     for (int64_t o = 0; o < conv.outputs; ++o) {
@@ -147,7 +146,7 @@ void CheckRandom(Workers& workers, Kind kind) {
   switch (kind) {
     case kStem:
       conv.dense_input = true;
-      conv.inputs = Between(1, 7);
+      conv.inputs = generator.OneIn(8) ? Between(17, 40) : Between(1, 7);
       break;
     case kPointwise:
       conv.window = WindowOf({Same(Between(1, 9), 1), Same(Between(1, 15), 1)});

@@ -17,8 +17,11 @@ namespace {
 // A product's vectors hold the outputs of one group, and a stencil's those of any.
 bool SuitsStencil(const Conv& conv) {
   const Tuning& tuning = ActiveTuning();
-  return conv.IsDepthwise() || (conv.groups > 1 && conv.GroupOutputs() <= tuning.mixed_outputs &&
-                                conv.GroupInputs() <= tuning.mixed_inputs);
+  // Fewer outputs than inputs would read each copy too seldom to pay for it.
+  const bool shrinks = conv.window.InPixels() > 2 * conv.window.OutPixels();
+  return conv.IsDepthwise() ||
+         (conv.groups > 1 && conv.GroupOutputs() <= tuning.mixed_outputs / (1 + shrinks) &&
+          conv.GroupInputs() <= tuning.mixed_inputs);
 }
 
 void SumKernelGradient(Workers& workers, const Conv& conv, const float* x, const float* dy,
@@ -48,6 +51,7 @@ void Validate(const Conv& conv) {
 Conv Adjoint(Conv conv) {
   conv.window = Adjoint(conv.window);
   std::swap(conv.inputs, conv.outputs);
+  std::swap(conv.dense_input, conv.dense_output);
   conv.is_adjoint = !conv.is_adjoint;
   return conv;
 }
@@ -65,6 +69,7 @@ void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,
   }
   convolve(workers, conv, x, kernel, {}, y);
   MendOutputs(workers, conv, multiplies_zeros, x, kernel, y);
+  if (conv.dense_output) return;
   Normalize(workers, {conv.examples, conv.outputs, conv.window.OutPixels()}, {nullptr, epilogue}, y,
             y);
 }

@@ -22,13 +22,22 @@ struct Conv {
   int64_t GroupInputs() const { return inputs / groups; }
   int64_t GroupOutputs() const { return outputs / groups; }
   int64_t KernelFloats() const { return window.Taps() * GroupInputs() * outputs; }
-  bool IsDepthwise() const { return !dense_input && groups == inputs && groups == outputs; }
+  bool IsDepthwise() const {
+    return !dense_input && !dense_output && groups == inputs && groups == outputs;
+  }
+  int64_t OutputPixelFloats() const { return dense_output ? outputs : kLanes; }
+  // Between the output's blocks, and its examples.
+  int64_t OutputPlaneFloats() const { return dense_output ? kLanes : window.OutPixels() * kLanes; }
+  int64_t OutputExampleFloats() const {
+    return window.OutPixels() * (dense_output ? outputs : Blocks(outputs) * kLanes);
+  }
   KernelStrides Strides() const;
 
   Window window;
   int64_t examples, inputs, outputs, groups;
-  // The input is stored as (examples, pixels..., inputs), as a photo is.
-  bool dense_input = false;
+  // These are stored as (examples, pixels..., channels), as a photo is. A dense output takes no
+  // epilogue.
+  bool dense_input = false, dense_output = false;
   // The kernel is stored for the convolution that this is the adjoint of.
   bool is_adjoint = false;
 };

@@ -164,14 +164,15 @@ void MendOutputs(Workers& workers, const Conv& conv, bool multiplies_zeros, cons
                  const float* kernel, float* y) {
   const int64_t pixels = conv.window.OutPixels();
   ForEachOutputBlock(
-      workers, conv, conv.examples * pixels * conv.outputs, [&](int64_t, Range channels) {
+      workers, conv, conv.examples * pixels * conv.outputs, [&](int64_t block, Range channels) {
         for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
           const OutputChannel own(conv, kernel, channel);
           if (own.HasFiniteWeights()) continue;
           for (int64_t example = 0; example < conv.examples; ++example) {
-            float* sums = y + ChannelStart(example, channel, conv.outputs, pixels);
+            float* sums = y + example * conv.OutputExampleFloats() +
+                          block * conv.OutputPlaneFloats() + channel % kLanes;
             ForEachPosition(conv.window, &WindowAxis::out, [&](const Position& out, int64_t pixel) {
-              sums[pixel * kLanes] = own.Sum(x, example, out, multiplies_zeros);
+              sums[pixel * conv.OutputPixelFloats()] = own.Sum(x, example, out, multiplies_zeros);
               return true;
             });
           }

@@ -106,7 +106,8 @@ void Patches::FindSegments(int64_t group, Range indices, Segment* segment) const
 void Patches::FindChunk(Range pixels, Chunk& chunk) const {
   const int64_t source_floats =
       conv_.window.InPixels() * pixel_floats_ * (conv_.dense_input ? 1 : Blocks(conv_.inputs));
-  const int64_t target_floats = conv_.window.OutPixels() * kLanes * Blocks(conv_.outputs);
+  const int64_t target_floats = conv_.OutputExampleFloats(),
+                pixel_floats = conv_.OutputPixelFloats();
   int64_t at[kAxes], example = pixels.begin;
   for (int axis = kAxes - 1; axis >= 0; --axis) {
     at[axis] = example % Count(axis);
@@ -126,7 +127,7 @@ void Patches::FindChunk(Range pixels, Chunk& chunk) const {
       row.source += at[axis] * steps.advance * source_bytes_[axis];
       row.target = row.target * steps.extent + phases_[axis].first + at[axis] * steps.step;
     }
-    row.target = example * target_floats + row.target * kLanes;
+    row.target = example * target_floats + row.target * pixel_floats;
     left -= row.cols.size();
     at[kWidth] = 0;
     if (++at[kHeight] == Count(kHeight)) at[kHeight] = 0, ++at[kDepth];

@@ -48,7 +48,7 @@ class Patches {
   int64_t Pixels() const { return conv_.examples * Count(kDepth) * Count(kHeight) * Count(kWidth); }
   // Between neighbours in a row.
   int64_t SourceBytes() const { return steps_[kWidth].advance * pixel_floats_ * sizeof(float); }
-  int64_t TargetFloats() const { return steps_[kWidth].step * kLanes; }
+  int64_t TargetFloats() const { return steps_[kWidth].step * conv_.OutputPixelFloats(); }
 
   // A block's taps follow one another, since they read the same lines.
   int64_t SegmentCount(int64_t group) const;

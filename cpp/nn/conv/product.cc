@@ -33,7 +33,7 @@ struct ProductTask {
     const int64_t first = group * conv.GroupOutputs();
     const Range channels = {first + outputs.begin, first + outputs.end};
     Scratch& scratch = ThreadScratch();
-    const int64_t block = channels.begin / kLanes, plane = conv.window.OutPixels() * kLanes;
+    const int64_t block = channels.begin / kLanes, plane = conv.OutputPlaneFloats();
     const Epilogue own_epilogue = epilogue.At(block, block * plane);
     Terms terms[kMostSliceSegments];
     Product product{};
@@ -44,6 +44,7 @@ struct ProductTask {
     product.target_plane = plane;
     product.lanes = {channels.begin - block * kLanes, channels.end - block * kLanes};
     product.dots = plan.dots;
+    product.dense = conv.dense_output;
     product.lead_bytes = kLeadPixels * uintptr_t(patches.SourceBytes());
 
     Totals totals;
@@ -67,7 +68,7 @@ struct ProductTask {
       }
       product.terms_count = slices[slice].size();
       product.accumulates = slice > 0;
-      product.epilogue = last ? &own_epilogue : nullptr;
+      product.epilogue = last && !product.dense ? &own_epilogue : nullptr;
       patches.FindSegments(group, slices[slice], scratch.segments);
       PackOnce(scratch, product, outputs.begin);
       ForEachChunk(patches, pixels, scratch.chunk, [&] {

@@ -62,6 +62,7 @@ struct Product {
   Range lanes;
   // Vectors hold terms and not lanes, which suits few lanes. The source must be blocked.
   bool dots;
+  bool dense;                // The target has no room for other lanes.
   bool accumulates;          // Onto what the target holds.
   const Epilogue* epilogue;  // Null until the sums are complete.
   int64_t lead_bytes;        // From a pixel's terms to those that are worth prefetching.
@@ -110,7 +111,7 @@ struct OuterProduct {
   float* sums;  // Each i has 16 rows, and each row whole blocks.
 };
 
-// ---- Windows over one block of channels (depthwise.cc, pool.cc, mix.cc)
+// ---- Windows over one block of channels (depthwise.cc, sliding.cc, pool.cc, mix.cc)
 
 // ConvolveBand and MaximizeBand write the target, and RouteBand adds each of its gradients to the
 // source's at the element that lax would choose. Weights and their sums hold a block for each tap.

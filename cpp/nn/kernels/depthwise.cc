@@ -58,8 +58,8 @@ JB_INLINE void AddLongProducts(const Tile& tile, const float* weights, Floats (&
 }
 
 template <bool kLong>
-void ConvolveTiles(const Stencil& stencil, const Band& band, const float* weights,
-                   const Epilogue& epilogue, float* target) {
+void SumTiles(const Stencil& stencil, const Band& band, const float* weights,
+              const Epilogue& epilogue, float* target) {
   const auto convolve = [=](const auto& tile) JB_INLINE_LAMBDA {
     Floats sums[kTile] = {};
     if constexpr (kLong) {
@@ -74,108 +74,6 @@ void ConvolveTiles(const Stencil& stencil, const Band& band, const float* weight
                                : WalkTiles<0, decltype(convolve)>)(stencil, band, target, convolve);
   } else {
     ForTiles(stencil, band, target, convolve);
-  }
-}
-
-// A row of the target under a window that is three adjacent columns wide.
-struct SlidingRow {
-  int64_t lines[3];         // Offsets of the window's rows that lie within the source.
-  const float* weights[3];  // Theirs.
-  int64_t target;
-};
-
-// Keeps the weights in registers and loads each source column once, adding it to all the sums that
-// it is a term of.
-template <int kRows, int kAdvance>
-JB_INLINE void Slide(const Stencil& stencil, const Band& band, const SlidingRow& row, int lane,
-                     const Epilogue& epilogue, float* target) {
-  const Taps taps = stencil.phases->taps;
-  const int64_t width = stencil.cols.source_extent * kLanes;
-  const Finisher finish(epilogue, lane);
-  const Mask own = FirstFloats(band.lanes - lane);
-  Floats weights[3][kRows], column[kRows];
-  uintptr_t lines[kRows];
-  JB_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    lines[r] = Address(band.source) + (row.lines[r] + lane) * sizeof(float);
-    JB_UNROLL
-    for (int t = 0; t < 3; ++t) {
-      weights[t][r] =
-          Load(row.weights[r] + (taps.first + t * stencil.cols.tap_step) * kLanes + lane);
-    }
-  }
-  int64_t at = (taps.source + band.cols.begin * kAdvance) * kLanes;
-  const auto advance = [&]() JB_INLINE_LAMBDA {
-    if (__builtin_expect(Within(at, width), true)) {
-      JB_UNROLL
-      for (int r = 0; r < kRows; ++r) column[r] = Load(FloatsAt(lines[r] + at * sizeof(float)));
-    } else {
-      JB_UNROLL
-      for (int r = 0; r < kRows; ++r) column[r] = Floats{};
-    }
-    at += kLanes;
-  };
-  const auto add = [&](Floats sum, int tap) JB_INLINE_LAMBDA {
-    JB_UNROLL
-    for (int r = 0; r < kRows; ++r) sum += column[r] * weights[tap][r];
-    return sum;
-  };
-  const auto start = [&]() JB_INLINE_LAMBDA { return add(-Floats{}, 0); };
-
-  advance();
-  Floats newer = start(), older = {};
-  if (kAdvance == 1) {
-    advance();
-    older = add(newer, 1);
-    newer = start();
-  }
-  uintptr_t ahead =
-      lines[kRows - 1] + ((kAdvance - 1) * band.line_floats + at + kLeadFloats) * sizeof(float);
-  const int64_t end = row.target + lane + band.cols.size() * kLanes;
-  for (int64_t to = row.target + lane; to != end; to += kLanes) {
-    JB_UNROLL
-    for (int i = 0; i < kAdvance * kAdvance; ++i, ahead += kLineBytes)
-      Prefetch<kSecondLevel>(ahead);
-    Prefetch(target, to + kLeadFloats);
-    if (kAdvance == 2) {
-      advance();
-      older = add(newer, 1);
-    }
-    advance();
-    Store(target + to, Keep(own, finish(add(older, 2), to)));
-    if (kAdvance == 1) older = add(newer, 1);
-    newer = start();
-  }
-}
-
-template <int kAdvance>
-void ConvolveSliding(const Stencil& stencil, const Band& given, const float* weights,
-                     const Epilogue& epilogue, float* target) {
-  const Stencil s = stencil;
-  const Slab slab = *given.slabs;
-  Band band = given;
-  for (int64_t row = given.rows.begin; row < given.rows.end; ++row) {
-    const Taps taps = s.row_taps[row];
-    if (taps.count < 2) {
-      band.rows = {row, row + 1};
-      ConvolveTiles<false>(stencil, Band(band), weights, epilogue, target);
-      continue;
-    }
-    SlidingRow sliding{};
-    sliding.target = (row * s.cols.extent + band.cols.begin) * kLanes;
-    for (int k = 0; k < 3 && k < taps.count; ++k) {
-      sliding.lines[k] = slab.source + (taps.source + k * s.rows.source_step) * band.line_floats;
-      sliding.weights[k] =
-          weights + (slab.tap + (taps.first + k * s.rows.tap_step) * s.cols.taps) * kLanes;
-    }
-    for (int lane = 0; lane < kLanes; lane += kVectorFloats) {
-      if (taps.count == 3) {
-        Slide<3, kAdvance>(s, band, sliding, lane, epilogue, target);
-      } else {
-        Slide<2, kAdvance>(s, band, sliding, lane, epilogue, target);
-      }
-    }
-    ActivatePixels(epilogue.activation, target + sliding.target, band.cols.size(), band.lanes);
   }
 }
 
@@ -235,15 +133,9 @@ JB_INLINE void CorrelateTile(const Tile& tile, const float* dy, float* sums) {
 
 }  // namespace
 
-void ConvolveBand(const Stencil& stencil, const Band& band, const float* weights,
-                  const Epilogue& epilogue, float* target) {
-  const Steps& cols = stencil.cols;
-  const bool slides = band.slab_count == 1 && stencil.rows.taps <= 3 && cols.step == 1 &&
-                      stencil.phases->taps.count == 3 && cols.advance <= 2 && cols.source_step == 1;
-  const auto convolve = !slides ? (IsLong(stencil) ? ConvolveTiles<true> : ConvolveTiles<false>)
-                        : cols.advance == 1 ? ConvolveSliding<1>
-                                            : ConvolveSliding<2>;
-  convolve(stencil, band, weights, epilogue, target);
+void ConvolveTiles(const Stencil& stencil, const Band& band, const float* weights,
+                   const Epilogue& epilogue, float* target) {
+  (IsLong(stencil) ? SumTiles<true> : SumTiles<false>)(stencil, band, weights, epilogue, target);
 }
 
 void CorrelateBand(const Stencil& stencil, const Band& band, const float* dy, TapSums& taps) {

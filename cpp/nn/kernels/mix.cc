@@ -2,35 +2,42 @@
 #include "nn/kernels/block.h"
 
 namespace jb::JB_ISA {
-namespace {
-
-template <bool kFirst>
-JB_INLINE void MixVector(const Mixing& m, const float* from, Mask indices, Mask own, float* to) {
-  for (int64_t row = 0; row < m.rows; ++row, to += m.cols * kLanes) {
-    const float* const line = from + row * m.source_line;
-    for (int64_t at = 0; at < m.cols * kLanes; at += kLanes) {
-      const Floats mixed = Permuted(Load(line + at), indices);
-      Store(to + at, kFirst ? mixed : own ? mixed : Load(to + at));
-    }
-  }
-}
-
-}  // namespace
 
 void MixLanes(const Mixing& mixing) {
   const Mixing m = mixing;
   for (int lane = 0; lane < kLanes; lane += kVectorFloats) {
+    // The vectors of the source that have any of these channels, and the lanes from which on each
+    // does.
     const Mask channels = Load(m.channels + lane);
-    // A pass for each vector of the source that has any of them.
+    const float* sources[kVectorFloats];
+    Mask takers[kVectorFloats];
+    int count = 0;
     for (int i = 0; i < kVectorFloats; ++i) {
       const int32_t first = channels[i] / kVectorFloats * kVectorFloats;
-      const float* const from = m.source + first / kLanes * m.source_plane + first % kLanes;
-      if (i == 0) {
-        MixVector<true>(m, from, channels, Mask{}, m.stage + lane);
-      } else if (channels[i - 1] < first) {
-        MixVector<false>(m, from, channels, channels >= first, m.stage + lane);
-      }
+      if (i > 0 && channels[i - 1] >= first) continue;
+      sources[count] = m.source + first / kLanes * m.source_plane + first % kLanes;
+      takers[count++] = channels >= first;
     }
+    const auto mix = [&](auto mixed) JB_INLINE_LAMBDA {
+      float* to = m.stage + lane;
+      for (int64_t row = 0; row < m.rows; ++row) {
+        const int64_t end = row * m.source_line + m.cols * kLanes;
+        for (int64_t at = row * m.source_line; at < end; at += kLanes, to += kLanes)
+          Store(to, mixed(at));
+      }
+    };
+    const auto of_first = [&, first = sources[0]](int64_t at)
+                              JB_INLINE_LAMBDA { return Permuted(Load(first + at), channels); };
+    if (count == 1) {
+      mix(of_first);
+      continue;
+    }
+    mix([&](int64_t at) JB_INLINE_LAMBDA {
+      Floats mixed = of_first(at);
+      for (int i = 1; i < count; ++i)
+        mixed = takers[i] ? Permuted(Load(sources[i] + at), channels) : mixed;
+      return mixed;
+    });
   }
 }
 

@@ -28,6 +28,19 @@ JB_INLINE int64_t OffsetOfLane(const Product& p, int64_t lane) {
   }
 }
 
+[[gnu::noinline]] void CompleteDense(const Product& p, Range pixels, int64_t first, Range own,
+                                     const float* sums) {
+  for (int64_t lane = own.begin; lane < own.end; ++lane) {
+    const uint64_t index = lane - first;
+    const float* from =
+        sums + index / kVectorFloats * pixels.size() * kVectorFloats + index % kVectorFloats;
+    for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel, from += kVectorFloats) {
+      float& to = p.target[p.targets[pixel] + lane];
+      to = p.accumulates ? to + *from : *from;
+    }
+  }
+}
+
 // Stores the lanes `own` of the vectors from `lane` on.
 template <int kPixels, int kVectors>
 JB_INLINE void Complete(const Product& p, int64_t pixel, int64_t lane, Range own,
@@ -40,7 +53,7 @@ JB_INLINE void Complete(const Product& p, int64_t pixel, int64_t lane, Range own
   for (int v = 0; v < kVectors; ++v) vectors[v] = OffsetOfLane(p, lane + v * kVectorFloats);
 
   // Starting from the target's sums would round every term to their size.
-  if (p.accumulates) {
+  if (p.accumulates && !p.dense) {
     JB_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       JB_UNROLL
@@ -56,7 +69,7 @@ JB_INLINE void Complete(const Product& p, int64_t pixel, int64_t lane, Range own
     }
   }
   const bool activates = p.epilogue && !IsClamp(p.epilogue->activation.function);
-  if (!activates && lane >= own.begin && lane + kVectors * kVectorFloats <= own.end) {
+  if (!activates && !p.dense && lane >= own.begin && lane + kVectors * kVectorFloats <= own.end) {
     JB_UNROLL
     for (int i = 0; i < kPixels; ++i) {
       JB_UNROLL
@@ -70,6 +83,10 @@ JB_INLINE void Complete(const Product& p, int64_t pixel, int64_t lane, Range own
     JB_UNROLL
     for (int i = 0; i < kPixels; ++i)
       Store(spilled + (v * kPixels + i) * kVectorFloats, sums[i][v]);
+  }
+  if (p.dense) {
+    const Range present = {Max(own.begin, lane), Min(own.end, lane + kVectors * kVectorFloats)};
+    return CompleteDense(p, {pixel, pixel + kPixels}, lane, present, spilled);
   }
   CompleteSpilled(p, {pixel, pixel + kPixels}, lane, kVectors, own, spilled);
 }

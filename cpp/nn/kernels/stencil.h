@@ -9,6 +9,10 @@ inline constexpr int kTile = kStencilColumns;
 // The most neighbouring taps that share their loads.
 inline constexpr int kGroup = 7;
 
+// depthwise.cc. ConvolveBand for any window.
+void ConvolveTiles(const Stencil& stencil, const Band& band, const float* weights,
+                   const Epilogue& epilogue, float* target);
+
 // One vector of each of up to kTile columns of the target. kAdvance is the columns' advance, or 0.
 template <int kAdvance>
 struct Tile {
