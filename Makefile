@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 RELEASES := 09dc24e
 CPP := $(shell find cpp tests benchmarks -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-slow bench bench-models lint clean
+.PHONY: demo test test-slow bench bench-models bench-layers lint clean
 .SECONDARY:
 
 demo: $(VENV)/built
@@ -22,8 +22,12 @@ test-slow: $(VENV)/extra-test
 bench: $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks.movement $(ARGS)
 
-bench-models: $(VENV)/extra-bench
+# ARGS goes to the networks alone, and then the layers are left out.
+bench-models: $(if $(ARGS),,bench-layers) $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks.models $(ARGS)
+
+bench-layers: $(VENV)/extra-bench
+	$(BIN)/python -m benchmarks.layers $(ARGS)
 
 lint: $(VENV)/extra-lint
 	$(BIN)/ruff check .

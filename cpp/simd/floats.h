@@ -38,11 +38,13 @@ JB_INLINE Floats InRegister(Floats value) {
   return value;
 }
 
-// Selects the first `count` floats: none if it is negative, all if it is large.
-JB_INLINE Mask FirstFloats(int64_t count) {
+JB_INLINE Mask Indices() {
   static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return Load(kIndices) < int32_t(count);
+  return Load(kIndices);
 }
+
+// Selects the first `count` floats: none if it is negative, all if it is large.
+JB_INLINE Mask FirstFloats(int64_t count) { return Indices() < int32_t(count); }
 
 JB_INLINE Floats Keep(Mask mask, Floats value) { return Floats(Mask(value) & mask); }
 

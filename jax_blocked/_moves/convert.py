@@ -19,6 +19,8 @@ from jax_blocked._xla.blocking import block, unblock, zero_padding
 from jax_blocked._xla.custom_call import custom_call, descriptor
 from jax_blocked._xla.primitive import Arrays, Site
 
+CONVERT_TARGET = "jax_blocked_convert_v1"
+
 _KERNEL_DTYPES = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "int8", "uint8")))
 
 
@@ -117,7 +119,7 @@ class Convert(SameRank):
                 source, target = (Form(f.layout, batch[first:] + f.shape) for f in (source, target))
                 tables, partitioned = [t.reshape(shape[first:]) for t in tables], 0
         return custom_call(
-            "jax_blocked_convert_v1",
+            CONVERT_TARGET,
             [x, *tables, *sizes],
             self.results(x),
             batch_ndim=partitioned,

@@ -19,6 +19,7 @@ from jax import lax
 from jax.interpreters import ad
 
 from jax_blocked._layout.shapes import Shape
+from jax_blocked._moves.convert import CONVERT_TARGET
 from jax_blocked._xla.custom_call import custom_call
 from jax_blocked._xla.portable import is_portable
 from jax_blocked._xla.primitive import Arrays, Site, define_primitive, mapped_axis_first
@@ -295,8 +296,18 @@ def _lower_native(operands: Arrays, op: Operation, batch_ndim: int, devices: int
             jnp.expand_dims(x, group_axes), batch + groups + x.shape[batch_ndim:]
         )
 
+    def converted(x: jax.Array, slot: Slot, dtype: Any) -> jax.Array:
+        if x.dtype == dtype or len(slot.shape) == 1:
+            return x.astype(dtype)
+        # XLA's own conversion of an image takes longer than most kernels do.
+        result = jax.ShapeDtypeStruct(x.shape, dtype)
+        plain: dict[str, Any] = {"source": (0, 0), "target": (0, 0), "mode": 0}
+        return custom_call(CONVERT_TARGET, [x], [result], batch_ndim=len(batch + groups), **plain)[
+            0
+        ]
+
     wide = (
-        (x.reshape(shape(slot)) if slot.is_activation else copied(x)).astype(jnp.float32)
+        converted(x.reshape(shape(slot)) if slot.is_activation else copied(x), slot, jnp.float32)
         for x, slot in zip(operands, op.operands)
     )
     results = custom_call(
@@ -306,10 +317,11 @@ def _lower_native(operands: Arrays, op: Operation, batch_ndim: int, devices: int
         batch_ndim=len(batch + groups),
         **op.attributes,
     )
+    dtype = operands[0].dtype
     return [
-        (x.reshape(leading + slot.shape) if slot.is_activation else x.sum(group_axes)).astype(
-            operands[0].dtype
-        )
+        converted(x, slot, dtype).reshape(leading + slot.shape)
+        if slot.is_activation
+        else x.sum(group_axes).astype(dtype)
         for x, slot in zip(results, op.results)
     ]
 

@@ -138,7 +138,12 @@ def test_halves_use_the_kernels_and_sum_in_f32(dtype, on_cpu):
     x, kernel = np.ones((1, 40, 40, 20), dtype), np.ones((20, 20, 20, 3), dtype)
     run = with_gradients(functools.partial(nn.conv, padding="VALID"))
     arguments = dirty_image(np.ones((1, 21, 21, 3), dtype)), dirty_image(x), kernel
-    assert set(custom_calls(run, *arguments)) == {"conv", "conv_input_grad", "conv_kernel_grad"}
+    assert set(custom_calls(run, *arguments)) == {
+        "convert",
+        "conv",
+        "conv_input_grad",
+        "conv_kernel_grad",
+    }
     y, (dx, dkernel) = run(*arguments)
     assert y.dtype == dx.dtype == dkernel.dtype == dtype
     for found, count in (y, 8000), (dx[0, 20, 20], 1200), (dkernel, 441):

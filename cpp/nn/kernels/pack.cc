@@ -29,35 +29,65 @@ JB_INLINE void TransposeSquare(float* to, int64_t pitch, const float* from, int6
   for (int row = 0; row < kVectorFloats; ++row) Store(to + row * pitch, rows[row]);
 }
 
+// The usual case, whose lanes are neighbours in the kernel too.
+template <int kVectors>
+JB_INLINE void CopyRows(float* to, const float* from, int64_t count, int64_t stride,
+                        int64_t ahead) {
+  for (int64_t row = 0; row < count; ++row, to += kVectors * kVectorFloats) {
+    JB_UNROLL
+    for (int at = 0; at < kVectors * kVectorFloats; at += kVectorFloats) {
+      if (at % kLanes == 0) Prefetch<kSecondLevel>(from, row * stride + at + ahead);
+      Store(to + at, Load(from + row * stride + at));
+    }
+  }
+}
+
+// The vector at `lane` of each of a term's rows.
+JB_INLINE void CollectRows(const Packing& p, const WeightRows& rows, int64_t lane, float* to,
+                           int64_t pitch, int64_t ahead) {
+  const Range own = FloatsWithin(p.lanes, lane);
+  const float* from = p.weights + rows.offset + (lane + own.begin - p.lanes.begin) * p.lane_stride;
+  if (p.lane_stride == 1 && p.lanes.size() >= kVectorFloats) {
+    // Loads a whole vector of the lanes, and shifts it into place.
+    const int64_t shift = own.begin > 0 ? own.begin : own.end - kVectorFloats;
+    const Mask indices = Indices() - int32_t(shift), present = LanesWithin(p.lanes, lane);
+    from += shift - own.begin;
+    for (int64_t row = 0; row < rows.count; ++row) {
+      Prefetch<kSecondLevel>(from, row * p.row_stride + ahead);
+      Store(to + row * pitch, Keep(present, Permuted(Load(from + row * p.row_stride), indices)));
+    }
+    return;
+  }
+  int64_t row = 0;
+  if (p.row_stride == 1 && own.size() == kVectorFloats) {
+    for (; row + kVectorFloats <= rows.count; row += kVectorFloats) {
+      TransposeSquare(to + row * pitch, pitch, from + row, p.lane_stride);
+    }
+    for (int i = 0; i < kVectorFloats; ++i) Prefetch<kSecondLevel>(from, i * p.lane_stride + ahead);
+  }
+  for (; row < rows.count; ++row)
+    Collect(to + row * pitch, own, from + row * p.row_stride, p.lane_stride);
+}
+
 // A panel has a row of vectors for each term.
 void PackVectors(const Packing& p) {
   int64_t depth = 0;
   for (int64_t i = 0; i < p.terms_count; ++i) depth += p.terms[i].count;
   const int64_t first_lane = p.lanes.begin / kVectorFloats * kVectorFloats;
   for (int64_t i = 0, done = 0; i < p.terms_count; done += p.terms[i++].count) {
-    const int64_t count = p.terms[i].count;
-    const int64_t ahead = i + 1 < p.terms_count ? p.terms[i + 1].offset - p.terms[i].offset : 0;
-    ForPanels(p.lanes, [&](int64_t lane, int64_t vectors) {
+    const WeightRows rows = p.terms[i];
+    const int64_t ahead = i + 1 < p.terms_count ? p.terms[i + 1].offset - rows.offset : 0;
+    ForPanels(p.lanes, [&](int64_t lane, int64_t vectors) JB_INLINE_LAMBDA {
       const int64_t pitch = vectors * kVectorFloats;
-      float* to = p.panels + (lane - first_lane) * depth + done * pitch;
-      for (const int64_t end = lane + pitch; lane < end;
-           lane += kVectorFloats, to += kVectorFloats) {
-        const Range own = FloatsWithin(p.lanes, lane);
-        const float* from =
-            p.weights + p.terms[i].offset + (lane + own.begin - p.lanes.begin) * p.lane_stride;
-        int64_t row = 0;
-        if (p.row_stride == 1 && own.size() == kVectorFloats) {
-          for (; row + kVectorFloats <= count; row += kVectorFloats) {
-            TransposeSquare(to + row * pitch, pitch, from + row, p.lane_stride);
-          }
-          for (int j = 0; j < kVectorFloats; ++j)
-            Prefetch<kSecondLevel>(from, j * p.lane_stride + ahead);
-        }
-        for (; row < count; ++row) {
-          Prefetch<kSecondLevel>(from, row * p.row_stride + ahead);
-          Collect(to + row * pitch, own, from + row * p.row_stride, p.lane_stride);
-        }
+      float* const to = p.panels + (lane - first_lane) * depth + done * pitch;
+      if (p.lane_stride == 1 && lane >= p.lanes.begin && lane + pitch <= p.lanes.end) {
+        const float* const from = p.weights + rows.offset + (lane - p.lanes.begin);
+        return WithConstant<kPanelVectors>(vectors, [&](auto panel) JB_INLINE_LAMBDA {
+          CopyRows<decltype(panel)::value>(to, from, rows.count, p.row_stride, ahead);
+        });
       }
+      for (int64_t at = 0; at < pitch; at += kVectorFloats)
+        CollectRows(p, rows, lane + at, to + at, pitch, ahead);
     });
   }
 }

@@ -58,6 +58,34 @@ JB_INLINE void RouteTileByScan(const Tile& tile, Mask own, const float* dy, Sum*
   }
 }
 
+JB_INLINE void Add(Floats value, float* sums) { Store(sums, Load(sums) + value); }
+JB_INLINE void Add(Floats value, double* totals) { Drain(value, totals); }
+
+template <class Tile, class Sum>
+JB_INLINE void RouteTile(const Tile& tile, const float* dy, Sum* dx) {
+  Floats maxima[kTile], unclaimed[kTile];
+  FindMaxima(tile, maxima);
+  const Mask own = FirstFloats(tile.band.lanes - tile.lane);
+  // Where a window's maximum is above -inf, and not NaN, the scan ends at its first one.
+  Mask ordinary = ~Mask{};
+  JB_UNROLL
+  for (int i = 0; i < kTile; ++i) {
+    if (i < tile.count) ordinary &= maxima[i] > -kInfinity;
+  }
+  if (__builtin_expect(Any(own & ~ordinary), false)) return RouteTileByScan(tile, own, dy, dx);
+  JB_UNROLL
+  for (int i = 0; i < kTile; ++i) {
+    unclaimed[i] = i < tile.count ? Keep(own, Load(dy + tile.Offset(i))) : Floats{};
+  }
+  tile.ForTaps([&](int64_t, auto each) JB_INLINE_LAMBDA {
+    each([&](int i, const float* address) JB_INLINE_LAMBDA {
+      const Mask smaller = Load(address) != maxima[i];
+      Add(Keep(~smaller, unclaimed[i]), dx + (address - tile.band.source));
+      unclaimed[i] = Keep(smaller, unclaimed[i]);
+    });
+  });
+}
+
 }  // namespace
 
 void MaximizeBand(const Stencil& stencil, const Band& band, const Epilogue& epilogue,
@@ -70,37 +98,12 @@ void MaximizeBand(const Stencil& stencil, const Band& band, const Epilogue& epil
 }
 
 void RouteBand(const Stencil& stencil, const Band& band, const float* dy, float* dx) {
-  const int64_t lanes = band.lanes;
-  ForTiles(stencil, band, dy, [=](const auto& tile) JB_INLINE_LAMBDA {
-    Floats maxima[kTile], unclaimed[kTile];
-    FindMaxima(tile, maxima);
-    const Mask own = FirstFloats(lanes - tile.lane);
-    // Where a window's maximum is above -inf, and not NaN, the scan ends at its first one.
-    Mask ordinary = ~Mask{};
-    JB_UNROLL
-    for (int i = 0; i < kTile; ++i) {
-      if (i < tile.count) ordinary &= maxima[i] > -kInfinity;
-    }
-    if (__builtin_expect(Any(own & ~ordinary), false)) return RouteTileByScan(tile, own, dy, dx);
-    JB_UNROLL
-    for (int i = 0; i < kTile; ++i) {
-      unclaimed[i] = i < tile.count ? Keep(own, Load(dy + tile.Offset(i))) : Floats{};
-    }
-    tile.ForTaps([&](int64_t, auto each) JB_INLINE_LAMBDA {
-      each([&](int i, const float* address) JB_INLINE_LAMBDA {
-        const Mask smaller = Load(address) != maxima[i];
-        float* to = dx + (address - tile.band.source);
-        Store(to, Load(to) + Keep(~smaller, unclaimed[i]));
-        unclaimed[i] = Keep(smaller, unclaimed[i]);
-      });
-    });
-  });
+  ForTiles(stencil, band, dy, [=](const auto& tile) JB_INLINE_LAMBDA { RouteTile(tile, dy, dx); });
 }
 
 void RouteBandToTotals(const Stencil& stencil, const Band& band, const float* dy, double* dx) {
-  WalkTiles<0>(stencil, band, dy, [&](const auto& tile) JB_INLINE_LAMBDA {
-    RouteTileByScan(tile, FirstFloats(band.lanes - tile.lane), dy, dx);
-  });
+  WalkTiles<0>(stencil, band, dy,
+               [=](const auto& tile) JB_INLINE_LAMBDA { RouteTile(tile, dy, dx); });
 }
 
 }  // namespace jb::JB_ISA
