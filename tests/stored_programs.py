@@ -8,6 +8,10 @@ import numpy as np
 from oracle import counting
 
 import jax_blocked as jb
+from jax_blocked._nn.batch_norm import group_norm
+from jax_blocked._nn.image import image_form
+from jax_blocked._nn.layer_norm import layer_norm
+from jax_blocked._nn.resize import resize
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -41,6 +45,15 @@ def image_job(x, scale):
     return jb.dequantize(steps, scale, layout="nchw").to_dense()
 
 
+def layers(x, kernel, scale):
+    """With its gradient, this has every network call that `nn_v1.jaxexport` lacks."""
+    y = jb.nn.conv(x, kernel, scale, input_dilation=2, padding=[(2, -1)], activation="gelu")
+    y = jb.nn.max_pool(y, (2,), dilation=2)
+    form = image_form(y.shape[1:-1], y.shape[-1])
+    y = group_norm(y.data, form, scale, scale, y.data, groups=2, epsilon=0.1)
+    return resize(layer_norm(y, form, scale, scale, epsilon=0.1), form, [9], "linear")
+
+
 def _contents():
     blocked = jb.to_blocked(counting(2, 6, 5), "aBc4b")
     ragged = jb.with_sizes(blocked, {1: [6, 2]}, minimum={1: 1})
@@ -50,6 +63,9 @@ def _contents():
         "parts_v1.jaxexport": export(parts, blocked).serialize(),
         "pack_v1.jaxexport": export(pack, counting(2, 4, 3), np.int32([1, 1])).serialize(),
         "image_job_v1.jaxexport": export(image_job, spec("b, 24, 2, 2"), spec("")).serialize(),
+        "layers_v2.jaxexport": export(
+            layers, spec("n, 5, 3"), spec("3, 3, 4"), spec("4")
+        ).serialize(vjp_order=1),
         "objects_v1.pickle": pickle.dumps((blocked.layout, jb.Bounded(1, 6), *arrays)),
     }
 

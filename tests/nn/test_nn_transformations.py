@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -19,6 +19,7 @@ from nn_support import (
     loss,
     network,
     network_weights,
+    with_gradients,
 )
 from stored_programs import FIXTURES
 from support import custom_calls, lowered_for
@@ -200,3 +201,27 @@ def test_the_first_release_export_still_runs(on_cpu):
     assert len(targets) == 9
     x, expected = normalized_gradients()
     assert_close(exported.call(WEIGHTS, x), expected, 1e-4)
+
+
+def test_the_calls_of_version_2_still_run(on_cpu):
+    """The fixture is `stored_programs.layers`."""
+
+    def dense(x, kernel, scale):
+        y = dense_conv(x, kernel, scale, input_dilation=[2], padding=[(2, -1)], activation="gelu")
+        y, parameters = (
+            jnp.maximum(y[:, 2:], y[:, :-2]),
+            {"params": {"scale": scale, "bias": scale}},
+        )
+        y = linen.LayerNorm(0.1).apply(
+            parameters, linen.GroupNorm(2, epsilon=0.1).apply(parameters, y) + y
+        )
+        return jax.image.resize(y, (2, 9, 4), "linear")
+
+    exported = jax.export.deserialize(bytearray((FIXTURES / "layers_v2.jaxexport").read_bytes()))
+    assert len(set(re.findall(r"@jax_blocked_(\w+_v2)", exported.vjp().mlir_module()))) == 8
+    rng = np.random.default_rng(0)
+    arguments = [
+        rng.normal(size=s).astype(np.float32) for s in [(2, 9, 4), (2, 5, 3), (3, 3, 4), 4]
+    ]
+    found = with_gradients(lambda *args: exported.call(*args)[:, 0, :, :4])(*arguments)
+    assert_close(found, with_gradients(dense)(*arguments), 1e-4)

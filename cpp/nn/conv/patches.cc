@@ -45,6 +45,12 @@ Patches::Patches(const Conv& conv, const PhasedWindow& window, int64_t phase, co
   }
 }
 
+// In whole rows where those are short, since a stride skips some.
+uintptr_t Patches::LeadBytes() const {
+  if (Count(kWidth) > 4 * kLeadPixels) return kLeadPixels * uintptr_t(SourceBytes());
+  return CeilDiv(kLeadPixels, Count(kWidth)) * steps_[kHeight].advance * source_bytes_[kHeight];
+}
+
 Range Patches::ChannelsOf(int64_t group) const {
   return {group * conv_.GroupInputs(), (group + 1) * conv_.GroupInputs()};
 }

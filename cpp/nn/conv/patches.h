@@ -50,6 +50,9 @@ class Patches {
   int64_t SourceBytes() const { return steps_[kWidth].advance * pixel_floats_ * sizeof(float); }
   int64_t TargetFloats() const { return steps_[kWidth].step * conv_.OutputPixelFloats(); }
 
+  // From a patch to one that is read a little later.
+  uintptr_t LeadBytes() const;
+
   // A block's taps follow one another, since they read the same lines.
   int64_t SegmentCount(int64_t group) const;
   void FindSegments(int64_t group, Range indices, Segment* segments) const;

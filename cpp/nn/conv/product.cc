@@ -45,7 +45,7 @@ struct ProductTask {
     product.lanes = {channels.begin - block * kLanes, channels.end - block * kLanes};
     product.dots = plan.dots;
     product.dense = conv.dense_output;
-    product.lead_bytes = kLeadPixels * uintptr_t(patches.SourceBytes());
+    product.lead_bytes = patches.LeadBytes();
 
     Totals totals;
     const auto for_each_sum = [&](const auto& visit) {
