@@ -93,6 +93,11 @@ class Conv(Layer, nnx.Conv):
                 f"Conv: padding='CAUSAL' is for 1-D windows, but kernel_size is {kernel_size}. "
                 "Give a (low, high) pair for each."
             )
+        if padding not in PADDING_NAMES and isinstance(padding, str) and set(input_dilation) != {1}:
+            raise ShapeError(
+                f"Conv: padding={padding!r} cannot go with input_dilation={input_dilation}. Pad the "
+                "input first, and give a (low, high) pair for each spatial axis."
+            )
         if isinstance(padding, str):
             require_explicit_padding(
                 padding, _reach(kernel_size, kernel_dilation), input_dilation, "Conv"
@@ -132,6 +137,9 @@ class Conv(Layer, nnx.Conv):
         data, kernel, bias = self.promote_dtype(
             (image.data, self.kernel[...], bias), dtype=self.dtype
         )
+        if residual is not None and self.dtype is not None:
+            added = unpack(residual, "Conv: residual")
+            residual = pack_like(residual, added._replace(data=added.data.astype(self.dtype)))
         y = conv(
             pack_like(inputs, image._replace(data=data)),
             kernel,

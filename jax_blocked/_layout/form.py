@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from jax_blocked._layout.layout import (
@@ -91,6 +91,13 @@ class Form:
 
     def resized(self, axis: int, size: Dim) -> Form:
         return Form(self.layout, (*self.shape[:axis], size, *self.shape[axis + 1 :]))
+
+    def transposed(self, permutation: Sequence[int]) -> Form:
+        """The form in which the same bytes hold the transposed array."""
+        moved = list(permutation).index
+        order, blocks = spread(self.layout, self.ndim)
+        layout = make_layout(map(moved, order), ((moved(axis), size) for axis, size in blocks))
+        return Form(layout, tuple(self.shape[axis] for axis in permutation))
 
     def collapsed(self, axes: Collection[int]) -> Form:
         """The form with `axes` of size 1, and unblocked."""

@@ -63,11 +63,11 @@ def shuffle(x: Any, groups: int, *, axis: int, inverse: bool = False) -> Any:
     size = form.shape[axis]
     groups = _as_groups(groups, size, axis, "shuffle")
     if not form.bounded or axis >= form.batch_ndim:
-        return pack_like(x, _permute([tensor], axis, (size,), groups, inverse)[0])
+        return pack_like(x, permute([tensor], axis, (size,), groups, inverse)[0])
 
     # Whole examples change places, and their sizes go with them.
     cleaned = Tensor(reorder(tensor, form.layout).data, Form(form.layout, form.extents))
-    [moved] = _permute([cleaned], axis, (size,), groups, inverse)
+    [moved] = permute([cleaned], axis, (size,), groups, inverse)
     return pack(moved.data, form, shuffle(tensor.sizes, groups, axis=axis, inverse=inverse))
 
 
@@ -94,7 +94,7 @@ def shuffle_parts(xs: Sequence[Any], groups: int, *, axis: int) -> tuple[Any, ..
     leader, parts, axis = _in_one_layout(xs, axis, "shuffle_parts")
     sizes = tuple(part.form.shape[axis] for part in parts)
     groups = _as_groups(groups, sum(sizes), axis, "shuffle_parts")
-    return tuple(pack_like(leader, part) for part in _permute(parts, axis, sizes, groups))
+    return tuple(pack_like(leader, part) for part in permute(parts, axis, sizes, groups))
 
 
 def concatenate(xs: Sequence[Any], axis: int) -> Any:
@@ -118,7 +118,7 @@ def concatenate(xs: Sequence[Any], axis: int) -> Any:
     """
     leader, parts, axis = _in_one_layout(xs, axis, "concatenate")
     total = sum(part.form.shape[axis] for part in parts)
-    return pack_like(leader, _permute(parts, axis, (total,))[0])
+    return pack_like(leader, permute(parts, axis, (total,))[0])
 
 
 def split(x: Any, indices_or_sections: Any, axis: int) -> tuple[Any, ...]:
@@ -146,10 +146,10 @@ def split(x: Any, indices_or_sections: Any, axis: int) -> tuple[Any, ...]:
     spans = list(itertools.pairwise((0, *_cuts(indices_or_sections, size, axis), size)))
     lengths = tuple(end - start for start, end in spans)
     if not any(isinstance(length, int) and length < 0 for length in lengths):
-        return tuple(pack_like(x, part) for part in _permute([tensor], axis, lengths))
+        return tuple(pack_like(x, part) for part in permute([tensor], axis, lengths))
     # Indices that go backwards give overlapping parts, so each takes a pass of its own.
     thirds = ((start, max(end - start, 0), size - max(start, end)) for start, end in spans)
-    return tuple(pack_like(x, _permute([tensor], axis, sizes)[1]) for sizes in thirds)
+    return tuple(pack_like(x, permute([tensor], axis, sizes)[1]) for sizes in thirds)
 
 
 def _cuts(indices_or_sections: Any, size: Any, axis: int) -> list[Any]:
@@ -215,7 +215,7 @@ def _in_one_layout(xs: Any, axis: Any, operation: str) -> tuple[Any, list[Tensor
     return xs[leader], [p if p.form.layout == layout else reorder(p, layout) for p in parts], axis
 
 
-def _permute(
+def permute(
     parts: list[Tensor], axis: int, sizes: Shape, groups: int = 1, inverse: bool = False
 ) -> list[Tensor]:
     _, form, bounds = parts[0]

@@ -52,7 +52,7 @@ def pad(x: Any, widths: Any) -> Any:
     target = Form(source.layout, tuple(n + sum(pair) for n, pair in zip(source.shape, pairs)))
     require_countable(target.stored_shape, "pad")
     ranges = tuple(Range(n, target_start=before) for n, (before, _) in zip(source.shape, pairs))
-    return pack_like(x, Tensor(_plan(source, target, ranges)(tensor.data)[0], target))
+    return pack_like(x, Tensor(plan_slice(source, target, ranges)(tensor.data)[0], target))
 
 
 def _as_widths(widths: Any, ndim: int) -> list[tuple[Dim, Dim]]:
@@ -93,7 +93,7 @@ def _getitem(self: BlockedArray, index: Any) -> BlockedArray:
     ranges, kept = read_index(index, source.shape)
     dropped = [axis for axis in range(source.ndim) if axis not in kept]
     target = Form(source.layout, tuple(r.length for r in ranges)).collapsed(dropped)
-    [data] = _plan(source, target, ranges)(data)
+    [data] = plan_slice(source, target, ranges)(data)
 
     result = rearranged(target, kept)
     data = lax.squeeze(data, [target.digits(axis)[0] for axis in dropped])
@@ -102,7 +102,7 @@ def _getitem(self: BlockedArray, index: Any) -> BlockedArray:
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(source: Form, target: Form, ranges: tuple[Range, ...]) -> Slice:
+def plan_slice(source: Form, target: Form, ranges: tuple[Range, ...]) -> Slice:
     move = Slice(source, target, ranges)
     first = min(source.batch_ndim, *(move.cut_axes or [source.ndim]))
     return Slice(source.trailing(first), target.trailing(first), ranges[first:])

@@ -9,8 +9,7 @@ from jax_blocked._array.array import BlockedArray, method
 from jax_blocked._array.tensor import Tensor, pack, unpack
 from jax_blocked._layout.arguments import as_axis, as_items
 from jax_blocked._layout.errors import LayoutError, ShapeError
-from jax_blocked._layout.form import Form
-from jax_blocked._layout.layout import ROW_MAJOR, make_layout, spread
+from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._moves.reorder import reorder
 from jax_blocked._moves.sizes import rebatched
 from jax_blocked._xla.sharding import may_be_sharded
@@ -48,10 +47,7 @@ def transpose(x: Any, axes: Sequence[int] | None) -> Any:
             f"of their own. Keep the first {old.batch_ndim} axes in place, or use to_dense first."
         )
 
-    moved = permutation.index
-    order, blocks = spread(old.layout, old.ndim)
-    layout = make_layout(map(moved, order), ((moved(axis), size) for axis, size in blocks))
-    form = Form(layout, tuple(old.shape[axis] for axis in permutation))
+    form = old.transposed(permutation)
     if not isinstance(x, BlockedArray):
         if may_be_sharded(tensor.data):  # A reorder would gather the axes that it moves.
             return jnp.transpose(tensor.data, permutation)

@@ -109,7 +109,7 @@ def conv(
         data.astype(dtype),
         kernel.astype(dtype),
         activation=as_activation(activation, "conv"),
-        **{name: array.astype(dtype) for name, array in added.items()},
+        **added,
     )
     return pack(y, result)
 

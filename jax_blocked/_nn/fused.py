@@ -42,6 +42,7 @@ class Fusible(Operation):
     def finished(self, *operands: jax.Array, **parts: Any) -> jax.Array:
         """The result, after the epilogue of `Epilogue.of(**parts)`."""
         epilogue, rest = Epilogue.of(**parts)
+        rest = [operand.astype(operands[0].dtype) for operand in rest]
         return (self if epilogue == Epilogue() else Fused(self, epilogue))(*operands, *rest)[0]
 
 

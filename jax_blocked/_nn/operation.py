@@ -20,6 +20,7 @@ from jax.interpreters import ad
 
 from jax_blocked._layout.shapes import Shape
 from jax_blocked._moves.convert import CONVERT_TARGET
+from jax_blocked._moves.padding import CRASHING_RANK
 from jax_blocked._xla.custom_call import custom_call
 from jax_blocked._xla.portable import is_portable
 from jax_blocked._xla.primitive import Arrays, Site, define_primitive, mapped_axis_first
@@ -28,8 +29,7 @@ from jax_blocked._xla.sharding import align, result_aval
 # Applies an operation, with the lowering of the one that is being differentiated.
 Apply = Callable[..., Arrays]
 
-_CRASHING_RANK = 7
-_KERNEL_DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
+KERNEL_DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
 
 
 class Slot(NamedTuple):
@@ -264,7 +264,7 @@ def _lower_reference(operands: Arrays, op: Operation, batch_ndim: int, on_cpu: b
     # Further axes would take a stored image to the rank at which XLA's CPU sums crash.
     outer = (math.prod(batch),) if on_cpu and batch_ndim > 1 else batch
     operands = _reshaped(operands, op.operands, outer, (count,))
-    if on_cpu and outer and operands[0].ndim >= _CRASHING_RANK:
+    if on_cpu and outer and operands[0].ndim >= CRASHING_RANK:
         results = lax.map(lambda each: op.reference(*each), operands)
     else:
         results = mapped(op.reference, len(outer))(*operands)
@@ -330,7 +330,7 @@ def _has_kernel(op: Operation, operands: Arrays) -> bool:
     """The handlers take arrays that f32 holds, unless empty, and no symbolic attributes."""
     return (
         op.target is not None
-        and all(x.dtype in _KERNEL_DTYPES and 0 not in x.shape for x in operands)
+        and all(x.dtype in KERNEL_DTYPES and 0 not in x.shape for x in operands)
         and all(0 not in slot.shape for slot in op.results)
         and all(isinstance(value, int) for value in jax.tree.leaves(op.attributes))
     )

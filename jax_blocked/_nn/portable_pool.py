@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_blocked._layout.shapes import ceil_div
 from jax_blocked._nn.window import Window
 
 # XLA adds a window's elements one by one, which drifts over more than this.
@@ -32,35 +31,34 @@ def _reduce(x: jax.Array, identity: Any, combine: Any, window: Window) -> jax.Ar
     identity, (examples, blocks, *_, lanes) = np.array(identity, x.dtype), x.shape
     if 0 in window.result_size:
         return jnp.zeros((examples, blocks, *window.result_size, lanes), x.dtype)
-    crops = any(isinstance(width, int) and width < 0 for pair in window.padding for width in pair)
-    if not crops and set(window.dilation) == {1}:
-        padding = (0, 0), (0, 0), *window.padding, (0, 0)
-        return lax.reduce_window(
-            x, identity, combine, (1, 1, *window.shape, 1), (1, 1, *window.strides, 1), padding
-        )
-
-    # JAX cannot differentiate these maxima. So each axis is padded, and cut into rows as long as
-    # its dilation: a window's taps are then neighbours in a column.
-    lengths = [
-        (count - 1) * stride + 1 for count, stride in zip(window.result_size, window.strides)
-    ]
-    widths = []
-    cut: list[Any] = []
-    shape: list[int] = []
-    for size, length, taps, step, (low, _) in zip(
-        window.size, lengths, window.shape, window.dilation, window.padding
-    ):
-        rows = ceil_div(length, step) + taps - 1
-        widths.append((low, rows * step - low - size, 0))
-        cut += rows, step
-        shape += taps, 1
-    x = lax.pad(x, identity, [(0, 0, 0), (0, 0, 0), *widths, (0, 0, 0)])
-    x = x.reshape(examples * blocks, *cut, lanes)
-    y = lax.reduce_window(x, identity, combine, (1, *shape, 1), (1,) * x.ndim, "VALID")
-    y = y.reshape(examples, blocks, *(a * b for a, b in zip(y.shape[1::2], y.shape[2::2])), lanes)
-    for axis, (length, stride) in enumerate(zip(lengths, window.strides), 2):
-        y = lax.slice_in_dim(y, 0, length, stride, axis)
-    return y
+    shape, strides, dilation, padding = (
+        window.shape,
+        window.strides,
+        window.dilation,
+        window.padding,
+    )
+    gathers = combine is lax.max and set(dilation) != {1}
+    if gathers or any(isinstance(width, int) and width < 0 for pair in padding for width in pair):
+        x = lax.pad(x, identity, [(0, 0, 0), (0, 0, 0), *window.zeros, (0, 0, 0)])
+        padding = ((0, 0),) * window.rank
+    if gathers:  # JAX cannot differentiate dilated maxima, so each window's taps are put together.
+        for axis, (count, taps, stride, step) in enumerate(
+            zip(window.result_size, shape, strides, dilation), 2
+        ):
+            positions = jnp.arange(count)[:, None] * stride + jnp.arange(taps) * step
+            x = jnp.take(x, positions.ravel(), axis, mode="clip")
+        strides, dilation = shape, (1,) * window.rank
+    padding = (0, 0), (0, 0), *padding, (0, 0)
+    return lax.reduce_window(
+        x,
+        identity,
+        combine,
+        (1, 1, *shape, 1),
+        (1, 1, *strides, 1),
+        padding,
+        None,
+        (1, 1, *dilation, 1),
+    )
 
 
 def _long_sums(x: jax.Array, window: Window, spatial_axis: int) -> jax.Array:

@@ -62,11 +62,10 @@ class Samples:
 
 
 def _nearest(old: int, new: int) -> Samples:
-    # In f32, since JAX's rounding decides between two neighbours.
-    sources = np.floor((np.arange(new, dtype=np.float32) + 0.5) * old / new).astype(int)
-    return Samples.of(
-        old, new, np.arange(new), np.minimum(sources, old - 1), np.full(new, float(old > 0))
-    )
+    # XLA's rounding decides between two neighbours, and differs between its versions.
+    with jax.ensure_compile_time_eval():
+        sources = np.asarray(jax.image.resize(np.arange(old, dtype=np.int32), (new,), "nearest"))
+    return Samples.of(old, new, np.arange(new), sources, np.ones(new))
 
 
 def _linear(old: int, new: int, antialias: bool) -> Samples:

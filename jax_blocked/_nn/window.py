@@ -14,7 +14,7 @@ from jax_blocked._layout.form import Form
 from jax_blocked._layout.shapes import Dim, Shape, ceil_div
 from jax_blocked._nn.image import LAYOUTS
 
-_LARGEST_OPTION = 2**28
+LARGEST_OPTION = 2**28
 PADDING_NAMES = "SAME", "SAME_LOWER", "VALID"
 
 Padding = tuple[tuple[Any, Any], ...]
@@ -22,8 +22,8 @@ Padding = tuple[tuple[Any, Any], ...]
 
 def as_count(value: Any, what: str, least: int = 1) -> int:
     count = as_int(value, what)
-    if not least <= count <= _LARGEST_OPTION:
-        raise ShapeError(f"{what} must be between {least} and {_LARGEST_OPTION}, got {count}")
+    if not least <= count <= LARGEST_OPTION:
+        raise ShapeError(f"{what} must be between {least} and {LARGEST_OPTION}, got {count}")
     return count
 
 
@@ -77,7 +77,7 @@ def as_padding(
         _entries(pair, 2, what, "low and high") for pair in _for_each_axis(padding, rank, what)
     )
     return tuple(
-        (as_count(low, what, -_LARGEST_OPTION), as_count(high, what, -_LARGEST_OPTION))
+        (as_count(low, what, -LARGEST_OPTION), as_count(high, what, -LARGEST_OPTION))
         for low, high in pairs
     )
 

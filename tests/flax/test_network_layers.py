@@ -98,6 +98,7 @@ def test_conv_draws_flaxs_parameters_and_computes_in_its_dtype():
     stock, ours = (m.Conv(3, 5, (2, 2), dtype=jnp.bfloat16, rngs=nnx.Rngs(3)) for m in (nnx, jbx))
     np.testing.assert_array_equal(ours.kernel[...], stock.kernel[...])
     assert_close(ours(normal(1, 4, 4, 3)), stock(normal(1, 4, 4, 3)), 2e-2)
+    assert ours(normal(1, 4, 4, 3), residual=normal(1, 4, 4, 5)).dtype == jnp.bfloat16
 
 
 @pytest.mark.parametrize(
@@ -202,6 +203,7 @@ X = np.ones((1, 2, 2, 6), np.float32)
         (lambda: conv(padding="EDGE"), jb.ShapeError, "padding.*'REFLECT'"),
         (lambda: conv(padding="CAUSAL"), jb.ShapeError, "1-D"),
         (lambda: conv(input_dilation=2), jb.ShapeError, "ambiguous with input_dilation"),
+        (lambda: conv(input_dilation=2, padding="REFLECT"), jb.ShapeError, "Pad the input"),
         (lambda: conv(mask=np.ones((3, 3, 4, 6))), TypeError, "mask"),
         (lambda: conv(precision="best"), TypeError, "precision"),
         (lambda: conv(activation="tanh"), TypeError, "activation"),

@@ -194,8 +194,14 @@ def test_an_epilogue_takes_no_pass_of_its_own(name, calls, dtype):
     assert jax.eval_shape(ours, dirty_image(x), *rest).dtype == dtype
 
 
+def test_an_epilogue_takes_the_type_of_its_image(lowering):
+    x = np.ones((1, 2, 16), jnp.bfloat16)
+    y = resize(x, image_form((2,), 16), [4], "linear", bias=np.ones(16, np.float32))
+    assert_close(y, np.full((1, 4, 16), 2, jnp.bfloat16))
+
+
 def test_nearest_chooses_the_neighbour_that_jax_does():
-    for old, new in (10, 3), (6, 9), (14, 21), (7, 26), (100, 37):
+    for old, new in (10, 3), (10, 25), (30, 25), (2, 41), (100, 37):
         x = np.arange(old * 16.0, dtype=np.float32).reshape(1, old, 16)
         expected = jax.image.resize(x, (1, new, 16), "nearest")
         np.testing.assert_array_equal(resize(x, image_form((old,), 16), [new], "nearest"), expected)
