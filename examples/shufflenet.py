@@ -1,16 +1,14 @@
-"""One ShuffleNetV2 that runs on Flax's layers or on blocked ones, with the same parameters.
+"""A ShuffleNetV2 in stock Flax, which `jax_blocked.optimize` runs blocked.
 
     python examples/shufflenet.py
 
-trains the blocked one on scikit-learn's digits, checks each step's loss and gradient against
-Flax's, and lists the data movement.
+trains it on scikit-learn's digits, checks each step's loss and gradient against plain Flax's, and
+lists what runs.
 """
 
 import argparse
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +18,6 @@ from flax import nnx
 from tqdm import tqdm
 
 import jax_blocked as jb
-import jax_blocked.nnx as jbx
 
 # For each width, the channels of the three stages and of the last convolution.
 CHANNELS = {
@@ -31,141 +28,56 @@ CHANNELS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Layers:
-    """All that differs between the two networks."""
-
-    conv: Callable[..., Any]
-    batch_norm: Callable[..., Any]
-    max_pool: Callable[..., Any]
-    concatenate: Callable[[Sequence[Any]], Any]
-    shuffle_halves: Callable[[Sequence[Any]], Sequence[Any]]
-
-
-class FlaxBatchNorm(nnx.BatchNorm):
-    """Flax's layer, followed by an activation."""
-
-    def __init__(self, features: int, *, activation: str | None, **options: Any) -> None:
-        super().__init__(features, **options)
-        self.activation = activation
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = super().__call__(x)
-        return getattr(jax.nn, self.activation)(x) if self.activation else x
+def conv_norm(
+    inputs: int, outputs: int, size: int = 1, stride: int = 1, *, groups: int = 1, rngs: nnx.Rngs
+) -> nnx.Sequential:
+    """A relu follows all but the depthwise ones."""
+    options = {"padding": size // 2, "feature_group_count": groups, "use_bias": False}
+    conv = nnx.Conv(inputs, outputs, (size, size), stride, **options, rngs=rngs)
+    norm = nnx.BatchNorm(outputs, momentum=0.9, rngs=rngs)
+    return nnx.Sequential(conv, norm, *[nnx.relu] * (groups == 1))
 
 
-def shuffle_dense_halves(halves: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    x = jnp.concatenate(halves, axis=-1)
-    x = x.reshape(*x.shape[:-1], 2, -1).swapaxes(-1, -2).reshape(x.shape)
-    return jnp.split(x, 2, axis=-1)
-
-
-FLAX = Layers(
-    conv=nnx.Conv,
-    batch_norm=FlaxBatchNorm,
-    max_pool=nnx.max_pool,
-    concatenate=functools.partial(jnp.concatenate, axis=-1),
-    shuffle_halves=shuffle_dense_halves,
-)
-BLOCKED = Layers(
-    conv=jbx.Conv,
-    batch_norm=jbx.BatchNorm,
-    max_pool=jb.nn.max_pool,
-    concatenate=functools.partial(jb.concatenate, axis=-1),
-    shuffle_halves=functools.partial(jb.shuffle_parts, groups=2, axis=-1),
-)
-
-
-class ConvNorm(nnx.Module):
-    """A convolution, batch normalization and an activation."""
-
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        size: int = 1,
-        stride: int = 1,
-        *,
-        groups: int = 1,
-        activation: str | None = "relu",
-        layers: Layers,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.conv = layers.conv(
-            inputs,
-            outputs,
-            (size, size),
-            stride,
-            padding=size // 2,
-            feature_group_count=groups,
-            use_bias=False,
-            rngs=rngs,
-        )
-        self.norm = layers.batch_norm(outputs, activation=activation, momentum=0.9, rngs=rngs)
-
-    def __call__(self, x: Any) -> Any:
-        x = self.conv(x)
-        return x if self.norm is None else self.norm(x)
-
-
-def fold_batch_norms(model: nnx.Module) -> None:
-    """Makes a blocked model ready for inference."""
-    for _, module in list(nnx.iter_modules(model)):
-        if isinstance(module, ConvNorm):
-            module.conv, module.norm = jbx.fold_batch_norm(module.conv, module.norm), None
+def interleave(left: jax.Array, right: jax.Array) -> jax.Array:
+    x = jnp.concatenate([left, right], axis=-1)
+    return x.reshape(*x.shape[:-1], 2, -1).swapaxes(-1, -2).reshape(x.shape)
 
 
 class Stage(nnx.Module):
     """A unit that halves the image, then units that each transform half of the channels."""
 
-    def __init__(
-        self, inputs: int, outputs: int, units: int, *, layers: Layers, rngs: nnx.Rngs
-    ) -> None:
-        half = outputs // 2
-        conv = functools.partial(ConvNorm, layers=layers, rngs=rngs)
-
-        def depthwise(channels: int, stride: int) -> ConvNorm:
-            return conv(channels, channels, 3, stride, groups=channels, activation=None)
+    def __init__(self, inputs: int, outputs: int, units: int, *, rngs: nnx.Rngs) -> None:
+        half, conv = outputs // 2, functools.partial(conv_norm, rngs=rngs)
 
         def branch(channels: int, stride: int) -> nnx.Sequential:
-            return nnx.Sequential(conv(channels, half), depthwise(half, stride), conv(half, half))
+            depthwise = conv(half, half, 3, stride, groups=half)
+            return nnx.Sequential(conv(channels, half), depthwise, conv(half, half))
 
-        self.layers = layers
-        self.left = nnx.Sequential(depthwise(inputs, 2), conv(inputs, half))
+        self.left = nnx.Sequential(conv(inputs, inputs, 3, 2, groups=inputs), conv(inputs, half))
         self.right = branch(inputs, 2)
         self.branches = nnx.List([branch(half, 1) for _ in range(units - 1)])
 
-    def __call__(self, x: Any) -> Any:
-        halves = self.layers.shuffle_halves([self.left(x), self.right(x)])
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = interleave(self.left(x), self.right(x))
         for branch in self.branches:
-            left, right = halves
-            halves = self.layers.shuffle_halves([left, branch(right)])
-        return self.layers.concatenate(halves)
+            left, right = jnp.split(x, 2, axis=-1)
+            x = interleave(left, branch(right))
+        return x
 
 
 class ShuffleNetV2(nnx.Module):
-    """Takes dense `(N, H, W, C)` images, and gives dense logits."""
-
     def __init__(
-        self,
-        layers: Layers,
-        *,
-        width: float = 1.0,
-        units: Sequence[int] = (4, 8, 4),
-        colors: int = 3,
-        classes: int = 1000,
-        rngs: nnx.Rngs,
+        self, width: float, units: Sequence[int], *, colors: int, classes: int, rngs: nnx.Rngs
     ) -> None:
         *channels, features = 24, *CHANNELS[width]
-        self.layers = layers
-        self.stem = ConvNorm(colors, channels[0], 3, 2, layers=layers, rngs=rngs)
+        self.stem = conv_norm(colors, channels[0], 3, 2, rngs=rngs)
         stages = zip(channels, channels[1:], units)
-        self.stages = nnx.Sequential(*(Stage(*s, layers=layers, rngs=rngs) for s in stages))
-        self.head = ConvNorm(channels[len(units)], features, layers=layers, rngs=rngs)
+        self.stages = nnx.Sequential(*(Stage(*stage, rngs=rngs) for stage in stages))
+        self.head = conv_norm(channels[len(units)], features, rngs=rngs)
         self.classifier = nnx.Linear(features, classes, rngs=rngs)
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        x = self.layers.max_pool(self.stem(images), (3, 3), (2, 2), ((1, 1), (1, 1)))
+        x = nnx.max_pool(self.stem(images), (3, 3), (2, 2), ((1, 1), (1, 1)))
         return self.classifier(self.head(self.stages(x)).mean((1, 2)))
 
 
@@ -186,38 +98,28 @@ def loss_of(model: nnx.Module, images: jax.Array, labels: jax.Array) -> jax.Arra
 
 @nnx.jit
 def train_step(
-    stock: nnx.Module,
-    blocked: nnx.Module,
-    optimizer: nnx.Optimizer,
-    images: jax.Array,
-    labels: jax.Array,
+    model: nnx.Module, optimizer: nnx.Optimizer, images: jax.Array, labels: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Updates `blocked`. Gives both losses, and the relative difference of the gradients."""
-    expected, wanted = nnx.value_and_grad(loss_of)(stock, images, labels)
-    loss, gradients = nnx.value_and_grad(loss_of)(blocked, images, labels)
-    optimizer.update(blocked, gradients)
+    """Gives plain Flax's loss, ours, and the relative difference of the gradients.
+
+    Training amplifies rounding, so two free runs would drift apart as two seeds do.
+    """
+    expected, wanted = nnx.value_and_grad(loss_of)(nnx.clone(model), images, labels)
+    loss, gradients = nnx.value_and_grad(jb.optimize(loss_of))(model, images, labels)
+    optimizer.update(model, gradients)
     difference = optax.tree.norm(optax.tree.sub(gradients, wanted)) / optax.tree.norm(wanted)
     return expected, loss, difference
 
 
-def train(
-    stock: nnx.Module, blocked: nnx.Module, images: np.ndarray, labels: np.ndarray, steps: int
-) -> np.ndarray:
-    """Trains `blocked`, and gives a row of `train_step`'s results for each step.
-
-    Training amplifies rounding, so two free runs drift apart as two seeds do. Here `stock` takes
-    `blocked`'s parameters before each step, and the losses and gradients must agree.
-    """
-    optimizer = nnx.Optimizer(blocked, optax.adam(2e-3), wrt=nnx.Param)
+def train(model: nnx.Module, images: np.ndarray, labels: np.ndarray, steps: int) -> np.ndarray:
+    """Gives a row of `train_step`'s results for each step."""
+    optimizer = nnx.Optimizer(model, optax.adam(2e-3), wrt=nnx.Param)
     generator = np.random.default_rng(0)
     rows = []
     with tqdm(range(steps), desc="training") as progress:
         for _ in progress:
             batch = generator.choice(len(images), 32, replace=False)
-            nnx.update(stock, nnx.state(blocked))
-            rows.append(
-                np.array(train_step(stock, blocked, optimizer, images[batch], labels[batch]))
-            )
+            rows.append(np.array(train_step(model, optimizer, images[batch], labels[batch])))
             progress.set_postfix(flax=f"{rows[-1][0]:.4f}", blocked=f"{rows[-1][1]:.4f}")
     return np.array(rows)
 
@@ -232,17 +134,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("--steps must be positive, and --units takes one to three positive counts")
 
     images, labels = load_digits()
-    shape = {"width": options.width, "units": options.units, "colors": 1, "classes": 10}
-    stock, blocked = (ShuffleNetV2(layers, **shape, rngs=nnx.Rngs(0)) for layers in (FLAX, BLOCKED))
-    losses = train(stock, blocked, images[300:], labels[300:], options.steps)
+    model = ShuffleNetV2(options.width, options.units, colors=1, classes=10, rngs=nnx.Rngs(0))
+    losses = train(model, images[300:], labels[300:], options.steps)
     print(f"loss: {losses[0, 1]:.4f} at the first step, {losses[-1, 1]:.4f} at the last")
     print(f"largest difference from Flax's loss: {np.abs(losses[:, 0] - losses[:, 1]).max():.1e}")
     print(f"median relative difference from Flax's gradient: {np.median(losses[:, 2]):.1e}")
 
-    fold_batch_norms(blocked)
-    logits = nnx.jit(ShuffleNetV2.__call__)(blocked, images[:300])
-    print(f"accuracy on 300 held-out digits: {np.mean(logits.argmax(-1) == labels[:300]):.1%}\n")
-    print(jb.explain(blocked, images[:32]))
+    model.eval()
+    fast = jb.optimize(model)
+    accuracy = np.mean(fast(images[:300]).argmax(-1) == labels[:300])
+    print(f"accuracy on 300 held-out digits: {accuracy:.1%}\n")
+    print(jb.explain(fast, images[:32], layers=True))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from jax_blocked._moves.sizes import with_sizes
 from jax_blocked._moves.slice import pad
 from jax_blocked._moves.transpose import transpose
 from jax_blocked._rewrite.explain import explain
+from jax_blocked._rewrite.optimize import apply, optimize
 from jax_blocked._stored_names import publish as _publish
 from jax_blocked._xla.extension import export_checks, isa
 from jax_blocked._xla.portable import portable
@@ -28,6 +29,7 @@ __all__ = [
     "Layout",
     "LayoutError",
     "ShapeError",
+    "apply",
     "concatenate",
     "depth_to_space",
     "dequantize",
@@ -37,6 +39,7 @@ __all__ = [
     "infer_reshape",
     "isa",
     "nn",
+    "optimize",
     "pad",
     "portable",
     "primitives",

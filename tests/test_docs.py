@@ -60,7 +60,9 @@ def test_ragged_example_compiles_once():
     assert re.search(r"jax_blocked +1 ", output) and re.search(r"exact shapes +5 ", output)
 
 
-def test_guide_shows_what_explain_prints():
-    xb = jb.to_blocked(np.ones((2, 20, 4, 4), np.float32), "nChw16c")
-    table = jb.explain(lambda xb: jb.reshape(jb.view(xb, (0, 0, -1)), (0, -1)), xb)
-    assert str(table) in (ROOT / "docs" / "guide.md").read_text()
+def test_guide_shows_what_explain_prints(capsys):
+    guide, namespace = ROOT / "docs" / "guide.md", {"jb": jb}
+    namespace["xb"] = jb.to_blocked(np.ones((2, 20, 4, 4), np.float32), "nChw16c")
+    [block] = (block for block in code_of(guide) if "jb.explain(" in block)
+    exec(compile(block, "job.py", "exec"), namespace)
+    assert f"```text\n{capsys.readouterr().out}```" in guide.read_text()

@@ -174,9 +174,18 @@ class BlockedArray:
     __iter__ = __reversed__ = None
 
     def _refuse_comparison(self, *_: object) -> NoReturn:
-        raise TypeError("A BlockedArray has no comparisons or truth value; use .to_dense() first")
+        raise TypeError(
+            "A BlockedArray has no comparisons or truth value. Use jax_blocked.apply(fn, x), "
+            "or .to_dense() first."
+        )
 
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = _refuse_comparison
+
+    def __getattr__(self, name: str) -> NoReturn:
+        message = f"'BlockedArray' object has no attribute {name!r}"
+        if not name.startswith("_") and hasattr(jax.Array, name):
+            message += ". Code for ordinary arrays runs on it through jax_blocked.apply(fn, x)."
+        raise AttributeError(message, name=name, obj=self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"signature": self._signature.to_json(), "data": self._data, "sizes": self._sizes}

@@ -95,8 +95,8 @@ class Conv(Layer, nnx.Conv):
             )
         if padding not in PADDING_NAMES and isinstance(padding, str) and set(input_dilation) != {1}:
             raise ShapeError(
-                f"Conv: padding={padding!r} cannot go with input_dilation={input_dilation}. Pad the "
-                "input first, and give a (low, high) pair for each spatial axis."
+                f"Conv: padding={padding!r} cannot go with input_dilation={input_dilation}. Pad "
+                "the input first, and give a (low, high) pair for each spatial axis."
             )
         if isinstance(padding, str):
             require_explicit_padding(

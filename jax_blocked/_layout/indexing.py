@@ -88,7 +88,7 @@ def _static(item: Any) -> Dim:
         raise TypeError(
             f"indexing: a BlockedArray takes ints, slices, None and ..., but no "
             f"{'boolean' if is_boolean else 'array'} index such as {reprlib.repr(item)}. "
-            "Use .to_dense() first."
+            "Use jax_blocked.apply(fn, x), or .to_dense() first."
         )
     return as_dim(item, "indexing: an index")
 

@@ -80,7 +80,7 @@ def _on_scalars(fn: Callable[[jax.Array], Any]) -> Callable[[jax.Array], jax.Arr
             result = fn(value)
         except (IndexError, ValueError) as error:
             raise TypeError(
-                f"{rule}, but raised {error!r}. Use to_dense to see an axis."
+                f"{rule}, but raised {error!r}. Use jax_blocked.apply to see an axis."
             ) from error
         if isinstance(result, tuple | list) or as_array(result, "map").shape:
             raise TypeError(f"{rule}, but returned {jax.tree.map(jax.typeof, result)}")

@@ -104,7 +104,7 @@ def _getitem(self: BlockedArray, index: Any) -> BlockedArray:
 @functools.lru_cache(maxsize=4096)
 def plan_slice(source: Form, target: Form, ranges: tuple[Range, ...]) -> Slice:
     move = Slice(source, target, ranges)
-    first = min(source.batch_ndim, *(move.cut_axes or [source.ndim]))
+    first = min(source.batch_ndim, target.batch_ndim, *move.cut_axes)
     return Slice(source.trailing(first), target.trailing(first), ranges[first:])
 
 

@@ -35,9 +35,9 @@ def _array(self: BlockedArray, dtype: Any = None, copy: bool | None = None) -> n
     dense = to_dense(self)
     if isinstance(dense, jax.core.Tracer):
         raise TypeError(
-            f"A function that takes ordinary arrays got {self} while tracing. Call .to_dense() "
-            "first, or put a ToDense or Flatten layer before Flax's own layers. To stay blocked, "
-            "use .map(fn) or the layers of jax_blocked.nnx."
+            f"A function that takes ordinary arrays got {self} while tracing. To stay blocked, "
+            "call it through jax_blocked.apply(fn, x). Or call .to_dense() first, or put a ToDense "
+            "or Flatten layer before Flax's own layers."
         )
     if copy is False:
         raise ValueError("The logical array of a BlockedArray is a copy; .data is not")

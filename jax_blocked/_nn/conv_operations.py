@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_blocked._layout.form import Form
+from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._nn import portable_conv
 from jax_blocked._nn.fused import Fusible
 from jax_blocked._nn.image import image_form, image_slot
@@ -25,6 +26,7 @@ class Conv(Fusible):
     """From `x` and `kernel` to `y`. A dense `x` is stored as one block of its channels."""
 
     target = "jax_blocked_conv_v2"
+    is_multilinear = True
 
     window: Window
     inputs: Any
@@ -32,6 +34,7 @@ class Conv(Fusible):
     groups: Any
     dense_input: bool = False
     precision: Any = None
+    took_padding: bool = False  # From a pad before it, as `explain` tells.
 
     @property
     def is_depthwise(self) -> bool:
@@ -47,7 +50,12 @@ class Conv(Fusible):
 
     @property
     def operands(self) -> tuple[Slot, ...]:
-        x = Slot((1, *self.source.shape), True) if self.dense_input else image_slot(self.source)
+        shape = self.source.shape
+        x = (
+            Slot((1, *shape), True, Form(ROW_MAJOR, shape))
+            if self.dense_input
+            else image_slot(self.source)
+        )
         return x, Slot((*self.window.shape, self.inputs // self.groups, self.outputs))
 
     @property
@@ -93,6 +101,7 @@ class InputGradient(Fusible):
     """From `dy` and `kernel` to `dx`: the adjoint convolution, on the kernel as it lies."""
 
     target = "jax_blocked_conv_input_grad_v2"
+    is_multilinear = True
 
     of: Conv
 

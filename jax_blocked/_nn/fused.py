@@ -81,6 +81,10 @@ class Fused(Operation):
         return None
 
     @property
+    def is_multilinear(self) -> bool:
+        return self.core.is_multilinear and self.epilogue.activation.name is None
+
+    @property
     def keeps_results(self) -> bool:
         return self.epilogue.activation.name is not None
 
@@ -128,6 +132,10 @@ class Finish(PixelOperation):
     @property
     def attributes(self) -> dict[str, Any]:
         return {"epilogue": self.epilogue.encoded}
+
+    @property
+    def is_multilinear(self) -> bool:
+        return self.epilogue.activation.name is None
 
     def call_operands(self, batch: Shape, *operands: jax.Array) -> Arrays:
         return operands[0], jnp.zeros(batch + self.form.shape[-1:], jnp.float32), *operands[1:]

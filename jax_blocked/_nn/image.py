@@ -79,7 +79,7 @@ def image_form(size: Shape, channels: Dim, batch: Shape = ()) -> Form:
 
 def image_slot(form: Form) -> Slot:
     """Here and below, `form` is that of one image."""
-    return Slot(form.stored_shape, is_activation=True)
+    return Slot(form.stored_shape, True, form)
 
 
 def channel_slot(form: Form) -> Slot:

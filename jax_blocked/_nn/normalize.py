@@ -56,6 +56,7 @@ class Sums(PixelOperation):
     """From `x` to each channel's sum."""
 
     target = Moments.target
+    is_multilinear = True
 
     form: Form
 
@@ -103,6 +104,10 @@ class Normalize(PixelOperation):
     @property
     def attributes(self) -> dict[str, Any]:
         return {"epilogue": self.epilogue.encoded}
+
+    @property
+    def is_multilinear(self) -> bool:
+        return self.activation.name is None
 
     def reference(self, *operands: Any) -> Arrays:
         x, center, *rest = operands

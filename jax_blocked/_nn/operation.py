@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
+from jax_blocked._layout.form import Form
 from jax_blocked._layout.shapes import Shape
 from jax_blocked._moves.convert import CONVERT_TARGET
 from jax_blocked._moves.padding import CRASHING_RANK
@@ -41,6 +42,7 @@ class Slot(NamedTuple):
 
     shape: Shape
     is_activation: bool = False
+    form: Form | None = None  # Of the image that it stores.
 
 
 class Operation(abc.ABC):
@@ -82,6 +84,11 @@ class Operation(abc.ABC):
         """Two operations to differentiate in its place. The second takes the first's result, and
         then the operands that are left."""
         return None
+
+    @property
+    def is_multilinear(self) -> bool:
+        """Whether a linear program may hold it, as that of a custom derivative does."""
+        return False
 
     @property
     def couples_examples(self) -> bool:
@@ -217,7 +224,9 @@ def _transpose(
     cotangents: Arrays, operands: Any, *, op: Operation, portable: bool, batch_ndim: int
 ) -> list[Any]:
     if not isinstance(op, Tangent):
-        raise TypeError("jax_blocked.nn operations cannot be transposed directly; use jax.vjp")
+        return _transpose_linear(
+            cotangents, operands, op=op, portable=portable, batch_ndim=batch_ndim
+        )
 
     def pullback(saved: Arrays, cotangents: Arrays) -> Arrays:
         apply = functools.partial(_bind, portable=portable)
@@ -225,6 +234,26 @@ def _transpose(
 
     saved = operands[: len(op.saved)]
     return [*[None] * len(saved), *mapped(pullback, batch_ndim)(saved, cotangents)]
+
+
+def _transpose_linear(
+    cotangents: Arrays, operands: Any, *, op: Operation, **params: Any
+) -> list[Any]:
+    if not op.is_multilinear:
+        raise TypeError(
+            "this jax_blocked.nn operation is not linear, so it has no transpose; use jax.vjp"
+        )
+    unknown = list(map(ad.is_undefined_primal, operands))
+
+    def linear(*changed: jax.Array) -> Arrays:
+        rest = iter(changed)
+        return list(
+            _bind(op, *(next(rest) if u else x for x, u in zip(operands, unknown)), **params)
+        )
+
+    zeros = (ad.instantiate_zeros(ad.Zero(x.aval)) for x in _chosen(operands, unknown))
+    found = iter(jax.vjp(linear, *zeros)[1](list(cotangents)))
+    return [next(found) if flag else None for flag in unknown]
 
 
 def mapped(function: Callable[..., Any], ndim: int) -> Callable[..., Any]:

@@ -223,6 +223,7 @@ class SumPool(Operation):
     """The windows' sums over `divisor`. It runs as a depthwise convolution with weights of 1."""
 
     target = Conv.target
+    is_multilinear = True
 
     windows: Conv
     divisor: int

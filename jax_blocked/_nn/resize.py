@@ -63,8 +63,8 @@ class Samples:
 
 def _nearest(old: int, new: int) -> Samples:
     # XLA's rounding decides between two neighbours, and differs between its versions.
-    with jax.ensure_compile_time_eval():
-        sources = np.asarray(jax.image.resize(np.arange(old, dtype=np.int32), (new,), "nearest"))
+    chosen = jax.jit(lambda: jax.image.resize(jnp.arange(old), (new,), "nearest"))
+    sources = np.asarray(chosen.lower().compile()())
     return Samples.of(old, new, np.arange(new), sources, np.ones(new))
 
 
@@ -83,6 +83,7 @@ def _linear(old: int, new: int, antialias: bool) -> Samples:
 @dataclasses.dataclass(frozen=True)
 class Resample(Fusible):
     target = "jax_blocked_resample_v1"
+    is_multilinear = True
 
     axes: tuple[Samples, ...]
     channels: Dim

@@ -1,20 +1,42 @@
-"""Lists the data movement in a function without running it."""
+"""Lists the moves and layers in a function without running it."""
 
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Iterator
+import os
+import re
+import sysconfig
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Literal, jaxprs_in_params
 
+from jax_blocked._layout.arguments import as_flag
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import describe
 from jax_blocked._layout.limits import MAX_OWNED_AXES
 from jax_blocked._layout.shapes import Bounded, Dim
 from jax_blocked._moves.movement import Movement
 from jax_blocked._moves.padding import ClearPadding
+from jax_blocked._nn.operation import Operation
+from jax_blocked._rewrite.graph import opened
+from jax_blocked._rewrite.layer_rows import describe_layer
+from jax_blocked._rewrite.optimize import GRADIENT_INSIDE
+from jax_blocked._rewrite.value import REASON_PREFIX
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_LIBRARIES = tuple(
+    folder + os.sep
+    for folder in (
+        _PACKAGE,
+        os.path.dirname(os.path.dirname(jax.__file__)),
+        sysconfig.get_path("stdlib"),
+    )
+)
+_SWAP_ADVICE = (
+    "This is optimize(grad(f)), whose kernel gradients stay dense. Swap them: grad(optimize(f))."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,47 +49,82 @@ class _Step:
     bytes_moved: Dim
     padding_share: float | None
     repeats: Dim
-    input_dtype: str | None = None  # Older pickles lack it.
+    # Older pickles lack these.
+    input_dtype: str | None = None
+    id: int = 0
+    input_ids: tuple[int, ...] = ()
+    source: str | None = None
+    fused: tuple[str, ...] = ()
+    reason: str | None = None
 
 
 class Explanation:
     """What `explain` found. It prints as a table."""
 
-    def __init__(self, steps: list[_Step]) -> None:
-        self._steps = steps
+    def __init__(self, steps: list[_Step], advice: str | None = None) -> None:
+        self._steps, self._advice = steps, advice
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Older pickles lack the ids and the advice.
+        self._steps = [dataclasses.replace(step, id=i) for i, step in enumerate(state["_steps"])]
+        self._advice = state.get("_advice")
 
     def to_json(self) -> str:
         """A JSON list with an object for each operation."""
         return json.dumps([vars(step) for step in self._steps], default=_to_json, indent=2)
 
     def __repr__(self) -> str:
-        rows = [("operation", "dtype", "from", "to", "kind", "bytes moved", "padding")]
-        for step in self._steps:
-            rows.append(
-                (
-                    step.operation + ("" if step.repeats == 1 else f" x{step.repeats}"),
-                    " to ".join(dict.fromkeys([step.input_dtype or step.dtype, step.dtype])),
-                    " + ".join(map(_label, step.inputs)),
-                    " + ".join(map(_label, step.outputs)),
-                    step.kind,
-                    format(step.bytes_moved, "," if isinstance(step.bytes_moved, int) else ""),
-                    "?" if step.padding_share is None else f"{step.padding_share:.1%}",
-                )
-            )
+        rows = [_HEADER, *map(_cells, self._steps)]
         widths = [max(map(len, column)) for column in zip(*rows)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join(filter(None, [*lines, self._advice]))
 
 
-def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
-    """Each move in `fn(*args)`, inner `jit`s and loops included.
+_HEADER = (
+    "id",
+    "inputs",
+    "operation",
+    "dtype",
+    "from",
+    "to",
+    "kind",
+    "bytes moved",
+    "padding",
+    "source",
+    "reason",
+)
+
+
+def _cells(step: _Step) -> tuple[str, ...]:
+    return (
+        str(step.id),
+        ",".join(map(str, step.input_ids)),
+        " + ".join([step.operation, *step.fused])
+        + ("" if step.repeats == 1 else f" x{step.repeats}"),
+        " to ".join(dict.fromkeys([step.input_dtype or step.dtype, step.dtype])),
+        " + ".join(map(_label, step.inputs)),
+        " + ".join(map(_label, step.outputs)),
+        step.kind,
+        format(step.bytes_moved, "," if isinstance(step.bytes_moved, int) else ""),
+        "?" if step.padding_share is None else f"{step.padding_share:.1%}",
+        os.path.basename(step.source or ""),
+        step.reason or "",
+    )
+
+
+def explain(fn: Callable[..., Any], *args: Any, layers: bool = False) -> Explanation:
+    """Each move in `fn(*args)` on a CPU, inner `jit`s and loops included.
 
     Args:
         fn: A function that `jax.jit` accepts. It is traced, and not run.
         args: Its arguments, or `jax.ShapeDtypeStruct`s for them.
+        layers: Also lists convolutions, pools, norms and resizing, with what is fused into each.
 
     Returns:
-        An object that prints as a table, and whose `.to_json()` gives a JSON string. Bytes moved
-        are those written, padding included.
+        An object that prints as a table, and whose `.to_json()` gives a JSON string. Each row has
+        an `id`, the ids of the rows that its inputs come from, and its line in your source. A
+        reorder that `optimize` inserted has a `reason`. Bytes moved are those written, padding
+        included.
 
     Raises:
         Exception: Whatever tracing `fn` raises.
@@ -78,20 +135,117 @@ def explain(fn: Callable[..., Any], *args: Any) -> Explanation:
         >>> [(row["operation"], row["bytes_moved"]) for row in json.loads(explanation.to_json())]
         [('reorder', 32)]
     """
-    return Explanation(list(_steps(jax.make_jaxpr(fn)(*args).jaxpr, repeats=1)))
+    walk = _Walk(as_flag(layers, "explain: layers"))
+    jaxpr = opened(jax.make_jaxpr(lambda *args: fn(*args))(*args))
+    walk.through(jaxpr, [frozenset()] * len(jaxpr.invars), repeats=1)
+    return Explanation(walk.steps, walk.advice)
 
 
-def _steps(jaxpr: Any, repeats: Dim) -> Iterator[_Step]:
-    for equation in jaxpr.eqns:
-        move = equation.params.get("move")
-        if isinstance(move, Movement) and not isinstance(move, ClearPadding):
-            yield _step(move, equation.invars[0].aval, repeats)
+_Origins = frozenset[int]  # The nearest rows that a value is computed from.
+
+
+class _Walk:
+    def __init__(self, layers: bool) -> None:
+        self._layers = layers
+        self.steps: list[_Step] = []
+        self.advice: str | None = None
+
+    def through(self, jaxpr: Any, inputs: Sequence[_Origins], repeats: Dim) -> list[_Origins]:
+        known = dict(zip(jaxpr.invars, inputs))
+
+        def read(atom: Any) -> _Origins:
+            return frozenset() if isinstance(atom, Literal) else known.get(atom, frozenset())
+
+        for equation in jaxpr.eqns:
+            known.update(
+                zip(
+                    equation.outvars,
+                    self._results(equation, list(map(read, equation.invars)), repeats),
+                )
+            )
+        return list(map(read, jaxpr.outvars))
+
+    def _results(self, equation: Any, inputs: list[_Origins], repeats: Dim) -> list[_Origins]:
+        scopes = re.split("[/()]", str(equation.source_info.name_stack))
+        if GRADIENT_INSIDE in scopes:
+            self.advice = _SWAP_ADVICE
+        origins, count = frozenset().union(*inputs), len(equation.outvars)
+        if step := self._step(equation, repeats):
+            reasons = (
+                s.removeprefix(REASON_PREFIX) for s in scopes[::-1] if s.startswith(REASON_PREFIX)
+            )
+            self.steps.append(
+                dataclasses.replace(
+                    step,
+                    id=len(self.steps),
+                    input_ids=tuple(sorted(origins)),
+                    source=_user_line(equation.source_info),
+                    reason=next(reasons, None)
+                    if step.operation in ("reorder", "reshape")
+                    else None,
+                )
+            )
+            return [frozenset([len(self.steps) - 1])] * count
+
+        programs = list(jaxprs_in_params(equation.params))
+        if platforms := equation.params.get("branches_platforms"):
+            programs = [
+                next(p for p, own in zip(programs, platforms) if own is None or "cpu" in own)
+            ]
         length = equation.params["length"] if equation.primitive.name == "scan" else 1
-        for inner in jaxprs_in_params(equation.params):
-            yield from _steps(inner, repeats * length)
+        results = [frozenset[int]() if programs else origins] * count
+        for program in programs:
+            # A program takes the last of its equation's operands, except for a loop's test.
+            own = inputs[max(len(inputs) - len(program.invars), 0) :]
+            found = self.through(program, own, repeats * length)
+            results = [
+                a | b for a, b in zip(results, found if len(found) == count else [origins] * count)
+            ]
+        return results
+
+    def _step(self, equation: Any, repeats: Dim) -> _Step | None:
+        move, op = equation.params.get("move"), equation.params.get("op")
+        if isinstance(move, Movement) and not isinstance(move, ClearPadding):
+            return _move_step(move, equation.invars[0].aval, repeats)
+        if self._layers and isinstance(op, Operation):
+            return _layer_step(op, equation, repeats)
+        return None
 
 
-def _step(move: Movement, operand: Any, repeats: Dim) -> _Step:
+def _user_line(source_info: Any) -> str | None:
+    """The innermost frame outside Python's own library and the installed packages."""
+    frames = source_info.traceback.frames if source_info.traceback else ()
+    own = (frame for frame in frames if not frame.file_name.startswith(_LIBRARIES))
+    frame = next(own, None)
+    return frame and f"{frame.file_name}:{frame.line_num}"
+
+
+def _layer_step(op: Operation, equation: Any, repeats: Dim) -> _Step:
+    name, fused, inputs, outputs = describe_layer(op, equation.invars[0].aval.shape)
+    dtype = equation.invars[0].aval.dtype
+    size = sum(var.aval.size for var in equation.outvars) * dtype.itemsize
+    return _Step(
+        name,
+        str(dtype),
+        inputs,
+        outputs,
+        "layer",
+        size,
+        _padding_share(outputs),
+        repeats,
+        str(dtype),
+        fused=fused,
+    )
+
+
+def _padding_share(forms: Sequence[Form]) -> float | None:
+    # The batch cancels, so the share is a number even where the batch is symbolic.
+    room = sum(math.prod(form.stored_shape) for form in forms)
+    used = sum(form.count for form in forms)
+    return 0.0 if room == used else 1 - used / room if isinstance(room, int) else None
+
+
+def _move_step(move: Movement, operand: Any, repeats: Dim) -> _Step:
     batch = move.batch_shape(operand)
     inputs, outputs = (
         [Form(form.layout, batch + form.shape) for form in forms]
@@ -100,10 +254,7 @@ def _step(move: Movement, operand: Any, repeats: Dim) -> _Step:
     stored = sum(math.prod(form.stored_shape) for form in outputs)
     logical = sum(form.count for form in outputs)
     written = (0, stored, stored + logical)[move.passes]
-    # The batch cancels, so the share is a number even where the batch is symbolic.
-    room = sum(math.prod(form.stored_shape) for form in move.targets)
-    used = sum(form.count for form in move.targets)
-    share = 0.0 if room == used else 1 - used / room if isinstance(room, int) else None
+    share = _padding_share(move.targets)
     kind = "copy" if move.passes else "view"
     old, new = operand.dtype, move.result_dtype(operand.dtype)
     size = written * new.itemsize

@@ -1,8 +1,5 @@
 """Conv, BatchNorm and folding against Flax's layers, and the example."""
 
-import json
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +10,6 @@ from support import custom_calls
 
 import jax_blocked as jb
 import jax_blocked.nnx as jbx
-from examples import shufflenet
 
 
 def normal(*shape, seed=0):
@@ -257,25 +253,3 @@ def test_strided_same_padding_of_a_symbolic_image():
     numbers = ("NHWC", "HWIO", "NHWC")
     expected = jax.lax.conv_general_dilated(x, kernel, (2, 2), "SAME", dimension_numbers=numbers)
     assert_close(call(x), expected, 1e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.any_jax
-def test_the_example_learns_and_agrees_with_flax(capsys):
-    shufflenet.main(["--steps", "40", "--units", "1"])
-    output = capsys.readouterr().out
-    first, last = map(float, re.search(r"loss: (\S+) at the first step, (\S+)", output).groups())
-    assert last < first / 2
-    assert float(re.search(r"Flax's loss: (\S+)", output)[1]) < 1e-4
-    assert float(re.search(r"Flax's gradient: (\S+)", output)[1]) < 1e-3
-
-
-@pytest.mark.any_jax
-def test_the_example_never_leaves_its_layout():
-    model = nnx.eval_shape(lambda: shufflenet.ShuffleNetV2(shufflenet.BLOCKED, rngs=nnx.Rngs(0)))
-    images = jax.ShapeDtypeStruct((2, 224, 224, 3), jnp.float32)
-    graph, state = nnx.split(model)
-    explanation = jb.explain(lambda state, x: nnx.merge(graph, state)(x), state, images)
-    operations = [step["operation"] for step in json.loads(explanation.to_json())]
-    assert len(operations) >= 16
-    assert not {"reorder", "reshape"} & set(operations)

@@ -1,0 +1,1 @@
+"""Whole networks under `optimize`, beside stock JAX and dedicated runtimes."""

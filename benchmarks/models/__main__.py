@@ -1,0 +1,103 @@
+"""Times whole networks under `optimize` against stock JAX, ONNX Runtime and PyTorch."""
+
+import argparse
+import json
+import re
+import statistics
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import torch
+from tqdm import tqdm
+
+import jax_blocked as jb
+from benchmarks import tuning
+
+from .foreign import FOREIGN
+from .networks import NETWORKS
+from .report import Row, means, plot, table
+from .rivals import NAMES, OURS, THREADS, Case, Rival, prepare
+
+# A turn repeats a quick call, so that each rival runs with warm caches and threads.
+TURN_SECONDS = 0.2
+# A rival that is this many times behind, and this slow, gets no more turns.
+HOPELESS_RATIO, HOPELESS_SECONDS = 3, 1.0
+
+
+def compare(case: Case, rivals: dict[str, Rival]) -> None:
+    """Checks the results, or the losses of two steps: the second depends on the gradients."""
+    calls = range(2 if case.training else 1)
+    outputs = {name: np.array([rival.call() for _ in calls]) for name, rival in rivals.items()}
+    for name, rival in rivals.items():
+        rival.error = float(
+            np.abs(outputs[name] - outputs[OURS]).max() / np.abs(outputs[OURS]).max()
+        )
+        if not rival.error <= (1e-2 if case.training else 1e-4):
+            raise SystemExit(f"{case}: {name} differs from {OURS} by {rival.error}")
+
+
+def take_turn(rival: Rival) -> None:
+    time.sleep(0.03)  # The previous rival's threads stop spinning.
+    end = time.perf_counter() + TURN_SECONDS
+    while (start := time.perf_counter()) < end:
+        rival.call()
+        rival.seconds.append(time.perf_counter() - start)
+
+
+def measure(case: Case, names: list[str], turns: int) -> Row:
+    rivals = {name: prepare(case, name) for name in names if case.has(name)}
+    compare(case, rivals)
+    for _ in range(turns):
+        bar = max(HOPELESS_RATIO * min(rivals[OURS].seconds, default=np.inf), HOPELESS_SECONDS)
+        for rival in rivals.values():
+            if min(rival.seconds, default=0) < bar:
+                take_turn(rival)
+    figures = {
+        name: {**vars(rival), "call": None, "seconds": statistics.median(rival.seconds)}
+        for name, rival in rivals.items()
+    }
+    return {**vars(case), "name": str(case), "is_compared": case.is_compared, "rivals": figures}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("filter", nargs="?", default="", help="a pattern, as in 'mobile.*training'")
+    parser.add_argument("--batch", type=int, nargs="+", help="default: 8, and 1 for inference")
+    parser.add_argument("--peers", nargs="*", default=NAMES[1:], choices=NAMES[1:])
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument(
+        "--output", type=Path, default=Path("build/bench"), help="for the JSON and the chart"
+    )
+    tuning.add_option(parser)
+    options = parser.parse_args()
+    if min([options.turns, *(options.batch or [])]) < 1:
+        parser.error("--turns and --batch must be positive")
+    cases = [
+        Case(network, batch, training)
+        for network in (*NETWORKS, *FOREIGN)
+        for training in (False, True)
+        for batch in options.batch or ([8] if training else [1, 8])
+    ]
+    cases = [case for case in cases if case.is_compared or not case.training]
+    chosen = [case for case in cases if re.search(options.filter, str(case), re.IGNORECASE)]
+    if not chosen:
+        parser.error(f"the filter matches none of: {', '.join(map(str, cases))}")
+
+    torch.set_num_threads(THREADS)
+    print(f"jax {jax.__version__}, {jb.isa()}, {THREADS} threads, f32; medians", *options.tune)
+    options.output.mkdir(parents=True, exist_ok=True)
+    rows = []
+    with tqdm(chosen, unit="case", disable=None) as progress:
+        for case in progress:
+            progress.set_description(str(case))
+            rows.append(measure(case, [OURS, *options.peers], options.turns))
+            progress.write(table(rows[-1]))
+            (options.output / "models.json").write_text(json.dumps(rows, indent=1))
+    print(means(rows))
+    plot(rows, options.output / "models.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Tables and a chart of the networks' times."""
+
+import collections
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .rivals import OURS
+
+Row = dict[str, Any]
+
+
+def _ratio(row: Row, rival: str, base: str = OURS) -> float:
+    return row["rivals"][rival]["seconds"] / row["rivals"][base]["seconds"]
+
+
+def table(row: Row) -> str:
+    lines = [
+        f"\n{row['name']}",
+        f"{'':20}{'ms':>9}{'/ ours':>8}{'error':>9}{'compile s':>11}{'buffers MB':>12}",
+    ]
+    for name, rival in row["rivals"].items():
+        line = (
+            f"{name:20}{rival['seconds'] * 1e3:9.2f}{_ratio(row, name):8.2f}{rival['error']:9.0e}"
+        )
+        if rival["buffer_bytes"] is not None:
+            line += f"{rival['compile_seconds']:11.1f}{rival['buffer_bytes'] / 1e6:12.0f}"
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def means(rows: Sequence[Row]) -> str:
+    ratios = collections.defaultdict(list)
+    for row in rows:
+        for name in row["rivals"].keys() - {OURS} if row["is_compared"] else ():
+            ratios["training" if row["training"] else "inference", name].append(_ratio(row, name))
+    lines = [f"\n{'time over ours':32}{'geometric mean':>15}{'least':>8}"]
+    lines += (
+        f"{mode:12}{name:20}{statistics.geometric_mean(own):15.2f}{min(own):8.2f}"
+        for (mode, name), own in sorted(ratios.items())
+    )
+    return "\n".join(lines)
+
+
+def plot(rows: Sequence[Row], path: Path) -> None:
+    """Inference, as speed-ups over stock JAX."""
+    from matplotlib.figure import Figure
+
+    series = {
+        "stock": ("stock JAX", "C7"),
+        "onnxruntime": ("ONNX Runtime", "C1"),
+        OURS: ("jb.optimize", "C0"),
+    }
+    rows = [row for row in rows if series.keys() <= row["rivals"].keys()]
+    batches = sorted({row["batch"] for row in rows})
+    if not batches:
+        return
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    for batch, panel in zip(
+        batches, figure.subplots(1, len(batches), sharex=True, squeeze=False)[0]
+    ):
+        own = [row for row in rows if row["batch"] == batch]
+        for index, (name, (label, color)) in enumerate(series.items()):
+            speeds = [_ratio(row, "stock", name) for row in own]
+            panel.barh(
+                np.arange(len(own)) + 0.28 * (index - 1), speeds, 0.28, label=label, color=color
+            )
+        panel.set_yticks(range(len(own)), [row["network"] for row in own])
+        panel.invert_yaxis()
+        panel.set(title=f"batch {batch}", xlabel="speed over stock JAX's")
+        panel.grid(axis="x", alpha=0.2)
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.savefig(path, dpi=90)

@@ -1,0 +1,131 @@
+"""The ways to run a case."""
+
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jax_blocked as jb
+
+from . import peers
+from .foreign import FOREIGN, Model
+from .networks import NETWORKS, build
+from .parts import identity
+from .twins import with_our_layers
+
+THREADS = len(os.sched_getaffinity(0))
+OURS = "optimize"
+NAMES = (
+    OURS,
+    "constant-weights",
+    "our-layers",
+    "stock",
+    "onnxruntime",
+    "torch",
+    "torch-channels-last",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    network: str
+    batch: int
+    training: bool
+
+    def __str__(self) -> str:
+        return f"{self.network} {'training' if self.training else 'inference'} batch {self.batch}"
+
+    @property
+    def is_compared(self) -> bool:
+        """Whether the runtimes have it too."""
+        return self.network in NETWORKS and NETWORKS[self.network].is_convolutional
+
+    def has(self, rival: str) -> bool:
+        if rival == "our-layers":
+            return self.training and NETWORKS[self.network].has_twin
+        if rival in ("constant-weights", "onnxruntime"):
+            return self.is_compared and not self.training
+        return self.is_compared or rival in (OURS, "stock")
+
+
+@dataclasses.dataclass
+class Rival:
+    call: Callable[[], Any]
+    compile_seconds: float | None = None
+    buffer_bytes: int | None = None
+    error: float = 0.0
+    seconds: list[float] = dataclasses.field(default_factory=list)
+
+
+def _compiled(function: Callable[..., Any], *arguments: Any, **options: Any) -> Rival:
+    start = time.perf_counter()
+    compiled = jax.jit(function, **options).lower(*arguments).compile()
+    seconds = time.perf_counter() - start
+    memory = compiled.memory_analysis()
+    peak = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
+    return Rival(compiled, seconds, peak - memory.alias_size_in_bytes)
+
+
+@functools.lru_cache(maxsize=1)
+def _model(name: str) -> Model:
+    if name in FOREIGN:
+        return FOREIGN[name]()
+    network = build(NETWORKS[name].define)
+    network.eval()
+    return Model(lambda network, x: network(x), network, NETWORKS[name].example)
+
+
+def _inference(model: Model, images: jax.Array, transform: Any, *, constant: bool) -> Rival:
+    leaves, tree = jax.tree.flatten(model.weights)
+    weights = [] if constant else leaves
+    function = transform(lambda weights, x: model.apply(tree.unflatten(weights or leaves), x))
+    rival = _compiled(function, weights, images)
+    return dataclasses.replace(rival, call=lambda: np.asarray(rival.call(weights, images)))
+
+
+def _training(network: nnx.Module, images: jax.Array, transform: Any) -> Rival:
+    graph, *state = nnx.split(network, nnx.Param, ...)
+    leaves, tree = jax.tree.flatten(state)
+    loss_of = transform(lambda network, x: (network(x) ** 2).mean())
+
+    def step(leaves: list[jax.Array], images: jax.Array) -> Any:
+        network = nnx.merge(graph, *tree.unflatten(leaves))
+        loss, gradients = nnx.value_and_grad(loss_of)(network, images)
+        _, parameters, statistics = nnx.split(network, nnx.Param, ...)
+        parameters = jax.tree.map(lambda p, g: p - peers.LEARNING_RATE * g, parameters, gradients)
+        return loss, jax.tree.leaves([parameters, statistics])
+
+    rival = _compiled(step, leaves, images, donate_argnums=0)
+
+    def call() -> float:
+        loss, leaves[:] = jax.block_until_ready(rival.call(leaves, images))
+        return float(loss)
+
+    return dataclasses.replace(rival, call=call)
+
+
+def prepare(case: Case, name: str) -> Rival:
+    model = _model(case.network)
+    images = np.random.default_rng(0).standard_normal((case.batch, *model.example), np.float32)
+    if name == "onnxruntime":
+        return Rival(peers.onnx_call(model.weights, images, THREADS))
+    if name.startswith("torch"):
+        return Rival(
+            peers.torch_call(
+                model.weights, images, training=case.training, channels_last=name != "torch"
+            )
+        )
+    transform = identity if name in ("stock", "our-layers") else jb.optimize
+    if not case.training:
+        return _inference(
+            model, jax.device_put(images), transform, constant=name == "constant-weights"
+        )
+    define = NETWORKS[case.network].define
+    network = build((lambda: with_our_layers(define())) if name == "our-layers" else define)
+    return _training(network, jax.device_put(images), transform)

@@ -1,0 +1,214 @@
+"""Rules for equations that hold programs. Blocked arrays stay so on their way in and out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_blocked._array.tensor import Tensor
+from jax_blocked._layout.form import Form
+from jax_blocked._rewrite.elementwise import leading
+from jax_blocked._rewrite.graph import Node, holds_images, opened
+from jax_blocked._rewrite.sources import Ready
+from jax_blocked._rewrite.value import Value, dense
+from jax_blocked._rewrite.view import View
+
+# Interprets a jaxpr on operands.
+Run = Callable[[Any, Sequence[Any]], list[Any]]
+
+
+class _Storage(NamedTuple):
+    form: Form
+    view: View
+
+
+Storages = Sequence[_Storage | None]
+
+
+def _storage_of(x: Any) -> _Storage | None:
+    value = leading(x)
+    return _Storage(value.source.form, value.view) if value else None
+
+
+def _packed(values: Sequence[Any], storages: Storages, name: str) -> list[Any]:
+    reason = f"{name} passes it in one layout"
+    return [
+        Value.of(x).unviewed(own.view, own.form.shape).tensor(own.form.layout, reason).data
+        if own
+        else dense(x, reason)
+        for x, own in zip(values, storages, strict=True)
+    ]
+
+
+def _unpacked(arrays: Sequence[Any], storages: Storages) -> list[Any]:
+    return [
+        Value(Ready(Tensor(x, own.form)), own.view) if own else x
+        for x, own in zip(arrays, storages, strict=True)
+    ]
+
+
+class _Program:
+    """A jaxpr as a function of packed operands. It is told or learns its results' storage."""
+
+    def __init__(
+        self, run: Run, jaxpr: Any, operands: Storages, name: str, results: Storages | None = None
+    ) -> None:
+        self._run, self._jaxpr, self._operands, self._name, self.results = (
+            run,
+            jaxpr,
+            operands,
+            name,
+            results,
+        )
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        values = self._run(self._jaxpr, _unpacked(arrays, self._operands))
+        if self.results is None:
+            self.results = list(map(_storage_of, values))
+        return _packed(values, self.results, self._name)
+
+    def learned(self, *arrays: Any) -> Storages:
+        jax.make_jaxpr(self)(*arrays)
+        assert self.results is not None
+        return self.results
+
+
+def _entering(node: Node, operands: Sequence[Any]) -> tuple[list[Any], list[_Storage | None]]:
+    storages = list(map(_storage_of, operands))
+    return _packed(operands, storages, node.name), storages
+
+
+def _remat(run: Run, node: Node, *operands: Any) -> list[Any] | None:
+    if node.params["differentiated"]:
+        return None
+    arrays, storages = _entering(node, operands)
+    program = _Program(run, node.params["jaxpr"], storages, node.name)
+    options = {name: node.params[name] for name in ("prevent_cse", "policy")}
+    results = jax.checkpoint(lambda *arrays: program(*arrays), **options)(*arrays)
+    return _unpacked(results, program.results or ())
+
+
+def _cond(run: Run, node: Node, index: Any, *operands: Any) -> list[Any] | None:
+    if node.params.get("branches_platforms"):
+        return None
+    arrays, storages = _entering(node, operands)
+    jaxprs = node.params["branches"]
+    found = [_Program(run, jaxpr, storages, node.name).learned(*arrays) for jaxpr in jaxprs]
+    results = [next(filter(None, column), None) for column in zip(*found)]
+    branches = [_Program(run, jaxpr, storages, node.name, results) for jaxpr in jaxprs]
+    return _unpacked(lax.switch(dense(index), branches, *arrays), results)
+
+
+def _loop_body(
+    run: Run,
+    node: Node,
+    jaxpr: Any,
+    fixed: Sequence[Any],
+    carry: Sequence[Any],
+    slices: Sequence[Any] = (),
+) -> tuple[Callable[..., list[Any]], list[Any], Storages]:
+    """The body as a function of the carry and the slices, the first carry, and its storage."""
+    (fixed, first), (arrays, middle) = _entering(node, fixed), _entering(node, carry)
+    last = [None] * len(slices)
+    results = _Program(run, jaxpr, [*first, *middle, *last], node.name).learned(
+        *fixed, *arrays, *slices
+    )
+    storages = results[: len(carry)]
+    stacked = [None] * (len(results) - len(carry))
+    program = _Program(run, jaxpr, [*first, *storages, *last], node.name, [*storages, *stacked])
+    return functools.partial(program, *fixed), _packed(carry, storages, node.name), storages
+
+
+def _scan(run: Run, node: Node, *operands: Any) -> list[Any]:
+    # Versions of JAX count these differently, but what is stacked always has one more axis.
+    body, equation = opened(node.params["jaxpr"]), node.equation
+    carried, whole = (
+        sum(getattr(a.aval, "shape", None) == getattr(b.aval, "shape", None) for a, b in zip(*pair))
+        for pair in ((equation.outvars, body.outvars), (equation.invars, body.invars))
+    )
+    slices = [var.aval for var in body.invars[whole:]]
+    fixed, first = operands[: whole - carried], operands[whole - carried : whole]
+    step, carry, storages = _loop_body(run, node, node.params["jaxpr"], fixed, first, slices)
+
+    def scanned(carry: Any, slices: Any) -> Any:
+        results = step(*carry, *slices)
+        return results[:carried], results[carried:]
+
+    options = {name: node.params[name] for name in ("length", "reverse", "unroll")}
+    carry, stacks = lax.scan(
+        scanned, carry, [dense(x, "scan slices it") for x in operands[whole:]], **options
+    )
+    return [*_unpacked(carry, storages), *stacks]
+
+
+def _while(run: Run, node: Node, *operands: Any) -> list[Any] | None:
+    params = node.params
+    if opened(params["cond_jaxpr"]).outvars[0].aval.shape != ():  # It has been mapped.
+        return None
+    tests, count = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    step, carry, storages = _loop_body(
+        run, node, params["body_jaxpr"], operands[tests:count], operands[count:]
+    )
+    fixed, first = _entering(node, operands[:tests])
+    goes_on = _Program(run, params["cond_jaxpr"], [*first, *storages], node.name, [None])
+    results = lax.while_loop(
+        lambda carry: goes_on(*fixed, *carry)[0], lambda carry: step(*carry), carry
+    )
+    return _unpacked(results, storages)
+
+
+def _custom_jvp(run: Run, node: Node, *operands: Any) -> list[Any] | None:
+    """Its rule is made for the dense shapes, so the new one interprets that rule's program."""
+    avals = [var.aval for var in (*node.equation.invars, *node.equation.outvars)]
+    if node.params["symbolic_zeros"] or not all(
+        jnp.issubdtype(a.dtype, jnp.inexact) for a in avals
+    ):
+        return None
+    arrays, storages = _entering(node, operands)
+    program = _Program(run, node.params["call_jaxpr"], storages, node.name)
+    results, count = program.learned(*arrays), len(operands)
+
+    def derivative(*both: Any) -> Any:
+        return jax.jvp(lambda *primals: list(node.bind(*primals)), both[:count], both[count:])
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        jaxpr = jax.make_jaxpr(derivative)(*avals[:count] * 2)
+        both = _Program(run, jaxpr, storages * 2, node.name, [*results] * 2)(*primals, *tangents)
+        return both[: len(results)], both[len(results) :]
+
+    function = jax.custom_jvp(lambda *arrays: program(*arrays))
+    function.defjvp(rule)
+    return _unpacked(function(*arrays), results)
+
+
+def _shard_map(run: Run, node: Node, *operands: Any) -> list[Any]:
+    params = node.params
+    program = _Program(
+        run, params["jaxpr"], [None] * len(operands), node.name, [None] * len(params["out_specs"])
+    )
+    options = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+    mapped = jax.shard_map(
+        lambda *arrays: tuple(program(*arrays)), axis_names=params["newly_manual_axes"], **options
+    )
+    return list(mapped(*(dense(x, "shard_map splits it") for x in operands)))
+
+
+def rules(run: Run) -> dict[str, Callable[..., Any]]:
+    def rule(function: Callable[..., Any], node: Node, *operands: Any) -> Any:
+        worthwhile = any(map(leading, operands)) or holds_images(node.equation)
+        return function(run, node, *operands) if worthwhile else None
+
+    functions = {
+        "remat2": _remat,
+        "cond": _cond,
+        "scan": _scan,
+        "while": _while,
+        "custom_jvp_call": _custom_jvp,
+        "shard_map": _shard_map,
+    }
+    return {name: functools.partial(rule, function) for name, function in functions.items()}  # type: ignore[arg-type]

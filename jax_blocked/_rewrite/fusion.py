@@ -1,0 +1,232 @@
+"""Images that wait to be computed, while their users join their epilogue."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_blocked._array.tensor import Tensor
+from jax_blocked._layout.form import Form
+from jax_blocked._nn.epilogue import NO_ACTIVATION, Activation, Epilogue
+from jax_blocked._nn.fused import Finish
+from jax_blocked._nn.image import LAYOUTS
+from jax_blocked._nn.normalize import Moments, Normalize, Sums
+from jax_blocked._nn.operation import KERNEL_DTYPES, mapped
+from jax_blocked._nn.resize import Resample, Samples
+from jax_blocked._rewrite.graph import Node
+from jax_blocked._rewrite.sources import Source
+
+_RANKS = {layout: rank for rank, layout in LAYOUTS.items()}
+
+
+def has_kernels(source: Source) -> bool:
+    form = source.form
+    return (
+        form.layout in _RANKS and source.dtype in KERNEL_DTYPES and isinstance(form.shape[-1], int)
+    )
+
+
+def spatial_axes(form: Form) -> range:
+    return range(form.ndim - 1 - _RANKS[form.layout], form.ndim - 1)
+
+
+def one_image(form: Form) -> Form:
+    return form.trailing(spatial_axes(form).start)
+
+
+@dataclasses.dataclass(eq=False)
+class Pending(Source):
+    """`activation((sums - center) * scale + bias + residual)`.
+
+    The sums are those of `kernel`, which takes the parts of an epilogue, or else `image`. Only an
+    image takes a center, or vectors that have a row for each example.
+    """
+
+    form: Form
+    dtype: Any
+    kernel: Callable[..., jax.Array] | None = None
+    image: jax.Array | None = None
+    center: jax.Array | None = None
+    scale: jax.Array | None = None
+    bias: jax.Array | None = None
+    residual: jax.Array | None = None
+    activation: Activation = NO_ACTIVATION
+    node: Node | None = None
+
+    @staticmethod
+    def after(source: Source) -> Pending:
+        return Pending(source.form, source.dtype, image=source.tensor.data)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is its sums, but for a center."""
+        return (
+            all(part is None for part in (self.scale, self.bias, self.residual))
+            and self.activation == NO_ACTIVATION
+        )
+
+    @property
+    def is_free(self) -> bool:
+        """Whether several users may each take it over, since that repeats no pass."""
+        return self.kernel is None and self.is_bare
+
+    # Each of these gives None if the epilogue cannot hold more.
+
+    def plus(self, vector: jax.Array, sign: int) -> Pending | None:
+        if not self._takes(vector):
+            return None
+        if sign < 0 and self.is_free and self.center is None:
+            return dataclasses.replace(self, center=vector)
+        vector = vector if sign > 0 else -vector
+        if self.bias is None:
+            return dataclasses.replace(self, bias=vector)
+        return (
+            dataclasses.replace(self, bias=_combined(lax.add, self.bias, vector))
+            if self._is_precise
+            else None
+        )
+
+    def times(self, vector: jax.Array) -> Pending | None:
+        if (
+            not self._takes(vector)
+            or self.residual is not None
+            or not (self.is_bare or self._is_precise)
+        ):
+            return None
+        scale = vector if self.scale is None else _combined(lax.mul, self.scale, vector)
+        bias = None if self.bias is None else _combined(lax.mul, self.bias, vector)
+        return dataclasses.replace(self, scale=scale, bias=bias)
+
+    def with_residual(self, residual: jax.Array) -> Pending | None:
+        is_open = self.residual is None and self.activation == NO_ACTIVATION
+        return dataclasses.replace(self, residual=residual) if is_open else None
+
+    def activated(self, activation: Activation) -> Pending | None:
+        return (
+            dataclasses.replace(self, activation=activation)
+            if self.activation == NO_ACTIVATION
+            else None
+        )
+
+    @property
+    def _is_precise(self) -> bool:
+        """Vectors of a half type would lose too much by being combined before the sums are."""
+        return self.dtype == jnp.float32
+
+    def _takes(self, vector: jax.Array) -> bool:
+        return self.activation == NO_ACTIVATION and (self.kernel is None or vector.ndim == 1)
+
+    def compute(self) -> Tensor:
+        parts = {"scale": self.scale, "bias": self.bias, "residual": self.residual}
+        if self.kernel:
+            return Tensor(self.kernel(**parts, activation=self.activation), self.form)
+        form = one_image(self.form)
+        if self.center is None:
+            epilogue, operands = Epilogue.of(**parts, activation=self.activation)
+            op: Any = Finish(form, epilogue)
+        else:
+            op, ones = (
+                Normalize(form, self.activation, self.residual is not None),
+                jnp.ones(form.shape[-1], self.dtype),
+            )
+            scale, bias = (
+                ones if self.scale is None else self.scale,
+                0 * ones if self.bias is None else self.bias,
+            )
+            operands = [self.center, *op.epilogue.chosen(scale, bias, self.residual)]
+        batch_ndim = spatial_axes(self.form).start
+        if any(
+            vector is not None and vector.ndim > 1
+            for vector in (self.center, self.scale, self.bias)
+        ):
+            axes = [0, *(0 if operand.ndim > 1 else None for operand in operands)]
+            for _ in range(batch_ndim):
+                op = jax.vmap(op, axes)
+        return Tensor(op(self.image, *operands)[0], self.form)
+
+
+def _combined(operation: Callable[..., jax.Array], a: jax.Array, b: jax.Array) -> jax.Array:
+    rank = max(a.ndim, b.ndim)
+    return operation(*(lax.broadcast_to_rank(vector, rank) for vector in (a, b)))
+
+
+class Resampled(Pending):
+    """Remembers what it reads, so that resizing along another axis can join it."""
+
+    operand: Source
+    samples: dict[int, Samples]
+
+
+def resampled(
+    source: Source, samples: Mapping[int, Samples], *, exclusive: bool = False
+) -> Pending:
+    earlier = getattr(source, "samples", None)
+    if (
+        exclusive
+        and isinstance(source, Resampled)
+        and earlier
+        and source.is_bare
+        and not earlier.keys() & samples.keys()
+    ):
+        source, samples = source.operand, {**earlier, **samples}
+    form, data = source.form, source.tensor.data
+    axes = tuple(samples.get(axis) or _unchanged(form.shape[axis]) for axis in spatial_axes(form))
+    for axis, own in samples.items():
+        form = form.resized(axis, own.size)
+    result = Resampled(
+        form, source.dtype, lambda **parts: Resample(axes, form.shape[-1]).finished(data, **parts)
+    )
+    result.operand, result.samples = source, dict(samples)
+    return result
+
+
+def _unchanged(size: int) -> Samples:
+    return Samples.of(size, size, np.arange(size), np.arange(size), np.ones(size))
+
+
+class Squared(Source):
+    """Its sums come from the same pass as those of what it squares."""
+
+    is_clean = False
+
+    def __init__(self, root: Source) -> None:
+        self.root, self.form, self.dtype = root, root.form, root.dtype
+
+    def compute(self) -> Tensor:
+        return Tensor(lax.square(self.root.tensor.data), self.form)
+
+
+def channel_sums(source: Source, *, by_example: bool, with_squares: bool) -> jax.Array:
+    """Over the pixels, and perhaps the examples. `with_squares` if those are asked for too."""
+    squared = isinstance(source, Squared)
+    image, center = source.root if isinstance(source, Squared) else source, None
+    form, batch = one_image(source.form), source.form.shape[: spatial_axes(source.form).start]
+    if (
+        squared
+        and isinstance(image, Pending)
+        and image.is_free
+        and image.center is not None
+        and (by_example or image.center.ndim == 1)
+    ):
+        data, center = image.image, image.center
+    else:
+        data = image.tensor.data
+    depth = len(batch) * by_example
+    if not squared and not with_squares:
+        return mapped(Sums(form), depth)(data)[0]
+    moments = vars(image).setdefault("moments", {})
+    key = by_example, center is None
+    if key not in moments:
+        op: Any = Moments(form)
+        for _ in range(depth):
+            op = jax.vmap(op, (0, None if center is None or center.ndim == 1 else 0))
+        moments[key] = op(
+            data, jnp.zeros(form.shape[-1], source.dtype) if center is None else center
+        )
+    return moments[key][squared]

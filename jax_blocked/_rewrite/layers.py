@@ -1,0 +1,283 @@
+"""Rules for what has a kernel of its own: convolutions, pools, layer norms and resizing."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_blocked._array.tensor import Tensor
+from jax_blocked._layout.indexing import Range
+from jax_blocked._layout.layout import ROW_MAJOR
+from jax_blocked._moves.slice import Slice
+from jax_blocked._nn.conv_operations import Conv
+from jax_blocked._nn.fused import Fusible
+from jax_blocked._nn.image import LANES, LAYOUTS, image_form
+from jax_blocked._nn.layer_norm import layer_norm
+from jax_blocked._nn.operation import KERNEL_DTYPES
+from jax_blocked._nn.pool import MaxPool
+from jax_blocked._nn.window import LARGEST_OPTION, Window
+from jax_blocked._rewrite.elementwise import leading
+from jax_blocked._rewrite.fusion import Pending, has_kernels, one_image, resampled, spatial_axes
+from jax_blocked._rewrite.graph import Node
+from jax_blocked._rewrite.sources import Moved, Ready
+from jax_blocked._rewrite.value import Value, dense
+from jax_blocked._rewrite.view import Digit, View, whole
+
+
+def _numbers(values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(int(n) if isinstance(n, np.integer) else n for n in values)
+
+
+def _window(*fields: Sequence[Any], padding: Sequence[Any]) -> Window | None:
+    """None if the kernels do not take it."""
+    window = Window(*map(_numbers, fields), tuple(map(_numbers, padding)))  # type: ignore[call-arg]
+    numbers = (*window.encoded, *(size for size in window.size if isinstance(size, int)))
+    return window if all(isinstance(n, int) and abs(n) <= LARGEST_OPTION for n in numbers) else None
+
+
+def _pending(op: Fusible, x: Any, *weights: Any, batch: Sequence[Any]) -> Pending:
+    form = image_form(op.result.shape[:-1], op.result.shape[-1], tuple(batch))
+    return Pending(form, x.dtype, functools.partial(op.finished, x, *weights))
+
+
+def _unpadded(x: Value) -> tuple[Value, list[tuple[Any, Any]]] | None:
+    """A channels-last image without the zeros that were put around it, and their widths."""
+    x = x.simplified
+    source = x.source
+    order = x.view.order(source.form.shape)
+    if not (isinstance(source, Moved) and isinstance(source.move, Slice) and order):
+        return None
+    inner = source.operand.form.transposed(order)
+    ranges = [source.move.ranges[axis] for axis in order]
+    if source.form.transposed(order).shape != x.shape or any(
+        own != Range(size, target_start=own.target_start) for own, size in zip(ranges, inner.shape)
+    ):
+        return None
+    first, *widths, last = (
+        (r.target_start, n - r.target_start - r.length) for r, n in zip(ranges, x.shape)
+    )
+    return (
+        (Value.whole(Ready(Tensor(source.operand.data, inner))), widths)
+        if first == last == (0, 0)
+        else None
+    )
+
+
+def convolves_fast(node: Node) -> bool:
+    """Whether the kernels take a convolution, and are not known to lose to lax's."""
+    x, kernel = node.inputs
+    _, kernel_axes, axes = node.params["dimension_numbers"]
+    taps, pixels = (
+        math.prod(a.shape[axis] for axis in own[2:])
+        for a, own in ((kernel, kernel_axes), (node, axes))
+    )
+    return (
+        len(axes) - 2 in LAYOUTS
+        and node.params["batch_group_count"] == 1
+        and all(own.aval.dtype in KERNEL_DTYPES and 0 not in own.shape for own in (node, x, kernel))
+        and jnp.promote_types(x.aval.dtype, node.aval.dtype) == node.aval.dtype
+        and all(isinstance(size, int) for size in kernel.shape)
+        and not (taps == 1 and pixels == 1)  # A dense layer.
+        # A kernel's gradient sums over the batch, with a whole image for its kernel.
+        and not ("transpose(" in str(node.origin.name_stack) and axes[0] > 1)
+    )
+
+
+def _conv(node: Node, operand: Any, kernel: Any) -> Value | None:
+    params, dtype = node.params, node.aval.dtype
+    if not convolves_fast(node):
+        return None
+    (n, c, *spatial), (o, i, *taps), axes = params["dimension_numbers"]
+    given = Value.of(operand)
+    x, padding, groups = (
+        given.transposed([n, *spatial, c]),
+        params["padding"],
+        params["feature_group_count"],
+    )
+    kernel = lax.transpose(dense(kernel, "a kernel is dense"), [*taps, i, o]).astype(dtype)
+    spread = set(params["lhs_dilation"]) != {1}
+    if not spread and min(map(min, padding)) >= 0 and (inner := _unpadded(x)):
+        x, padding = inner[0], np.array(padding, object) + np.array(inner[1], object)
+    elif not given.is_ours and not isinstance(given.source, Ready):
+        x = Value.of(given.plain).transposed([n, *spatial, c])
+    *size, inputs = x.shape[1:]
+    fields = (
+        size,
+        kernel.shape[:-2],
+        params["window_strides"],
+        params["rhs_dilation"],
+        params["lhs_dilation"],
+    )
+    window = _window(*fields, padding=padding)
+    if window is None:
+        return None
+    # Blocking an image's three channels would make it five times as large.
+    few = not x.simplified.is_blocked and groups == 1 and inputs < LANES and not spread
+    if few:
+        data = x.tensor(ROW_MAJOR, "a convolution reads channels last").data[:, None]
+    else:
+        data = x.tensor(LAYOUTS[window.rank], "a convolution reads blocks of 16 channels").data
+    op = Conv(
+        window,
+        inputs,
+        kernel.shape[-1],
+        groups,
+        few,
+        params["precision"],
+        padding is not params["padding"],
+    )
+    y = Value.whole(_pending(op, data.astype(dtype), kernel, batch=x.shape[:1]))
+    return y.transposed(np.argsort([axes[0], *axes[2:], axes[1]]).tolist())
+
+
+def _source_axis(x: Value, axis: int) -> int | None:
+    """The axis of the source that `axis` is, whole."""
+    digits = x.view.axes[axis]
+    own = digits[0].axis if len(digits) == 1 else None
+    return own if own is not None and digits[0] == whole(own, x.source.form.shape) else None
+
+
+def _image(operand: Any) -> Value | None:
+    x = leading(operand)
+    return x if x and has_kernels(x.source) else None
+
+
+def _replaced(view: View, axis: int, digit: Digit) -> View:
+    return View((*view.axes[:axis], (digit,) * (digit.size != 1), *view.axes[axis + 1 :]))
+
+
+def _without(view: View, axis: int) -> tuple[Any, ...]:
+    return view.axes[:axis] + view.axes[axis + 1 :]
+
+
+def _dot(node: Node, *operands: Any) -> Value | None:
+    """A product over the channels is a convolution of one tap."""
+    contracted, batch = node.params["dimension_numbers"]
+    for side in 0, 1:
+        x, weights = _image(operands[side]), node.inputs[1 - side]
+        if not x or any(batch) or len(contracted[0]) != 1 or len(weights.shape) != 2:
+            continue
+        form, [axis], [inner] = x.source.form, contracted[side], contracted[1 - side]
+        outputs = weights.shape[1 - inner]
+        same_type = x.source.dtype == weights.aval.dtype == node.aval.dtype
+        if (
+            _source_axis(x, axis) != form.ndim - 1
+            or not same_type
+            or not isinstance(outputs, int)
+            or outputs == 0
+        ):
+            continue
+        size = one_image(form).shape[:-1]
+        ones = (1,) * len(size)
+        kernel = lax.transpose(dense(operands[1 - side], "weights are dense"), (inner, 1 - inner))
+        op = Conv(
+            Window(size, ones, ones, ones, ones, ((0, 0),) * len(size)), form.shape[-1], outputs, 1
+        )
+        source = _pending(
+            op,
+            x.source.tensor.data,
+            lax.expand_dims(kernel, range(len(size))),
+            batch=form.shape[: spatial_axes(form).start],
+        )
+        channels = [(Digit(form.ndim - 1, 1, outputs),) * (outputs != 1)]
+        rest = list(_without(x.view, axis))
+        return Value(source, View(tuple(channels + rest if side else rest + channels)))
+    return None
+
+
+class AvgPool(Conv):
+    """Its weights are 1. The division follows as a scale."""
+
+
+def _pool(node: Node, operand: Any) -> Value | None:
+    x, params = _image(operand), node.params
+    if x is None or set(params["base_dilation"]) != {1} or 0 in node.shape:
+        return None
+    form, spatial = x.source.form, spatial_axes(x.source.form)
+    still = 1, 1, 1, (0, 0)
+    names = "window_dimensions", "window_strides", "window_dilation", "padding"
+    steps = list(zip(*(params[name] for name in names)))
+    moving = {axis: _source_axis(x, axis) for axis, own in enumerate(steps) if own != still}
+    # Of equal maxima the first gets the gradient, so the axes must keep their order.
+    if not all(own in spatial for own in moving.values()) or list(moving.values()) != sorted(
+        moving.values()
+    ):  # type: ignore[type-var]
+        return None
+    by_source = {own: steps[axis] for axis, own in moving.items()}
+    shape, strides, dilation, padding = zip(*(by_source.get(axis, still) for axis in spatial))
+    window = _window(
+        form.shape[spatial.start : -1],
+        shape,
+        strides,
+        dilation,
+        (1,) * len(spatial),
+        padding=padding,
+    )
+    if window is None:
+        return None
+    channels, data = form.shape[-1], x.source.tensor.data
+    options, batch = (window, channels, channels, channels), form.shape[: spatial.start]
+    if node.name == "reduce_window_max":
+        source = _pending(MaxPool(Conv(*options)), data, batch=batch)
+    else:
+        ones = jnp.ones((*window.shape, 1, channels), data.dtype)
+        source = _pending(AvgPool(*options), data, ones, batch=batch)
+    view = x.view
+    for axis, own in moving.items():
+        view = _replaced(view, axis, Digit(own, 1, node.shape[axis]))
+    return Value(source, view)
+
+
+def _layer_norm(node: Node, operand: Any) -> Value | None:
+    x = _image(operand)
+    if x is None or _source_axis(x, node.params["axis"]) != x.source.form.ndim - 1:
+        return None
+    data, form = x.source.tensor.data, one_image(x.source.form)
+
+    def kernel(scale: Any, bias: Any, **rest: Any) -> Any:
+        ones = jnp.ones(form.shape[-1], data.dtype)
+        options = {name: node.params[name] for name in ("epsilon", "centered")}
+        return layer_norm(
+            data,
+            form,
+            ones if scale is None else scale,
+            0 * ones if bias is None else bias,
+            **rest,
+            **options,
+        )
+
+    return Value(Pending(x.source.form, data.dtype, kernel), x.view)
+
+
+def _resample(node: Node, operand: Any) -> Value | None:
+    """Along `axis`, which becomes the result's axis `position`."""
+    x, (axis, position, samples) = (
+        _image(operand),
+        (node.params[key] for key in ("axis", "position", "samples")),
+    )
+    if x is None or (own := _source_axis(x, axis)) not in spatial_axes(x.source.form):
+        return None
+    assert own is not None
+    if not all(isinstance(size, int) for size in one_image(x.source.form).shape):
+        return None
+    rest = _without(x.view, axis)
+    view = _replaced(
+        View((*rest[:position], (), *rest[position:])), position, Digit(own, 1, samples.size)
+    )
+    return Value(resampled(x.source, {own: samples}, exclusive=x.is_exclusive), view)
+
+
+RULES = {
+    "conv_general_dilated": _conv,
+    "dot_general": _dot,
+    "reduce_window_max": _pool,
+    "reduce_window_sum": _pool,
+    "layer_norm": _layer_norm,
+    "resample": _resample,
+}

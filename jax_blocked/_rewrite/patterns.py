@@ -1,0 +1,159 @@
+"""Recognizes, in a graph, what the rules know under names of their own."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_blocked._nn.resize import Samples
+from jax_blocked._rewrite.activations import recognize_activation
+from jax_blocked._rewrite.elementwise import ELEMENTWISE
+from jax_blocked._rewrite.graph import Graph, Node
+from jax_blocked._rewrite.norms import recognize_layer_norm
+
+_TABLE_MAKERS = {*ELEMENTWISE, "iota", "broadcast_in_dim", "reshape", "transpose", "reduce_sum"} - {
+    "pvary"
+}
+_LARGEST_TABLE = 2**24
+# A matrix with more weights than this for each element of its longer side is no resizing.
+_RESIZING_TAPS = 8
+
+
+def recognize(graph: Graph) -> None:
+    _recognize_resizing(graph)
+    for node in graph.nodes:
+        if (node.name, node.params.get("y")) == ("integer_pow", 2) or (
+            node.name == "mul"
+            and node.inputs[0] is node.inputs[1]
+            and node.aval.dtype == node.inputs[0].aval.dtype
+        ):
+            node.recast("square", node.inputs[:1])
+        recognize_activation(node)
+        recognize_layer_norm(node)
+        _recognize_split(node)
+    graph.prune()
+
+
+def _recognize_split(node: Node) -> None:
+    """Slices that take all of an axis between them are made in one pass."""
+    slices = [user for user in node.users if user and user.name == "slice"]
+    if len(slices) < 2 or not all(isinstance(size, int) for size in node.shape[1:]):
+        return
+    axes = {
+        axis for own in slices for axis, size in enumerate(node.shape) if own.shape[axis] != size
+    }
+    if len(axes) != 1 or any(set(own.params["strides"] or [1]) != {1} for own in slices):
+        return
+    [axis] = axes
+    if not isinstance(node.shape[axis], int):
+        return
+    slices.sort(key=lambda own: own.params["start_indices"][axis])
+    sizes = [own.shape[axis] for own in slices]
+    if [own.params["start_indices"][axis] for own in slices] + [node.shape[axis]] != np.cumsum(
+        [0, *sizes]
+    ).tolist():
+        return
+    split = Node(
+        "sliced",
+        [node],
+        None,
+        {"axis": axis, "sizes": sizes, "slices": slices},
+        slices[0].equation,
+        slices[0].origin,
+    )
+    for index, own in enumerate(slices):
+        own.recast("result", [split], index=index)
+
+
+def _recognize_resizing(graph: Graph) -> None:
+    """`jax.image.resize` reads indices or matrices that it makes from nothing."""
+    made: set[Node] = set()
+    for node in graph.nodes:
+        known = (
+            node.name == "constant"
+            and not isinstance(node.params["value"], jax.core.Tracer)
+            and node.shape == ()
+        )
+        if known or (
+            node.name in _TABLE_MAKERS and made.issuperset(node.inputs) and _is_small(node)
+        ):
+            made.add(node)
+    found = [
+        (node, side)
+        for node in graph.nodes
+        if node.name in ("gather", "dot_general")
+        for side in ([1] if node.name == "gather" else [0, 1])
+        if node.inputs[side] in made
+        and len(node.inputs[side].shape) == 2
+        and len(node.inputs[1 - side].shape) > 1
+    ]
+    for (node, side), table in zip(found, _evaluated([node.inputs[side] for node, side in found])):
+        (_recognize_gather if node.name == "gather" else _recognize_product)(node, side, table)
+
+
+def _is_small(node: Node) -> bool:
+    return isinstance(size := math.prod(node.shape), int) and size <= _LARGEST_TABLE
+
+
+def _evaluated(nodes: list[Node]) -> list[np.ndarray]:
+    """All in one program, since each takes a compilation."""
+
+    def evaluate() -> list[Any]:
+        values: dict[Node, Any] = {}
+
+        def value_of(node: Node) -> Any:
+            if node not in values:
+                values[node] = (
+                    node.params["value"]
+                    if node.name == "constant"
+                    else node.bind(*map(value_of, node.inputs))
+                )
+            return values[node]
+
+        return list(map(value_of, nodes))
+
+    if not nodes:
+        return []
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return list(map(np.asarray, jax.jit(evaluate).lower().compile()()))
+
+
+def _recognize_gather(node: Node, _: int, indices: np.ndarray) -> None:
+    x, numbers = node.inputs[0], node.params["dimension_numbers"]
+    axis, count = numbers.start_index_map[0], len(indices)
+    others = tuple(other for other in range(len(x.shape)) if other != axis)
+    along_axis = (
+        numbers == lax.GatherDimensionNumbers(others, (axis,), (axis,))
+        and node.params["slice_sizes"] == (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        and isinstance(x.shape[axis], int)
+    )
+    if along_axis and count and indices.min() >= 0 and indices.max() < x.shape[axis]:
+        samples = Samples.of(x.shape[axis], count, np.arange(count), indices, np.ones(count))
+        node.recast("resample", [x], axis=axis, position=axis, samples=samples)
+
+
+def _recognize_product(node: Node, side: int, matrix: np.ndarray) -> None:
+    x, (contracted, batch) = node.inputs[1 - side], node.params["dimension_numbers"]
+    if any(batch) or len(contracted[0]) != 1 or not x.aval.dtype == matrix.dtype == node.aval.dtype:
+        return
+    if not jnp.issubdtype(matrix.dtype, jnp.floating) or not 0 < np.count_nonzero(
+        matrix
+    ) <= _RESIZING_TAPS * max(matrix.shape):
+        return
+    weights = np.asarray(matrix.T if contracted[side][0] == 0 else matrix, np.float32)
+    targets, sources = np.nonzero(weights)
+    samples = Samples.of(
+        weights.shape[1], len(weights), targets, sources, weights[targets, sources]
+    )
+    node.recast(
+        "resample",
+        [x],
+        axis=contracted[1 - side][0],
+        position=side * (len(x.shape) - 1),
+        samples=samples,
+    )
