@@ -44,8 +44,10 @@ struct Packing;
 struct PixelGradients;
 struct Product;
 struct ResampledRow;
+struct Squares;
 struct Stencil;
 struct TapSums;
+struct WeightSquares;
 }  // namespace nn
 
 // X(result, name, parameters...) for each function that jb::<instruction set> defines.
@@ -59,6 +61,12 @@ struct TapSums;
   X(void, Pack, const nn::Packing&)                                                            \
   X(void, Multiply, const nn::Product&)                                                        \
   X(void, MultiplyOuter, const nn::OuterProduct&)                                              \
+  X(void, TransformInputs, const nn::Squares&, const float* x, float* points)                  \
+  X(void, TransformGradients, const nn::Squares&, const float* dy, float* points)              \
+  X(void, TransformWeights, const nn::WeightSquares&, const float* weights, float* points)     \
+  X(void, UntransformWeights, const nn::WeightSquares&, const float* points, float* weights)   \
+  X(bool, UntransformOutputs, const nn::Squares&, const float* points, int64_t lanes,          \
+    const nn::Epilogue&, float* y)                                                             \
   X(void, MixLanes, const nn::Mixing&)                                                         \
   X(void, ConvolveBand, const nn::Stencil&, const nn::Band&, const float* weights,             \
     const nn::Epilogue&, float* y)                                                             \

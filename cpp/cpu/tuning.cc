@@ -140,6 +140,14 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(gradient_blocks, 1, kMostGradientBlocks),
     JB_FIELD(gradient_pixels, 1, kMostChunkPixels),
     JB_FIELD(gradient_tasks_per_thread, 1, 64),
+    JB_FIELD(winograd_percent, 0, kNever),
+    JB_FIELD(square_operations, 0, 1 << 20),
+    JB_FIELD(weight_square_operations, 0, 1 << 20),
+    JB_FIELD(winograd_segments, 1, kMostWinogradSegments),
+    JB_FIELD(winograd_blocks, 1, kMostWinogradBlocks),
+    JB_FIELD(winograd_squares, 1, kMostSquares),
+    JB_FIELD(kept_weights_squares, 1, kMostSquares),
+    JB_FIELD(gradient_squares, 1, kMostSquares),
 };
 static_assert(std::end(kTuningFields)[-1].name != nullptr, "a field of Tuning is not listed");
 

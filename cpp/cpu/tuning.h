@@ -45,6 +45,9 @@ inline constexpr int64_t kStageBytes = 64 << 10;
 inline constexpr int64_t kMatrixFloats = 64 * 1024;
 inline constexpr int64_t kMostSliceSegments = 32, kMostChunkPixels = 192;
 inline constexpr int64_t kMostGradientSegments = 16, kMostGradientBlocks = 12;
+inline constexpr int64_t kMostSquares = 96, kMostWinogradSegments = 7, kMostWinogradBlocks = 4;
+// Of the squares' inputs at each point: 4.7 MB in all.
+inline constexpr int64_t kMostTransformedBlocks = 2048;
 
 // Those without a value here follow from the CPU's caches and features, in tuning.cc.
 struct Tuning {
@@ -161,6 +164,21 @@ struct Tuning {
   int64_t gradient_pixels = 128;
   // With fewer, shares of the batch are summed apart.
   int64_t gradient_tasks_per_thread = 3;
+
+  // ---- Winograd's algorithm: see nn/conv/winograd.cc
+  // What one of its operations costs, where one of a direct convolution's costs 100.
+  int64_t winograd_percent = 115;
+  // What it costs to transform a block of a square, and one of 3x3 weights, in those operations.
+  int64_t square_operations = 300;
+  int64_t weight_square_operations = 120;
+  // The segments, and the blocks of outputs, whose transformed weights stay in the cache.
+  int64_t winograd_segments = 4;
+  int64_t winograd_blocks = kMostWinogradBlocks;
+  // The squares that they are transformed for.
+  int64_t winograd_squares = 66;
+  // The squares of a chunk if all weights are kept, and in a kernel gradient.
+  int64_t kept_weights_squares = 24;
+  int64_t gradient_squares = 48;
 };
 
 static inline int64_t BoxBytes(const Tuning& tuning, bool streaming) {

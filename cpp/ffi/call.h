@@ -46,6 +46,7 @@ class Call {
 
   // Take each attribute once.
   int64_t Scalar(std::string_view name);
+  int64_t ScalarOr0(std::string_view name) { return frame_.Scalar(name) ? Scalar(name) : 0; }
   Ints Array(std::string_view name);
 
   // Without a type, any that all such buffers share.

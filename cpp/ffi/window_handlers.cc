@@ -39,7 +39,16 @@ class ConvProblems : public Problems {
     return Shape({examples(), Blocks(conv.outputs)}, &WindowAxis::out, {kLanes});
   }
   OwnShape KernelShape() const {
-    return Shape({}, &WindowAxis::taps, {conv.GroupInputs(), conv.outputs});
+    if (!conv.blocked_kernel)
+      return Shape({}, &WindowAxis::taps, {conv.GroupInputs(), conv.outputs});
+    return Shape({Blocks(conv.outputs)}, &WindowAxis::taps, {conv.GroupInputs(), kLanes});
+  }
+
+  // An attribute that may be left out for 0.
+  bool Flag(const char* name) const {
+    const int64_t value = call().version() > 1 ? call().ScalarOr0(name) : 0;
+    Require(Within(value, 2), name, " is ", value, ", not 0 or 1");
+    return value;
   }
 
   // A pooling is encoded as the depthwise convolution that has its windows.
@@ -106,6 +115,8 @@ SampledAxis TakeSamples(int64_t source_extent, int64_t extent, Ints& counts, Int
 
 void HandleConv(Call& call) {
   ConvProblems problems(call, call.OperandShape(0));
+  problems.conv.may_transform = problems.Flag("winograd");
+  problems.conv.blocked_kernel = problems.Flag("blocked_kernel");
   const Arrays x = problems.Operand("x", problems.InputShape());
   const Arrays y = problems.Result("y", problems.OutputShape());
   const Arrays kernel = problems.Operand("the kernel", problems.KernelShape());
@@ -118,6 +129,7 @@ void HandleConv(Call& call) {
 
 void HandleInputGradient(Call& call) {
   ConvProblems problems(call, call.ResultShape(0));
+  problems.conv.may_transform = problems.Flag("winograd");
   const bool dense = problems.conv.dense_input;
   Require(!dense || call.version() > 1, "dx has blocks of ", problems.conv.inputs, ", not ",
           kLanes);
@@ -134,6 +146,7 @@ void HandleInputGradient(Call& call) {
 
 void HandleKernelGradient(Call& call) {
   ConvProblems problems(call, call.OperandShape(0));
+  problems.conv.may_transform = problems.Flag("winograd");
   const Arrays x = problems.Operand("x", problems.InputShape());
   const Arrays dy = problems.Operand("dy", problems.OutputShape());
   const Arrays dkernel = problems.Result("the kernel", problems.KernelShape());

@@ -12,13 +12,25 @@ from jax import lax
 
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import ROW_MAJOR
+from jax_blocked._layout.shapes import ceil_div
 from jax_blocked._nn import portable_conv
 from jax_blocked._nn.fused import Fusible
-from jax_blocked._nn.image import image_form, image_slot
+from jax_blocked._nn.image import LANES, image_form, image_slot
 from jax_blocked._nn.operation import Apply, Operation, Slot
 from jax_blocked._nn.window import Window
 from jax_blocked._xla.blocking import block, unblock, zero_padding
 from jax_blocked._xla.primitive import Arrays
+
+# These allow Winograd's algorithm. The names are those of `jax.default_matmul_precision`.
+_LOOSE_PRECISIONS = (
+    None,
+    lax.Precision.DEFAULT,
+    lax.Precision.HIGH,
+    "default",
+    "high",
+    "bfloat16",
+    "tensorfloat32",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +47,7 @@ class Conv(Fusible):
     dense_input: bool = False
     precision: Any = None
     took_padding: bool = False  # From a pad before it, as `explain` tells.
+    blocked_kernel: bool = False  # As `packed` gives it, which the custom call reads in place.
 
     @property
     def is_depthwise(self) -> bool:
@@ -56,16 +69,46 @@ class Conv(Fusible):
             if self.dense_input
             else image_slot(self.source)
         )
-        return x, Slot((*self.window.shape, self.inputs // self.groups, self.outputs))
+        rows = *self.window.shape, self.inputs // self.groups
+        if self.blocked_kernel:
+            return x, Slot((ceil_div(self.outputs, LANES), *rows, LANES))
+        return x, Slot((*rows, self.outputs))
+
+    @property
+    def gains_by_packing(self) -> bool:
+        """A few outputs are packed in another way, which puts the inputs in the vectors."""
+        return self.is_depthwise or self.dense_input or self.outputs // self.groups >= LANES
+
+    def packed(self, kernel: Any) -> Any:
+        """With its outputs in blocks, which come first. NumPy's arrays stay so."""
+        xp = kernel.__array_namespace__()
+        padded = xp.pad(kernel, [(0, 0)] * (kernel.ndim - 1) + [(0, -self.outputs % LANES)])
+        return xp.moveaxis(padded.reshape(*kernel.shape[:-1], -1, LANES), -2, 0).copy()
+
+    def _unpacked(self, kernel: jax.Array) -> tuple[Conv, jax.Array]:
+        kernel = jnp.moveaxis(kernel, 0, -2).reshape(*kernel.shape[1:-1], -1)
+        return dataclasses.replace(self, blocked_kernel=False), kernel[..., : self.outputs]
+
+    @property
+    def geometry(self) -> dict[str, Any]:
+        return {"window": self.window.encoded, "channels": (self.inputs, self.outputs, self.groups)}
 
     @property
     def own_attributes(self) -> dict[str, Any]:
-        return {"window": self.window.encoded, "channels": (self.inputs, self.outputs, self.groups)}
+        both = self.precision if isinstance(self.precision, tuple) else [self.precision]
+        flags = {
+            "winograd": all(own in _LOOSE_PRECISIONS for own in both),
+            "blocked_kernel": self.blocked_kernel,
+        }
+        return {**self.geometry, **{name: 1 for name, flag in flags.items() if flag}}
 
     def dense(self, x: jax.Array) -> jax.Array:
         return x[:, 0] if self.dense_input else unblock(x, self.source)
 
     def reference(self, *operands: Any) -> Arrays:
+        if self.blocked_kernel:
+            plain, kernel = self._unpacked(operands[1])
+            return plain.reference(operands[0], kernel)
         if 0 in self.window.result_size:
             return [jnp.zeros((operands[0].shape[0], *self.result.stored_shape), operands[0].dtype)]
         zeros = portable_conv.multiplies_zeros(self.window, self.groups)
@@ -90,6 +133,10 @@ class Conv(Fusible):
         self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...]
     ) -> Sequence[Any]:
         (x, kernel), [dy] = saved, cotangents
+        if self.blocked_kernel:
+            plain, kernel = self._unpacked(kernel)
+            dx, dkernel = plain.pullback(apply, [x, kernel], cotangents, wanted)
+            return dx, self.packed(dkernel) if wanted[1] else None
         return (
             apply(InputGradient(self), dy, kernel)[0] if wanted[0] else None,
             apply(KernelGradient(self), x, dy)[0] if wanted[1] else None,

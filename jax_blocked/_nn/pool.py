@@ -182,7 +182,7 @@ class MaxPool(Fusible):
 
     @property
     def own_attributes(self) -> dict[str, Any]:
-        return self.windows.own_attributes
+        return self.windows.geometry
 
     def reference(self, *operands: Any) -> Arrays:
         x = zero_padding(operands[0], self.windows.source)
@@ -238,7 +238,7 @@ class SumPool(Operation):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {**self.windows.own_attributes, "epilogue": Epilogue(scale=True).encoded}
+        return {**self.windows.geometry, "epilogue": Epilogue(scale=True).encoded}
 
     def call_operands(self, batch: Shape, *operands: jax.Array) -> Arrays:
         kernel = jnp.ones(batch + self.windows.operands[1].shape, jnp.float32)

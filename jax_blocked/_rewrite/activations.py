@@ -29,7 +29,7 @@ _COMMUTATIVE = {"add", "mul"}
 
 def recognize_activation(node: Node) -> None:
     """Its operands must have been looked at already."""
-    if node.name == "result" and node.inputs[0].name == "custom_jvp_call":
+    if node.name == "result":
         _recognize_clamp(node)
     elif node.name in ("mul", "div", "select_n") and node.aval.dtype in KERNEL_DTYPES:
         for name, pattern in _patterns(node.aval.dtype):
@@ -57,7 +57,8 @@ def _recognize_clamp(node: Node) -> None:
     """`relu` and `relu6` differ from `maximum` in their derivatives, so both halves must match."""
     [call] = node.inputs
     if (
-        len(call.inputs) != 1
+        call.name != "custom_jvp_call"
+        or len(call.inputs) != 1
         or len(call.equation.outvars) != 1
         or node.aval.dtype not in KERNEL_DTYPES
     ):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+
+from jax_blocked._rewrite.modules import has_modules, with_updates
 
 Flat = Callable[..., list[Any]]
 
@@ -51,20 +52,18 @@ def _is_hashable(value: Any) -> bool:
     return True
 
 
-def _stateful(tree: Any) -> Any:
-    """Flax's NNX, if `tree` has any of its objects. Then it has been loaded."""
-    nnx = sys.modules.get("flax.nnx")
-    kinds = (nnx.Pytree, nnx.Variable) if nnx else ()
-    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kinds))
-    return nnx if any(isinstance(leaf, kinds) for leaf in leaves) else None
+def _is_staging() -> bool:
+    """Whether a program is being built, as under `jit` but not under `grad` or `vmap` alone."""
+    return isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
 
 
 def as_argument(fn: Callable[..., Any]) -> Any:
     """`fn` as a pytree, so that the state of a module or of its method is passed and updated."""
-    if isinstance(fn, types.MethodType) and _stateful(fn.__self__):
+    if isinstance(fn, types.MethodType) and has_modules(fn.__self__):
         return jax.tree_util.Partial(fn.__func__, fn.__self__)
-    if isinstance(fn, functools.partial) and _stateful((fn.func, fn.args, fn.keywords)):
-        return jax.tree_util.Partial(_call, fn.func, *fn.args, **fn.keywords)
+    if isinstance(fn, functools.partial):
+        whole = jax.tree_util.Partial(_call, as_argument(fn.func), *fn.args, **fn.keywords)
+        return whole if has_modules(whole) else fn
     return fn
 
 
@@ -81,17 +80,19 @@ class Transformed:
 
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = fn, args, kwargs
-        nnx = _stateful(call)
-        if nnx is None:
-            return self._run(_plain_call, call)
-        # An NNX object would be copied as a pytree, and its updates lost.
-        result, changes = self._run(_stateful_call, nnx.split(call))
-        nnx.update(call, nnx.from_flat_state(changes.items()))
-        return result
+        return (
+            with_updates(self._run, _plain_call, call)
+            if has_modules(call)
+            else self._run(_plain_call, call)
+        )
 
     def _run(self, function: Callable[[Any], Any], argument: Any) -> Any:
         arrays, rest = _parted((function, argument))
-        if _is_hashable(rest):
+        traced = [isinstance(x, jax.core.Tracer) for x in arrays]
+        if any(traced) and not all(traced) and _is_staging():
+            # The others are constants of an enclosing `jit`, which can then be packed.
+            results, rest = self._traced(rest, arrays)
+        elif _is_hashable(rest):
             results, rest = self._cached(rest, arrays)
         else:
             results, rest = jax.jit(functools.partial(self._traced, rest), inline=True)(arrays)
@@ -112,30 +113,3 @@ class Transformed:
 def _plain_call(call: Any) -> Any:
     fn, args, kwargs = call
     return fn(*args, **kwargs)
-
-
-class _Changes(dict):  # type: ignore[type-arg]
-    """Keys are paths, which do not sort."""
-
-
-jax.tree_util.register_pytree_node(
-    _Changes,
-    lambda d: (list(d.values()), tuple(d)),
-    lambda keys, values: _Changes(zip(keys, values)),
-)
-
-
-def _stateful_call(split: Any) -> tuple[Any, _Changes]:
-    nnx = sys.modules["flax.nnx"]
-    call = nnx.merge(*split, copy=True)
-    before = {path: jax.tree.leaves(own) for path, own in nnx.to_flat_state(nnx.state(call))}
-    result = _plain_call(call)
-
-    def has_changed(path: Any, leaves: list[Any]) -> bool:
-        old = before.get(path, ())
-        return len(old) != len(leaves) or any(a is not b for a, b in zip(old, leaves))
-
-    after = nnx.to_flat_state(nnx.state(call))
-    return result, _Changes(
-        (path, own) for path, own in after if has_changed(path, jax.tree.leaves(own))
-    )

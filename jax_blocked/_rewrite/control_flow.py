@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
 from jax_blocked._array.tensor import Tensor
 from jax_blocked._layout.form import Form
@@ -52,30 +54,38 @@ def _unpacked(arrays: Sequence[Any], storages: Storages) -> list[Any]:
     ]
 
 
+@dataclasses.dataclass
 class _Program:
     """A jaxpr as a function of packed operands. It is told or learns its results' storage."""
 
-    def __init__(
-        self, run: Run, jaxpr: Any, operands: Storages, name: str, results: Storages | None = None
-    ) -> None:
-        self._run, self._jaxpr, self._operands, self._name, self.results = (
-            run,
-            jaxpr,
-            operands,
-            name,
-            results,
-        )
+    run: Run
+    jaxpr: Any
+    operands: Storages
+    name: str
+    results: Storages | None = None
+    _traced: Callable[..., list[Any]] | None = dataclasses.field(default=None, init=False)
 
     def __call__(self, *arrays: Any) -> list[Any]:
-        values = self._run(self._jaxpr, _unpacked(arrays, self._operands))
+        if self._traced:
+            return self._traced(*arrays)
+        values = self.run(self.jaxpr, _unpacked(arrays, self.operands))
         if self.results is None:
             self.results = list(map(_storage_of, values))
-        return _packed(values, self.results, self._name)
+        return _packed(values, self.results, self.name)
 
-    def learned(self, *arrays: Any) -> Storages:
-        jax.make_jaxpr(self)(*arrays)
+    def learned(self, *arrays: Any, fixed: int = 0) -> Storages:
+        """The first few operands will stay the same, so constants among them are folded."""
+        traced = jaxpr_as_fun(
+            jax.make_jaxpr(lambda *xs: self(*arrays[:fixed], *xs))(*arrays[fixed:])
+        )
+        self._traced = lambda *xs: traced(*xs[fixed:])
         assert self.results is not None
         return self.results
+
+    def storing(self, operands: Storages, results: Storages) -> _Program:
+        """Interpreting it again at each level of nesting would take exponential time."""
+        same = operands == self.operands and results == self.results
+        return self if same else dataclasses.replace(self, operands=operands, results=results)
 
 
 def _entering(node: Node, operands: Sequence[Any]) -> tuple[list[Any], list[_Storage | None]]:
@@ -97,11 +107,13 @@ def _cond(run: Run, node: Node, index: Any, *operands: Any) -> list[Any] | None:
     if node.params.get("branches_platforms"):
         return None
     arrays, storages = _entering(node, operands)
-    jaxprs = node.params["branches"]
-    found = [_Program(run, jaxpr, storages, node.name).learned(*arrays) for jaxpr in jaxprs]
+    programs = [_Program(run, jaxpr, storages, node.name) for jaxpr in node.params["branches"]]
+    found = [program.learned(*arrays, fixed=len(arrays)) for program in programs]
     results = [next(filter(None, column), None) for column in zip(*found)]
-    branches = [_Program(run, jaxpr, storages, node.name, results) for jaxpr in jaxprs]
-    return _unpacked(lax.switch(dense(index), branches, *arrays), results)
+    branches = [
+        functools.partial(program.storing(storages, results), *arrays) for program in programs
+    ]
+    return _unpacked(lax.switch(dense(index), branches), results)
 
 
 def _loop_body(
@@ -115,12 +127,11 @@ def _loop_body(
     """The body as a function of the carry and the slices, the first carry, and its storage."""
     (fixed, first), (arrays, middle) = _entering(node, fixed), _entering(node, carry)
     last = [None] * len(slices)
-    results = _Program(run, jaxpr, [*first, *middle, *last], node.name).learned(
-        *fixed, *arrays, *slices
-    )
+    program = _Program(run, jaxpr, [*first, *middle, *last], node.name)
+    results = program.learned(*fixed, *arrays, *slices, fixed=len(fixed))
     storages = results[: len(carry)]
     stacked = [None] * (len(results) - len(carry))
-    program = _Program(run, jaxpr, [*first, *storages, *last], node.name, [*storages, *stacked])
+    program = program.storing([*first, *storages, *last], [*storages, *stacked])
     return functools.partial(program, *fixed), _packed(carry, storages, node.name), storages
 
 
@@ -200,7 +211,7 @@ def _shard_map(run: Run, node: Node, *operands: Any) -> list[Any]:
 
 def rules(run: Run) -> dict[str, Callable[..., Any]]:
     def rule(function: Callable[..., Any], node: Node, *operands: Any) -> Any:
-        worthwhile = any(map(leading, operands)) or holds_images(node.equation)
+        worthwhile = any(map(leading, operands)) or holds_images(node)
         return function(run, node, *operands) if worthwhile else None
 
     functions = {

@@ -35,6 +35,7 @@ ELEMENTWISE = re.findall(
     sign sin sinh sqrt square stop_gradient sub tan tanh xor
 """,
 )
+_SINGULAR_AT_0 = {"div", "rem", "log", "sqrt", "rsqrt", "pow", "atan2", "cbrt"}
 
 
 class _ByXla(Ready):
@@ -67,9 +68,7 @@ def _joins_a_loop(x: Value) -> bool:
 
 def _aligned(operand: Any, leader: Value) -> Value:
     """The operand in the shape of the leader's source, but for axes along which it repeats."""
-    value = Value.of(operand)
-    if not value.is_ours and not isinstance(value.source, Ready):
-        value = Value.of(value.plain)
+    value = Value.of(operand).left_to_lax
     shape = leader.shape
     if value.shape != shape:
         value = value.viewed(value.view.broadcast(shape, range(len(value.shape))))
@@ -187,6 +186,9 @@ def _on_stored(
         else:
             # This keeps the padding out of the gradients.
             array = clear_padding(_stored(_aligned(operand, leader), form, like, node.name), form)
+            if node.name in _SINGULAR_AT_0 and form.has_padding:
+                # Ones, since `checkify` and `jax_debug_nans` look at the padding too.
+                array -= clear_padding(jnp.ones_like(array), form) - 1
         arrays.append(array)
     result = (function or node.bind)(*(arrays if node.name == "pvary" else vary_together(arrays)))
     return Value(_ByXla(Tensor(result, form)), leader.view)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal
 
 from jax_blocked._layout.arguments import as_flag
 from jax_blocked._layout.form import Form
@@ -20,7 +20,7 @@ from jax_blocked._layout.shapes import Bounded, Dim
 from jax_blocked._moves.movement import Movement
 from jax_blocked._moves.padding import ClearPadding
 from jax_blocked._nn.operation import Operation
-from jax_blocked._rewrite.graph import opened
+from jax_blocked._rewrite.graph import opened, programs_in
 from jax_blocked._rewrite.layer_rows import describe_layer
 from jax_blocked._rewrite.optimize import GRADIENT_INSIDE
 from jax_blocked._rewrite.value import REASON_PREFIX
@@ -187,7 +187,7 @@ class _Walk:
             )
             return [frozenset([len(self.steps) - 1])] * count
 
-        programs = list(jaxprs_in_params(equation.params))
+        programs = programs_in(equation)
         if platforms := equation.params.get("branches_platforms"):
             programs = [
                 next(p for p, own in zip(programs, platforms) if own is None or "cpu" in own)

@@ -156,34 +156,31 @@ def _combined(operation: Callable[..., jax.Array], a: jax.Array, b: jax.Array) -
     return operation(*(lax.broadcast_to_rank(vector, rank) for vector in (a, b)))
 
 
-class Resampled(Pending):
-    """Remembers what it reads, so that resizing along another axis can join it."""
+@dataclasses.dataclass(frozen=True)
+class _Resampling:
+    """A kernel that remembers what it reads, so that resizing along another axis can join it."""
 
     operand: Source
-    samples: dict[int, Samples]
+    samples: Mapping[int, Samples]
+    op: Resample
+
+    def __call__(self, **parts: Any) -> jax.Array:
+        return self.op.finished(self.operand.tensor.data, **parts)
 
 
 def resampled(
     source: Source, samples: Mapping[int, Samples], *, exclusive: bool = False
 ) -> Pending:
-    earlier = getattr(source, "samples", None)
-    if (
-        exclusive
-        and isinstance(source, Resampled)
-        and earlier
-        and source.is_bare
-        and not earlier.keys() & samples.keys()
-    ):
-        source, samples = source.operand, {**earlier, **samples}
-    form, data = source.form, source.tensor.data
+    earlier = (
+        source.kernel if exclusive and isinstance(source, Pending) and source.is_bare else None
+    )
+    if isinstance(earlier, _Resampling) and not earlier.samples.keys() & samples.keys():
+        source, samples = earlier.operand, {**earlier.samples, **samples}
+    form = source.tensor.form  # Computing it now keeps long chains from recursing.
     axes = tuple(samples.get(axis) or _unchanged(form.shape[axis]) for axis in spatial_axes(form))
     for axis, own in samples.items():
         form = form.resized(axis, own.size)
-    result = Resampled(
-        form, source.dtype, lambda **parts: Resample(axes, form.shape[-1]).finished(data, **parts)
-    )
-    result.operand, result.samples = source, dict(samples)
-    return result
+    return Pending(form, source.dtype, _Resampling(source, samples, Resample(axes, form.shape[-1])))
 
 
 def _unchanged(size: int) -> Samples:
@@ -220,7 +217,7 @@ def channel_sums(source: Source, *, by_example: bool, with_squares: bool) -> jax
     depth = len(batch) * by_example
     if not squared and not with_squares:
         return mapped(Sums(form), depth)(data)[0]
-    moments = vars(image).setdefault("moments", {})
+    moments = image.moments
     key = by_example, center is None
     if key not in moments:
         op: Any = Moments(form)

@@ -16,6 +16,9 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Literal, jaxprs_in_params
 
+from jax_blocked._moves.movement import Movement
+from jax_blocked._nn.operation import Operation
+
 _JAX = os.path.dirname(jax.__file__) + os.sep
 # These give a value that is the same everywhere, if their operands are.
 _UNIFORM = {"broadcast_in_dim", "reshape", "pvary", "convert_element_type"}
@@ -64,7 +67,7 @@ class Node:
 
 def constant(node: Node, depth: int = 6) -> Any:
     """The number that every element of `node` is, or None if that is not known."""
-    if depth == 0 or not _is_number(node):
+    if depth == 0 or not is_number(node):
         return None
     if node.name == "constant":
         value = node.params["value"]
@@ -82,7 +85,7 @@ def constant(node: Node, depth: int = 6) -> Any:
     return converted if converted == value or jnp.issubdtype(converted.dtype, np.floating) else None
 
 
-def _is_number(node: Node) -> bool:
+def is_number(node: Node) -> bool:
     dtype = getattr(node.aval, "dtype", None)
     return dtype is not None and any(
         jnp.issubdtype(dtype, kind) for kind in (np.floating, np.integer, np.bool_)
@@ -145,6 +148,8 @@ class Graph:
             )
             if _is_plain_jit(equation):
                 results = self._add(equation.params["jaxpr"], inputs, origin)
+            elif equation.primitive.name in ("closed_call", "eval_jaxpr"):
+                results = self._add(equation.params["call_jaxpr"], inputs, origin)
             else:
                 results = self._add_equation(equation, inputs, origin)
             known.update(zip(equation.outvars, results, strict=True))
@@ -158,10 +163,13 @@ class Graph:
 
     def _add_equation(self, equation: Any, inputs: list[Node], origin: Any) -> list[Node]:
         name, avals = equation.primitive.name, [var.aval for var in equation.outvars]
-        if name == "copy":
+        if name == "concatenate":  # `jnp.pad` joins empty edges.
+            inputs = [x for x in inputs if 0 not in x.shape] or inputs
+        if name in ("copy", "concatenate") and len(inputs) == 1:
             return inputs
         several = equation.primitive.multiple_results
         node = Node(name, inputs, None if several else avals[0], equation.params, equation, origin)
+        _make_classic(node)
         if (
             name in _SHARED
             and (first := self._shared.setdefault((name, *inputs, *equation.params.items()), node))
@@ -173,6 +181,17 @@ class Graph:
         ]
         self.nodes += node, *results
         return results if several else [node]
+
+
+def _make_classic(node: Node) -> None:
+    """Under `jax_custom_jvp3` and `jax_remat3`, a generic primitive stands for those two."""
+    own = node.params.get("_prim")
+    name = {"CustomJVPTraced": "custom_jvp_call", "RematTraced": "remat2"}.get(type(own).__name__)
+    if own is not None and name:
+        expanded = jax.make_jaxpr(lambda *xs: own.expand(*own.in_tree.unflatten(xs)))
+        body = expanded(*(x.aval for x in node.inputs))
+        node.name = name
+        node.params = {**own.params, "call_jaxpr": body, "jaxpr": body, "differentiated": False}
 
 
 def opened(jaxpr: Any) -> Any:
@@ -190,17 +209,29 @@ def _is_plain_jit(equation: Any) -> bool:
     return not placed and not params["compiler_options_kvs"]
 
 
+def programs_in(equation: Any) -> list[Any]:
+    hidden = getattr(equation.params.get("_prim"), "params", {})
+    return list(map(opened, jaxprs_in_params({**equation.params, **hidden})))
+
+
 def equations(equation: Any) -> Iterator[Any]:
     """It, and all within it."""
     yield equation
-    for inner in jaxprs_in_params(equation.params):
+    for inner in programs_in(equation):
         for own in inner.eqns:
             yield from equations(own)
 
 
-def holds_images(equation: Any) -> bool:
-    """Whether there is a convolution or one of our moves within it."""
-    return any(
-        own.primitive.name == "conv_general_dilated" or "move" in own.params
-        for own in equations(equation)
+def is_ours(equation: Any) -> bool:
+    return isinstance(equation.params.get("move"), Movement) or isinstance(
+        equation.params.get("op"), Operation
     )
+
+
+def makes_images(equation: Any) -> bool:
+    return equation.primitive.name == "conv_general_dilated" or is_ours(equation)
+
+
+def holds_images(node: Node) -> bool:
+    """Whether it is, or has within it, a convolution or one of our primitives."""
+    return node.equation is not None and any(map(makes_images, equations(node.equation)))

@@ -7,6 +7,7 @@ from typing import Any
 
 from jax_blocked._moves.movement import Movement
 from jax_blocked._rewrite import control_flow, elementwise, layers, moves
+from jax_blocked._rewrite.constants import is_concrete
 from jax_blocked._rewrite.graph import Graph, Node, holds_images
 from jax_blocked._rewrite.patterns import recognize
 from jax_blocked._rewrite.value import Stored, Value, dense
@@ -15,7 +16,10 @@ from jax_blocked._rewrite.value import Stored, Value, dense
 def interpret(jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
     """Operands and results are arrays, `Value`s or `Stored`s."""
     graph = Graph(jaxpr)
-    if any(isinstance(x, Value) for x in operands) or any(map(_makes_images, graph.nodes)):
+    for node, operand in zip(graph.inputs, operands, strict=True):
+        if is_concrete(operand):
+            node.recast("constant", [], value=operand)
+    if any(isinstance(x, Value) for x in operands) or any(map(holds_images, graph.nodes)):
         recognize(graph)
     values: dict[Node, Any] = {}
 
@@ -29,10 +33,6 @@ def interpret(jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
     for node in graph.nodes:
         read(node)
     return list(map(read, graph.outputs))
-
-
-def _makes_images(node: Node) -> bool:
-    return node.equation is not None and holds_images(node.equation)
 
 
 def _evaluated(node: Node, read: Callable[[Node], Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from jax_blocked._nn.layer_norm import layer_norm
 from jax_blocked._nn.operation import KERNEL_DTYPES
 from jax_blocked._nn.pool import MaxPool
 from jax_blocked._nn.window import LARGEST_OPTION, Window
+from jax_blocked._rewrite.constants import known_value
 from jax_blocked._rewrite.elementwise import leading
 from jax_blocked._rewrite.fusion import Pending, has_kernels, one_image, resampled, spatial_axes
 from jax_blocked._rewrite.graph import Node
@@ -43,7 +45,20 @@ def _window(*fields: Sequence[Any], padding: Sequence[Any]) -> Window | None:
 
 def _pending(op: Fusible, x: Any, *weights: Any, batch: Sequence[Any]) -> Pending:
     form = image_form(op.result.shape[:-1], op.result.shape[-1], tuple(batch))
+    if isinstance(op, Conv) and isinstance(weights[0], np.ndarray) and op.gains_by_packing:
+        op = dataclasses.replace(op, blocked_kernel=True)
+        weights = (op.packed(weights[0]),)
     return Pending(form, x.dtype, functools.partial(op.finished, x, *weights))
+
+
+def _kernel(node: Node, value: Any, axes: Sequence[int]) -> Any:
+    """In NumPy, if it is a constant."""
+    known = known_value(node)
+    return (
+        lax.transpose(dense(value, "a kernel is dense"), axes)
+        if known is None
+        else known.transpose(axes)
+    )
 
 
 def _unpadded(x: Value) -> tuple[Value, list[tuple[Any, Any]]] | None:
@@ -100,12 +115,13 @@ def _conv(node: Node, operand: Any, kernel: Any) -> Value | None:
         params["padding"],
         params["feature_group_count"],
     )
-    kernel = lax.transpose(dense(kernel, "a kernel is dense"), [*taps, i, o]).astype(dtype)
+    kernel = _kernel(node.inputs[1], kernel, [*taps, i, o]).astype(dtype)
     spread = set(params["lhs_dilation"]) != {1}
-    if not spread and min(map(min, padding)) >= 0 and (inner := _unpadded(x)):
+    crops = not all(isinstance(n, int | np.integer) and n >= 0 for pair in padding for n in pair)
+    if not spread and not crops and (inner := _unpadded(x)):
         x, padding = inner[0], np.array(padding, object) + np.array(inner[1], object)
-    elif not given.is_ours and not isinstance(given.source, Ready):
-        x = Value.of(given.plain).transposed([n, *spatial, c])
+    else:
+        x = given.left_to_lax.transposed([n, *spatial, c])
     *size, inputs = x.shape[1:]
     fields = (
         size,
@@ -175,14 +191,14 @@ def _dot(node: Node, *operands: Any) -> Value | None:
             continue
         size = one_image(form).shape[:-1]
         ones = (1,) * len(size)
-        kernel = lax.transpose(dense(operands[1 - side], "weights are dense"), (inner, 1 - inner))
+        kernel = _kernel(weights, operands[1 - side], (inner, 1 - inner))
         op = Conv(
             Window(size, ones, ones, ones, ones, ((0, 0),) * len(size)), form.shape[-1], outputs, 1
         )
         source = _pending(
             op,
             x.source.tensor.data,
-            lax.expand_dims(kernel, range(len(size))),
+            kernel.reshape(*ones, *kernel.shape),
             batch=form.shape[: spatial_axes(form).start],
         )
         channels = [(Digit(form.ndim - 1, 1, outputs),) * (outputs != 1)]
@@ -226,7 +242,7 @@ def _pool(node: Node, operand: Any) -> Value | None:
     if node.name == "reduce_window_max":
         source = _pending(MaxPool(Conv(*options)), data, batch=batch)
     else:
-        ones = jnp.ones((*window.shape, 1, channels), data.dtype)
+        ones = np.ones((*window.shape, 1, channels), data.dtype)
         source = _pending(AvgPool(*options), data, ones, batch=batch)
     view = x.view
     for axis, own in moving.items():

@@ -73,6 +73,11 @@ def _broadcast(node: Node, x: Value) -> Value:
     return x.viewed(x.view.broadcast(node.shape, node.params["broadcast_dimensions"]))
 
 
+def _tile(node: Node, x: Value) -> Value:
+    shape = [size for pair in zip(node.params["reps"], x.shape) for size in pair]
+    return x.viewed(x.view.broadcast(tuple(shape), range(1, len(shape), 2))).reshaped(node.shape)
+
+
 def _slice(node: Node, x: Value) -> Value:
     steps = node.params["strides"] or itertools.repeat(1)
     return _copied(
@@ -196,6 +201,17 @@ def _concatenate(node: Node, *parts: Value) -> Value | None:
     return _joined(parts, node.params["dimension"]) if len(parts) <= MAX_PARTS else None
 
 
+def _stack(node: Node, *parts: Value) -> Value | None:
+    axis, shape = node.params["axis"], node.shape
+    if len(parts) > MAX_PARTS or len(shape) == 1:
+        return None
+    # The new axis starts as the outer digit of a neighbour, which is a concatenation.
+    along = min(axis, len(shape) - 2)
+    own = parts[0].shape
+    grid = _joined(parts, along).reshaped((*own[:along], len(parts), *own[along:]))
+    return grid if along == axis else grid.transposed([*range(along), axis, along])
+
+
 def _split_of_lax(node: Node, x: Value) -> list[Value] | None:
     sizes = node.params["sizes"]
     return (
@@ -285,6 +301,8 @@ RULES = {
     "squeeze": _of_lax(_reshape, is_view=True),
     "broadcast_in_dim": _of_lax(_broadcast, is_view=True),
     "transpose": _of_lax(lambda node, x: x.transposed(node.params["permutation"]), is_view=True),
+    "tile": _of_lax(_tile, is_view=True),
+    "stack": _of_lax(_stack),
     "slice": _of_lax(_slice),
     "rev": _of_lax(_reverse),
     "pad": _of_lax(_pad),

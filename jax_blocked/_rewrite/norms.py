@@ -42,21 +42,25 @@ def _recast(node: Node, centered: Node, deviation: Node, root: Node) -> bool:
         if constant(epsilon) is None or _count(variance) != _count(deviation):
             continue
         x = _uncentered(centered, axes[0])
-        if x and _is_variance(variance, x, axes[0]):
-            node.recast(
-                "layer_norm", [x], axis=axes[0], epsilon=float(constant(epsilon)), centered=True
+        is_centered = x is not None and _is_variance(variance, x, axes[0])
+        if not is_centered:
+            # Flax's RMS norm subtracts a mean of zero.
+            x = (
+                centered.inputs[0]
+                if centered.name == "sub" and constant(centered.inputs[1]) == 0
+                else centered
             )
-            return True
-        x = _squared(_mean_of(variance, axes[0]))
-        # Flax subtracts a mean of zero.
-        less_zero = centered.name == "sub" and constant(centered.inputs[1]) == 0
-        if x and x is (centered.inputs[0] if less_zero else centered) and x.shape == node.shape:
+        if (
+            x
+            and x.shape == node.shape
+            and (is_centered or _squared(_mean_of(variance, axes[0])) is x)
+        ):
             node.recast(
                 "layer_norm",
                 [x],
                 axis=axes[0],
                 epsilon=float(constant(epsilon)),
-                centered=False,
+                centered=is_centered,
             )
             return True
     return False

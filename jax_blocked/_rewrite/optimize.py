@@ -17,7 +17,8 @@ from jax_blocked._array.array import BlockedArray
 from jax_blocked._array.tensor import unpack_static
 from jax_blocked._moves.reorder import to_blocked, to_dense
 from jax_blocked._rewrite.arguments import Flat, Transformed, as_argument
-from jax_blocked._rewrite.graph import equations, opened
+from jax_blocked._rewrite.constants import is_concrete
+from jax_blocked._rewrite.graph import equations, is_ours, makes_images, opened
 from jax_blocked._rewrite.interpreter import interpret
 from jax_blocked._rewrite.value import dense
 from jax_blocked._xla.portable import is_portable
@@ -70,7 +71,9 @@ def optimize(fn: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
 def apply(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls `fn` as if the `BlockedArray`s among its arguments were ordinary arrays.
 
-    It is rewritten as by `optimize`, so they leave their layouts only for what has no rule.
+    It is rewritten as by `optimize`, so they leave their layouts only for what has no rule. As
+    under `jit`, what `fn` closes over is read only at new shapes or static values, so pass weights
+    that change as arguments. An NNX module's are passed for you.
 
     Args:
         fn: A function that `jax.jit` accepts, or a module.
@@ -133,13 +136,14 @@ def _on_dense(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def _rewritten(flat: Flat) -> Flat:
     def run(*arrays: Any) -> list[Any]:
         original = jax.make_jaxpr(flat)(*arrays)
-        blocked = None if is_portable() else _blocked(original, arrays)
+        steps = _all_equations(original)
+        blocked = _blocked(original, arrays) if _may_gain(steps) else None
         if blocked is None:
             return jaxpr_as_fun(original)(*arrays)
         backward = any(
             e.primitive.name == "conv_general_dilated"
             and "transpose(" in str(e.source_info.name_stack)
-            for e in _all_equations(original)
+            for e in steps
         )
         with jax.named_scope(GRADIENT_INSIDE) if backward else contextlib.nullcontext():
             return lax.platform_dependent(
@@ -149,13 +153,19 @@ def _rewritten(flat: Flat) -> Flat:
     return run
 
 
+def _may_gain(steps: Sequence[Any]) -> bool:
+    if is_portable() or any(map(_shards_an_image, steps)):
+        return False
+    # XLA folds the shuffles of a transformer into its products.
+    return any(map(makes_images, steps)) or all(e.primitive.name != "dot_general" for e in steps)
+
+
 def _blocked(original: Any, arrays: Sequence[Any]) -> Any:
     """The rewritten jaxpr, or None if there is nothing to gain."""
-    if any(map(_shards_an_image, _all_equations(original))):
-        return None
 
-    def run(*arrays: Any) -> list[Any]:
-        results = (dense(y, "a result is dense") for y in interpret(original, arrays))
+    def run(*traced: Any) -> list[Any]:
+        operands = [x if is_concrete(x) else own for x, own in zip(arrays, traced)]
+        results = (dense(y, "a result is dense") for y in interpret(original, operands))
         return list(map(_typed_as, results, original.out_avals))
 
     try:
@@ -168,11 +178,9 @@ def _blocked(original: Any, arrays: Sequence[Any]) -> Any:
             f"optimize: left a program as it is, since its rewrite failed: {error!r}", stacklevel=2
         )
         return None
-    has_ours = (
-        any("move" in e.params or "op" in e.params for e in _all_equations(own))
-        for own in (original, blocked)
+    return (
+        blocked if any(map(is_ours, _all_equations(blocked) + _all_equations(original))) else None
     )
-    return blocked if any(has_ours) else None
 
 
 def _without_dead_code(jaxpr: Any) -> Any:

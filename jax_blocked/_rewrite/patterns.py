@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jax_blocked._nn.resize import Samples
 from jax_blocked._rewrite.activations import recognize_activation
-from jax_blocked._rewrite.elementwise import ELEMENTWISE
+from jax_blocked._rewrite.constants import evaluated, fold_kernels, known_nodes
 from jax_blocked._rewrite.graph import Graph, Node
 from jax_blocked._rewrite.norms import recognize_layer_norm
 
-_TABLE_MAKERS = {*ELEMENTWISE, "iota", "broadcast_in_dim", "reshape", "transpose", "reduce_sum"} - {
-    "pvary"
-}
-_LARGEST_TABLE = 2**24
 # A matrix with more weights than this for each element of its longer side is no resizing.
 _RESIZING_TAPS = 8
 
 
 def recognize(graph: Graph) -> None:
     _recognize_resizing(graph)
+    fold_kernels(graph)
     for node in graph.nodes:
         if (node.name, node.params.get("y")) == ("integer_pow", 2) or (
             node.name == "mul"
@@ -72,17 +65,7 @@ def _recognize_split(node: Node) -> None:
 
 def _recognize_resizing(graph: Graph) -> None:
     """`jax.image.resize` reads indices or matrices that it makes from nothing."""
-    made: set[Node] = set()
-    for node in graph.nodes:
-        known = (
-            node.name == "constant"
-            and not isinstance(node.params["value"], jax.core.Tracer)
-            and node.shape == ()
-        )
-        if known or (
-            node.name in _TABLE_MAKERS and made.issuperset(node.inputs) and _is_small(node)
-        ):
-            made.add(node)
+    made = known_nodes(graph, from_arrays=False)
     found = [
         (node, side)
         for node in graph.nodes
@@ -92,35 +75,11 @@ def _recognize_resizing(graph: Graph) -> None:
         and len(node.inputs[side].shape) == 2
         and len(node.inputs[1 - side].shape) > 1
     ]
-    for (node, side), table in zip(found, _evaluated([node.inputs[side] for node, side in found])):
-        (_recognize_gather if node.name == "gather" else _recognize_product)(node, side, table)
-
-
-def _is_small(node: Node) -> bool:
-    return isinstance(size := math.prod(node.shape), int) and size <= _LARGEST_TABLE
-
-
-def _evaluated(nodes: list[Node]) -> list[np.ndarray]:
-    """All in one program, since each takes a compilation."""
-
-    def evaluate() -> list[Any]:
-        values: dict[Node, Any] = {}
-
-        def value_of(node: Node) -> Any:
-            if node not in values:
-                values[node] = (
-                    node.params["value"]
-                    if node.name == "constant"
-                    else node.bind(*map(value_of, node.inputs))
-                )
-            return values[node]
-
-        return list(map(value_of, nodes))
-
-    if not nodes:
-        return []
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return list(map(np.asarray, jax.jit(evaluate).lower().compile()()))
+    for (node, side), table in zip(
+        found, evaluated(graph, [node.inputs[side] for node, side in found])
+    ):
+        if not node.original:  # Both sides of a product may be tables.
+            (_recognize_gather if node.name == "gather" else _recognize_product)(node, side, table)
 
 
 def _recognize_gather(node: Node, _: int, indices: np.ndarray) -> None:

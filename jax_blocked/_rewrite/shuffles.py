@@ -9,7 +9,7 @@ import numpy as np
 from jax_blocked._array.tensor import Tensor
 from jax_blocked._moves.pixel_shuffle import PixelShuffle
 from jax_blocked._nn.resize import Samples
-from jax_blocked._rewrite.fusion import has_kernels, resampled, spatial_axes
+from jax_blocked._rewrite.fusion import has_kernels, one_image, resampled, spatial_axes
 from jax_blocked._rewrite.sources import Joined, Moved, Source
 from jax_blocked._rewrite.view import Digit, View, merged, whole
 
@@ -134,7 +134,7 @@ def _pixel_shuffle(
 
 def _repeat(source: Source, view: View) -> Found | None:
     """A spatial axis is followed by a digit that repeats."""
-    if not has_kernels(source):
+    if not has_kernels(source) or not all(isinstance(n, int) for n in one_image(source.form).shape):
         return None
     shape, samples, axes = source.form.shape, {}, list(view.axes)
     for index, digits in enumerate(view.axes):
@@ -145,7 +145,7 @@ def _repeat(source: Source, view: View) -> Found | None:
         ):
             continue
         (axis, _, size), count = digits[0], digits[1].size
-        if axis is not None and isinstance(size * count, int) and size == shape[axis]:
+        if axis is not None and isinstance(count, int) and size == shape[axis]:
             targets = np.arange(size * count)
             samples[axis] = Samples.of(
                 size, size * count, targets, targets // count, np.ones(size * count)

@@ -27,14 +27,21 @@ class Source(abc.ABC):
     dtype: Any
     is_clean = True  # Whether its padding is known to hold zeros.
     node: Node | None = None  # Whose source line it has.
+    is_computed = False
 
     @abc.abstractmethod
     def compute(self) -> Tensor: ...
 
     @cached_property
     def tensor(self) -> Tensor:
+        self.is_computed = True
         with self.located():
             return self.compute()
+
+    @cached_property
+    def moments(self) -> dict[Any, Any]:
+        """The sums that have been taken of it."""
+        return {}
 
     def into(self, layout: Layout) -> Tensor:
         return self.tensor if layout == self.form.layout else reorder(self.tensor, layout)
@@ -76,7 +83,7 @@ class Moved(Source):
         return self._write(self.form)
 
     def into(self, layout: Layout) -> Tensor:
-        if layout == self.form.layout or "tensor" in vars(self):
+        if layout == self.form.layout or self.is_computed:
             return super().into(layout)
         with self.located():
             return self._write(Form(layout, self.form.shape))

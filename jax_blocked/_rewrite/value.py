@@ -71,6 +71,11 @@ class Value:
         """Whether its one user may take over its source."""
         return self.owns_source and self.uses == 1
 
+    @property
+    def left_to_lax(self) -> Value:
+        """The same array. Slices, pads and concatenations of dense arrays are not made ours."""
+        return self if self.is_ours or isinstance(self.source, Ready) else Value.of(self.plain)
+
     def viewed(self, view: View) -> Value:
         return Value(self.source, view, None, self.is_exclusive)
 

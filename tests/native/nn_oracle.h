@@ -92,6 +92,8 @@ inline TestCall CallOf(const Conv& conv) {
         Joined(call.arrays["window"], {a.taps, a.stride, a.dilation, a.spread, a.pad, high});
   }
   call.arrays["channels"] = {conv.inputs, conv.outputs, conv.groups};
+  if (conv.may_transform) call.scalars["winograd"] = 1;
+  if (conv.blocked_kernel) call.scalars["blocked_kernel"] = 1;
   return call;
 }
 

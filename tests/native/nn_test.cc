@@ -11,13 +11,29 @@ int64_t Between(int64_t low, int64_t high) { return generator.Between(low, high)
 bool with_non_finite = false;
 Values Drawn(const Values& values) { return Filled(values, generator, with_non_finite); }
 
+// Other sums are exact. These are of a few hundred small integers.
+double ToleranceOf(const Conv& conv) { return conv.may_transform ? 2e-3 : 0; }
+
+Values InBlocksOfOutputs(const Values& kernel) {
+  const int64_t outputs = kernel.shape.back(), rows = kernel.size() / outputs;
+  Values blocked(
+      Joined(Joined({Blocks(outputs)}, {kernel.shape.begin(), kernel.shape.end() - 1}), {kLanes}));
+  for (int64_t i = 0; i < kernel.size(); ++i) {
+    blocked[(i % outputs / kLanes * rows + i / outputs) * kLanes + i % outputs % kLanes] =
+        kernel[i];
+  }
+  return blocked;
+}
+
 void ExpectFinished(Workers& workers, const char* target, const Conv& conv,
                     const Operands& operands, const Values& sums) {
+  // An infinite scale would show whether a sum is exactly 0.
   const TestEpilogue epilogue =
-      !sums.blocked ? TestEpilogue() : RandomEpilogue(sums, generator, with_non_finite);
+      !sums.blocked ? TestEpilogue()
+                    : RandomEpilogue(sums, generator, with_non_finite && !conv.may_transform);
   const Values result = epilogue.Applied(sums);
   ExpectResults(workers, target, epilogue.On(CallOf(conv)), epilogue.After(operands), {&result},
-                epilogue.Tolerance());
+                epilogue.Tolerance() + ToleranceOf(conv));
 }
 
 void CheckConv(Workers& workers, const Conv& conv) {
@@ -60,9 +76,13 @@ void CheckConv(Workers& workers, const Conv& conv) {
       dx[pair % pixels * conv.inputs + i] += 0 * kernel[weight];
     });
   }
-  ExpectFinished(workers, "conv_v2", conv, {&x, &kernel}, y);
+  Conv forward = conv;
+  forward.blocked_kernel = generator.OneIn(3);
+  const Values weights = forward.blocked_kernel ? InBlocksOfOutputs(kernel) : kernel;
+  ExpectFinished(workers, "conv_v2", forward, {&x, &weights}, y);
   ExpectFinished(workers, "conv_input_grad_v2", conv, {&dy, &kernel}, dx);
-  ExpectResults(workers, "conv_kernel_grad_v2", CallOf(conv), {&x, &dy}, {&dkernel});
+  ExpectResults(workers, "conv_kernel_grad_v2", CallOf(conv), {&x, &dy}, {&dkernel},
+                ToleranceOf(conv));
 }
 
 void CheckMaxPool(Workers& workers, const Conv& conv) {
@@ -205,7 +225,28 @@ void CheckLayers() {
   }
 }
 
-const bool kLayersAdded = AddSuite("large_layers", CheckLarge) && AddSuite("layers", CheckLayers);
+void CheckWinograd() {
+  ThreadPool pools[] = {ThreadPool(1), ThreadPool(2), ThreadPool(3)};
+  for (int i = 0; i < ScaledCount(120); ++i) {
+    VaryTuning(generator);
+    SetTuning("winograd_percent", 0);
+    with_non_finite = generator.OneIn(3);
+    std::vector<WindowAxis> axes;
+    if (generator.OneIn(4)) axes.push_back(RandomAxis(2, 3, false));
+    for (int64_t longest : {9, 14}) {
+      const int64_t low = Between(-1, 3), high = Between(-1, 3);
+      axes.push_back(
+          MakeWindowAxis(Max(3 - low - high, 1) + Between(0, longest), 3, 1, 1, 1, low, high));
+    }
+    const int64_t most = axes.size() == 2 && generator.OneIn(5) ? 90 : 36;
+    Conv conv{WindowOf(axes), Between(1, 2), Between(1, most), Between(1, most), 1};
+    conv.may_transform = true;
+    CheckConv(pools[Between(0, 2)], conv);
+  }
+}
+
+const bool kLayersAdded = AddSuite("large_layers", CheckLarge) && AddSuite("layers", CheckLayers) &&
+                          AddSuite("winograd", CheckWinograd);
 
 }  // namespace
 }  // namespace jb::testing

@@ -1,5 +1,6 @@
 """Whole models under `optimize`: other packages', the benchmark's and a training loop."""
 
+import functools
 import re
 
 import jax
@@ -109,3 +110,36 @@ def test_the_example_learns_agrees_with_flax_and_stays_blocked(capsys):
     assert float(re.search(r"Flax's loss: (\S+)", output)[1]) < 1e-4
     assert float(re.search(r"Flax's gradient: (\S+)", output)[1]) < 1e-3
     assert "shuffle_parts" in output and "reorder" not in output
+
+
+class Counter(nnx.Module):
+    def __init__(self):
+        self.calls, self.a, self.b = 0, nnx.Param(jnp.ones(2)), nnx.Param(jnp.zeros(2))
+
+    def scaled(self, x, factor):
+        return x * factor * self.a.astype(int)
+
+
+def test_changes_to_a_modules_structure_are_kept():
+    @jb.optimize
+    def change(module):
+        module.calls += 1
+        module.b, module.extra = module.a, Counter()
+        module.a[...] *= 2
+        return module
+
+    module = Counter()
+    kept = module.a
+    for _ in range(2):
+        assert change(module) is module
+    assert (module.calls, module.extra.calls) == (2, 0) and module.b is module.a is kept
+    np.testing.assert_array_equal(kept[...], [4, 4])
+
+
+def test_static_arguments_beside_a_module_are_told_apart():
+    module, x, fast = Counter(), jnp.ones(2, int), jb.optimize(Counter.scaled)
+    assert [fast(module, x, factor).dtype.kind for factor in (2, 2.0)] == ["i", "f"]
+    partial = jb.optimize(functools.partial(module.scaled, factor=3))
+    before = partial(x)
+    module.a[...] += 1
+    np.testing.assert_array_equal([before, partial(x)], [[3, 3], [6, 6]])

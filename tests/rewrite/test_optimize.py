@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import re
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,11 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
+from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 from nn_support import assert_close, dirty_image
 from rewrite_support import assert_unchanged, conv, normal, rows, steps
+from support import ROOT, run_python
 
 import jax_blocked as jb
 
@@ -106,7 +109,7 @@ def test_strict_promotion_and_empty_arrays():
 
 def test_a_program_without_images_is_untouched():
     def attention(x, w):
-        heads = jax.nn.standardize(x @ w).reshape(4, 6, 4, 5)
+        heads = jax.nn.standardize(x @ w).reshape(4, 6, 10, 2).swapaxes(2, 3).reshape(4, 6, 4, 5)
         return jax.nn.gelu(
             jax.nn.dot_product_attention(heads, heads, heads).reshape(4, 6, 20) @ w.T
         )
@@ -230,6 +233,70 @@ def test_export_with_a_symbolic_batch_for_several_platforms():
     exported = jax.export.deserialize(export(spec, VECTOR).serialize())
     assert "jax_blocked_conv" in exported.mlir_module()
     assert_close(exported.call(X[:3], VECTOR), network(X[:3], VECTOR))
+
+
+def test_symbolic_image_sizes():
+    def function(x):
+        return conv(conv(x, stride=2).repeat(2, 1))
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, 6, w, 3"), np.float32)
+    exported = jax.export.export(
+        jax.jit(jb.optimize(function)), disabled_checks=jb.export_checks()
+    )(spec)
+    assert_close(exported.call(X[:1]), function(X[:1]))
+
+
+def test_debugging_tools_raise_no_false_alarm():
+    def function(x):
+        y = jax.image.resize(conv(x), (4, 3, 3, 20), "linear")
+        return jnp.log(jax.nn.softmax(y) / jnp.sqrt(jnp.abs(y))).sum()
+
+    error, _ = checkify.checkify(jb.optimize(function), checkify.float_checks)(X)
+    assert error.get() is None
+    with jax.debug_nans(True):
+        assert_close(jax.grad(jb.optimize(function))(X), jax.grad(function)(X), 1e-2)
+    with jax.disable_jit():
+        assert_close(jb.optimize(function)(X), function(X))
+
+
+@pytest.mark.slow
+def test_the_flags_for_new_primitives(monkeypatch):
+    for flag in "CUSTOM_JVP3", "CUSTOM_VJP3", "REMAT3":
+        monkeypatch.setenv(f"JAX_{flag}", "1")
+    assert "conv+relu conv+hard_swish sums" in run_python(ROOT / "tests" / "programs" / "flags.py")
+
+
+def test_nested_control_flow_is_interpreted_once(monkeypatch):
+    def nested(depth, y):
+        inner = functools.partial(nested, depth - 1)
+        return lax.cond(y[0, 0, 0, 0] > 0, inner, lambda y: y * y, y) if depth else conv(y)
+
+    interpreter, jaxprs = sys.modules["jax_blocked._rewrite.interpreter"], []
+    graph = interpreter.Graph
+    monkeypatch.setattr(interpreter, "Graph", lambda jaxpr: jaxprs.append(jaxpr) or graph(jaxpr))
+    assert steps(lambda x: nested(6, conv(x)), X).count("conv") == 2
+    assert len(jaxprs) == 13
+
+
+@pytest.mark.parametrize("spelling", ["closure", "argument", "loop"])
+def test_constant_weights_are_packed_while_tracing(spelling):
+    def layer(kernel, x):
+        kernel = jnp.flip(kernel - kernel.mean((1, 2, 3), keepdims=True), 2)
+        return lax.conv(x, kernel, (1, 1), "SAME")
+
+    def repeated(kernel, x):
+        return lax.scan(lambda x, _: (layer(kernel, x), None), x, length=2)[0]
+
+    kernel, x = jnp.asarray(normal(20, 20, 3, 3)), normal(1, 20, 4, 4)
+    plain = functools.partial(repeated if spelling == "loop" else layer, kernel)
+    fast = (
+        functools.partial(jb.optimize(layer), kernel)
+        if spelling == "argument"
+        else jb.optimize(plain)
+    )
+    text = jax.jit(fast).lower(x).compile().as_text()
+    assert "f32[2,3,3,20,16]" in text and "reverse(" not in text and "reduce(" not in text
+    assert_close(jax.jit(fast)(x), plain(x))
 
 
 def test_the_readmes_job_is_one_pass():

@@ -142,6 +142,15 @@ CASES = {
         "conv, resize+bias",
     ),
     "repeat": (lambda y, v: y.repeat(2, 1).repeat(3, 2), "conv, resize"),
+    "tile": (lambda y, v: einops.repeat(y, "n h w c -> n (h 2) (w 2) c"), "conv, resize"),
+    "stack": (
+        lambda y, v: jnp.stack([y, conv(y)], -1).reshape(2, 6, 6, 40),
+        "conv, conv, concatenate",
+    ),
+    "a product of two tables": (
+        lambda y, v: y + jnp.arange(6.0)[:, None] @ jnp.arange(20.0)[None] / 99,
+        "conv",
+    ),
     "shuffle": (lambda y, v: shuffled(y, 4), "conv, shuffle"),
     "shuffles that cancel": (lambda y, v: shuffled(shuffled(y, 4), 5), "conv"),
     "shuffled halves": (

@@ -9,6 +9,7 @@
 #include "nn/conv/depthwise.h"
 #include "nn/conv/non_finite.h"
 #include "nn/conv/product.h"
+#include "nn/conv/winograd.h"
 #include "nn/normalize.h"
 
 namespace jb::nn {
@@ -34,6 +35,10 @@ void SumKernelGradient(Workers& workers, const Conv& conv, const float* x, const
 
 KernelStrides Conv::Strides() const {
   const int64_t tap = GroupInputs() * outputs;
+  if (blocked_kernel) {
+    const int64_t rows = GroupInputs() * kLanes;
+    return {0, rows, GroupOutputs(), kLanes, 1, window.Taps() * rows};
+  }
   if (is_adjoint) return {(window.Taps() - 1) * tap, -tap, GroupInputs(), 1, inputs};
   return {0, tap, GroupOutputs(), outputs, 1};
 }
@@ -59,6 +64,8 @@ Conv Adjoint(Conv conv) {
 void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,
               const Epilogue& epilogue, float* y) {
   const bool multiplies_zeros = MultipliesZeros(conv);
+  if (SuitsWinograd(workers, conv) && ConvolveByWinograd(workers, conv, x, kernel, epilogue, y))
+    return;
   conv.window = WithLongRows(conv.window);
   const bool stencil = SuitsStencil(conv);
   const auto convolve = stencil ? ConvolveAsStencil : ConvolveAsProduct;
@@ -77,6 +84,8 @@ void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,
 void KernelGradient(Workers& workers, Conv conv, const float* x, const float* dy, float* dkernel) {
   if (conv.examples == 0) return void(std::fill_n(dkernel, conv.KernelFloats(), 0.f));
   const bool multiplies_zeros = GradientMultipliesZeros(conv);
+  if (GradientSuitsWinograd(conv) && KernelGradientByWinograd(workers, conv, x, dy, dkernel))
+    return;
   conv.window = WithLongRows(conv.window);
   // The adjoint has the same kernel, and fills its vectors with the inputs instead.
   if (!conv.dense_input && conv.GroupOutputs() < kLanes &&

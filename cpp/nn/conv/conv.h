@@ -11,17 +11,29 @@ namespace jb::nn {
 struct KernelStrides {
   int64_t At(int64_t tap_index, int64_t group_index, int64_t input_index,
              int64_t output_index) const {
+    if (block) {
+      const uint64_t channel = group_index * group + output_index;
+      return tap_index * tap + input_index * input + channel / kLanes * block + channel % kLanes;
+    }
     return first + tap_index * tap + group_index * group + input_index * input +
            output_index * output;
   }
 
   int64_t first, tap, group, input, output;
+  int64_t block = 0;  // Between the blocks of outputs, if it has those.
 };
 
 struct Conv {
   int64_t GroupInputs() const { return inputs / groups; }
   int64_t GroupOutputs() const { return outputs / groups; }
-  int64_t KernelFloats() const { return window.Taps() * GroupInputs() * outputs; }
+  int64_t KernelFloats() const {
+    return window.Taps() * GroupInputs() * (blocked_kernel ? Blocks(outputs) * kLanes : outputs);
+  }
+  // The multiplications of blocks that the definition takes, with the fuller side in the blocks.
+  double DirectOperations() const {
+    return 1. * examples * window.OutPixels() * window.Taps() *
+           Min(GroupInputs() * Blocks(outputs), Blocks(GroupInputs()) * outputs);
+  }
   bool IsDepthwise() const {
     return !dense_input && !dense_output && groups == inputs && groups == outputs;
   }
@@ -40,6 +52,10 @@ struct Conv {
   bool dense_input = false, dense_output = false;
   // The kernel is stored for the convolution that this is the adjoint of.
   bool is_adjoint = false;
+  // It is stored as the kernels read it: (blocks of outputs, taps..., inputs of a group, 16).
+  bool blocked_kernel = false;
+  // Winograd's algorithm is allowed, though it rounds a few times as badly.
+  bool may_transform = false;
 };
 
 // Refuses channels that the groups do not fit, and what a dense input cannot have.

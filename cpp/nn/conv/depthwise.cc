@@ -43,11 +43,15 @@ void ConvolveAsStencil(Workers& workers, const Conv& conv, const float* x, const
   const BlockedEpilogue blocked(epilogue, conv.outputs);
   const int64_t blocks = Blocks(conv.outputs), size = plan.stencil().taps * kLanes;
   AlignedFloats packed;
-  float* const weights = packed.Zeros(blocks * size);
-  for (int64_t block = 0; block < blocks; ++block) {
-    ForEachWeight(conv, block, [&](int64_t own, int64_t at, int64_t count) {
-      std::copy_n(kernel + at, count, weights + block * size + own);
-    });
+  const float* weights = kernel;
+  if (!conv.blocked_kernel || (conv.GroupInputs() > 1 && conv.window.Taps() > 1)) {
+    float* const to = packed.Zeros(blocks * size);
+    for (int64_t block = 0; block < blocks; ++block) {
+      ForEachWeight(conv, block, [&](int64_t own, int64_t at, int64_t count) {
+        std::copy_n(kernel + at, count, to + block * size + own);
+      });
+    }
+    weights = to;
   }
   plan.ForEachBand(workers, [&](int64_t block, const Band& band, int64_t offset) {
     kernels.ConvolveBand(plan.stencil(), band, weights + block * size, blocked.At(block, offset),

@@ -1,6 +1,5 @@
 // A convolution's kernel gradient, as a sum over pixels of patches times output gradients.
 #include <algorithm>
-#include <memory>
 #include <vector>
 
 #include "base/even_cut.h"
@@ -8,6 +7,7 @@
 #include "cpu/workload.h"
 #include "nn/conv/product.h"
 #include "nn/conv/scratch.h"
+#include "nn/conv/shares.h"
 #include "nn/conv/totals.h"
 
 namespace jb::nn {
@@ -85,12 +85,7 @@ void SumPiece(const Tuning& tuning, const Conv& conv, const Patches& patches,
       const float* from = scratch.matrix + (i * kLanes + row) * pitch + product.lanes.begin;
       float* to = dkernel + scratch.segments[i].weights + row * strides.input +
                   first_output * strides.output;
-      if (strides.output == 1) {
-        std::copy_n(from, piece.outputs.size(), to);
-      } else {
-        for (int64_t lane = 0; lane < piece.outputs.size(); ++lane)
-          to[lane * strides.output] = from[lane];
-      }
+      WriteKernelRow(from, piece.outputs.size(), to, strides.output);
     }
   }
 }
@@ -102,16 +97,10 @@ void KernelGradientAsProduct(Workers& workers, const Conv& conv, const float* x,
   const Tuning& tuning = ActiveTuning();
   const PhasedWindow window(conv.window);
   const std::vector<KernelPiece> pieces = CutKernel(tuning, conv, window);
-  const int64_t piece_count = pieces.size(), size = conv.KernelFloats();
+  const int64_t size = conv.KernelFloats();
   const int64_t pixels = CeilDiv(conv.examples * conv.window.OutPixels(), window.Phases());
   const int64_t threads = ThreadsFor(workers, static_cast<double>(pixels) * Blocks(size) / 2);
-
-  // A small kernel has too few pieces for the threads, so shares of the batch are summed apart.
-  // They are added in a fixed order, which keeps the result repeatable.
-  const int64_t tasks = threads == 1 ? 1 : threads * tuning.gradient_tasks_per_thread;
-  const int64_t shares =
-      Min(CeilDiv(tasks, Max(piece_count, 1)), CeilDiv(pixels, tuning.gradient_pixels));
-  const std::unique_ptr<float[]> others(new float[(shares - 1) * size]);
+  const GradientShares shares(threads, pieces.size(), CeilDiv(pixels, tuning.gradient_pixels));
   int64_t phased_taps = 1;
   for (const PhasedAxis& axis : window.axes) {
     int64_t taps = 0;
@@ -119,22 +108,11 @@ void KernelGradientAsProduct(Workers& workers, const Conv& conv, const float* x,
     phased_taps *= taps;
   }
   // Taps that meet only the zeros between the inputs are in no piece.
-  if (phased_taps < conv.window.Taps()) {
-    std::fill_n(dkernel, size, 0.f);
-    std::fill_n(others.get(), (shares - 1) * size, 0.f);
-  }
-  ParallelFor(workers, {threads, shares * piece_count}, [&](int64_t task) {
-    const int64_t share = task / piece_count;
-    const KernelPiece& piece = pieces[task % piece_count];
-    SumPiece(tuning, conv, Patches(conv, window, piece.phase, x), piece, share, shares, dy,
-             share ? &others[(share - 1) * size] : dkernel);
-  });
-  const EvenCut floats = EvenCut::Into(size, ThreadsFor(workers, (shares - 1) * size / 4));
-  ParallelFor(workers, {floats.pieces(), floats.pieces()}, [&](int64_t task) {
-    const Range own = floats[task];
-    for (int64_t share = 0; share + 1 < shares; ++share) {
-      for (int64_t i = own.begin; i < own.end; ++i) dkernel[i] += others[share * size + i];
-    }
+  const bool cover = phased_taps == conv.window.Taps();
+  shares.Run(workers, size, cover, dkernel, [&](int64_t index, int64_t share, float* to) {
+    const KernelPiece& piece = pieces[index];
+    SumPiece(tuning, conv, Patches(conv, window, piece.phase, x), piece, share, shares.count, dy,
+             to);
   });
 }
 

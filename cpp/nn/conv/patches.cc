@@ -105,7 +105,8 @@ void Patches::FindSegments(int64_t group, Range indices, Segment* segment) const
       segment->touching = segment->within[kWidth];
     }
     segment->count = values.size();
-    segment->weights = strides.At(tap, group, values.begin - channels.begin, 0);
+    segment->weights =
+        strides.At(tap, conv_.blocked_kernel ? 0 : group, values.begin - channels.begin, 0);
   }
 }
 
@@ -167,7 +168,7 @@ void Patches::Locate(const Chunk& chunk, const Segment* segments, int64_t count,
     }
   }
   float* room = addresses.overhangs;
-  for (int64_t i = 0, tables = 0; i < count; ++i) {
+  for (int64_t i = 0, tables = 0, packed = 0; i < count; ++i) {
     const Segment& segment = segments[i];
     const uintptr_t zeros = AddressOf(kZeros + segment.lane) - segment.offset;
     // Only a segment that meets padding needs addresses of its own.
@@ -183,7 +184,9 @@ void Patches::Locate(const Chunk& chunk, const Segment* segments, int64_t count,
             Holds(touching, col) ? CopyOverhang(segment, *row, col, room) - segment.offset : zeros;
       });
     }
-    terms[i] = {own, segment.offset, segment.lane, segment.count};
+    terms[i] = {own, segment.offset, segment.lane, segment.count,
+                conv_.blocked_kernel ? segment.weights : packed};
+    packed += segment.count * kLanes;
   }
 }
 

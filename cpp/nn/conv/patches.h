@@ -15,7 +15,9 @@ struct Segment {
   int64_t in_row;       // Where it starts in a row of the source, for the first column.
   uintptr_t offset;     // From a patch's address.
   int64_t lane, count;
-  int64_t weights;  // The kernel's element for the first value and the group's first output.
+  int64_t
+      weights;  // The kernel's element for the first value and the group's first output, or in a
+  // blocked kernel the first of all.
 };
 
 // Consecutive pixels of a phase, as pieces of its rows.

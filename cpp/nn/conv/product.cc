@@ -38,7 +38,6 @@ struct ProductTask {
     Terms terms[kMostSliceSegments];
     Product product{};
     product.terms = terms;
-    product.weights = scratch.matrix;
     product.target = y + block * plane;
     product.targets = scratch.addresses.targets;
     product.target_plane = plane;
@@ -70,7 +69,12 @@ struct ProductTask {
       product.accumulates = slice > 0;
       product.epilogue = last && !product.dense ? &own_epilogue : nullptr;
       patches.FindSegments(group, slices[slice], scratch.segments);
-      PackOnce(scratch, product, outputs.begin);
+      if (conv.blocked_kernel) {
+        product.weights_plane = conv.Strides().block;
+        product.weights = kernel + block * product.weights_plane;
+      } else {
+        PackOnce(scratch, product, outputs.begin);
+      }
       ForEachChunk(patches, pixels, scratch.chunk, [&] {
         patches.Locate(scratch.chunk, scratch.segments, product.terms_count, scratch.addresses,
                        terms);
@@ -80,7 +84,11 @@ struct ProductTask {
     }
   }
 
-  void PackOnce(Scratch& scratch, const Product& product, int64_t first_output) {
+  void PackOnce(Scratch& scratch, Product& product, int64_t first_output) {
+    product.weights = scratch.matrix;
+    product.weights_plane = 0;
+    for (int64_t i = 0; i < product.terms_count; ++i)
+      product.weights_plane += scratch.segments[i].count * kLanes;
     if (product.terms_count == 0) return;
     const KernelStrides strides = conv.Strides();
     const float* weights = kernel + first_output * strides.output;

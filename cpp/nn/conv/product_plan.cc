@@ -13,7 +13,7 @@ static_assert(kMostChunkPixels % kTilePixels == 0);
 
 // Compares the vector operations that one pixel of one group takes.
 bool SuitsDots(const Conv& conv, int64_t taps) {
-  if (conv.dense_input || conv.GroupOutputs() >= kLanes) return false;
+  if (conv.dense_input || conv.blocked_kernel || conv.GroupOutputs() >= kLanes) return false;
   const int64_t vector = ActiveKernels().SupportedSwizzles().vector_bytes / sizeof(float);
   const int64_t outputs = conv.GroupOutputs();
   const int64_t dots = taps * Blocks(conv.GroupInputs()) * kLanes / vector * outputs +

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "nn/aligned_floats.h"
 #include "nn/conv/patches.h"
 
 namespace jb::nn {
@@ -12,6 +13,7 @@ struct alignas(64) Scratch {
   Segment segments[kMostSliceSegments];
   Chunk chunk;
   Addresses addresses;
+  AlignedFloats inputs, weights, sums;  // At the points of Winograd's algorithm.
 };
 
 static_assert(kMostGradientSegments * kMostGradientBlocks * kLanes * kLanes <= kMatrixFloats);

@@ -48,13 +48,16 @@ struct Terms {
   const uintptr_t* sources;
   uintptr_t offset;
   int64_t lane, count;
+  int64_t weights;  // Where theirs start, unless the product has dots.
 };
 
 // Multiply: target[pixel][lane] = sum of source[pixel][term] * weights[term][lane].
 struct Product {
   const Terms* terms;
   int64_t terms_count;
-  const float* weights;  // As Pack left them.
+  // A block for each term, and a plane of those for each of the target's. Dots take what Pack left.
+  const float* weights;
+  int64_t weights_plane;
   float* target;
   const int64_t* targets;  // Each pixel's offset.
   int64_t target_plane, pixels;
@@ -109,6 +112,29 @@ struct OuterProduct {
   int64_t gradient_plane;
   Range lanes;
   float* sums;  // Each i has 16 rows, and each row whole blocks.
+};
+
+// ---- Winograd's algorithm (winograd.cc)
+
+// A square of outputs has this side, and reads one of that span.
+inline constexpr int kWinogradSide = 4, kWinogradSpan = 6;
+inline constexpr int kWinogradPoints = kWinogradSpan * kWinogradSpan, kWinogradTaps = 9;
+
+struct Square {
+  int64_t offset;    // Of its first corner, which may lie outside the image.
+  Range rows, cols;  // Those that lie within.
+};
+
+// Squares of one block of an image. At each point, their blocks follow one another.
+struct Squares {
+  const Square* all;
+  int64_t count, line_floats, point_floats;
+  int64_t ahead;  // From a square to what is worth prefetching.
+};
+
+// A run of weights at each of the taps, and at each point. UntransformWeights adds to the taps'.
+struct WeightSquares {
+  int64_t floats, tap_floats, point_floats;
 };
 
 // ---- Windows over one block of channels (depthwise.cc, sliding.cc, pool.cc, mix.cc)

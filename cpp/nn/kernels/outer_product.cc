@@ -9,10 +9,8 @@ template <int kRows, int kVectors>
                                  int64_t lane, float* to, int64_t pitch) {
   const float* planes[kVectors];
   JB_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    const uint64_t own = lane + v * kVectorFloats;
-    planes[v] = p.gradient + own / kLanes * p.gradient_plane + own % kLanes;
-  }
+  for (int v = 0; v < kVectors; ++v)
+    planes[v] = p.gradient + OffsetOfLane(p.gradient_plane, lane + v * kVectorFloats);
   const int64_t source_bytes = p.source_bytes, gradient_floats = p.gradient_floats;
   Floats sums[kRows][kVectors] = {};
   for (const PixelRun *run = rows.runs, *end = run + rows.run_count; run != end; ++run) {

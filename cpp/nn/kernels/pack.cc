@@ -17,7 +17,7 @@ JB_INLINE Range FloatsWithin(Range lanes, int64_t first) {
 }
 
 // A square of weights whose rows, and not whose lanes, are neighbours.
-JB_INLINE void TransposeSquare(float* to, int64_t pitch, const float* from, int64_t stride) {
+JB_INLINE void TransposeSquare(float* to, const float* from, int64_t stride) {
   struct {
     JB_INLINE const char* Next() { return reinterpret_cast<const char*>(from + stride * lane++); }
     const float* from;
@@ -26,25 +26,25 @@ JB_INLINE void TransposeSquare(float* to, int64_t pitch, const float* from, int6
   Bytes<> rows[kVectorFloats];
   Interleaver<sizeof(float), kVectorFloats>::Interleave(lanes, rows);
   JB_UNROLL
-  for (int row = 0; row < kVectorFloats; ++row) Store(to + row * pitch, rows[row]);
+  for (int row = 0; row < kVectorFloats; ++row) Store(to + row * kLanes, rows[row]);
 }
 
 // The usual case, whose lanes are neighbours in the kernel too.
-template <int kVectors>
-JB_INLINE void CopyRows(float* to, const float* from, int64_t count, int64_t stride,
-                        int64_t ahead) {
-  for (int64_t row = 0; row < count; ++row, to += kVectors * kVectorFloats) {
-    JB_UNROLL
-    for (int at = 0; at < kVectors * kVectorFloats; at += kVectorFloats) {
-      if (at % kLanes == 0) Prefetch<kSecondLevel>(from, row * stride + at + ahead);
-      Store(to + at, Load(from + row * stride + at));
+JB_INLINE void CopyRows(float* to, int64_t plane, const float* from, int64_t count, int64_t blocks,
+                        int64_t stride, int64_t ahead) {
+  for (int64_t row = 0; row < count; ++row, to += kLanes, from += stride) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      Prefetch<kSecondLevel>(from, block * kLanes + ahead);
+      JB_UNROLL
+      for (int at = 0; at < kLanes; at += kVectorFloats)
+        Store(to + block * plane + at, Load(from + block * kLanes + at));
     }
   }
 }
 
 // The vector at `lane` of each of a term's rows.
 JB_INLINE void CollectRows(const Packing& p, const WeightRows& rows, int64_t lane, float* to,
-                           int64_t pitch, int64_t ahead) {
+                           int64_t ahead) {
   const Range own = FloatsWithin(p.lanes, lane);
   const float* from = p.weights + rows.offset + (lane + own.begin - p.lanes.begin) * p.lane_stride;
   if (p.lane_stride == 1 && p.lanes.size() >= kVectorFloats) {
@@ -54,41 +54,40 @@ JB_INLINE void CollectRows(const Packing& p, const WeightRows& rows, int64_t lan
     from += shift - own.begin;
     for (int64_t row = 0; row < rows.count; ++row) {
       Prefetch<kSecondLevel>(from, row * p.row_stride + ahead);
-      Store(to + row * pitch, Keep(present, Permuted(Load(from + row * p.row_stride), indices)));
+      Store(to + row * kLanes, Keep(present, Permuted(Load(from + row * p.row_stride), indices)));
     }
     return;
   }
   int64_t row = 0;
   if (p.row_stride == 1 && own.size() == kVectorFloats) {
     for (; row + kVectorFloats <= rows.count; row += kVectorFloats) {
-      TransposeSquare(to + row * pitch, pitch, from + row, p.lane_stride);
+      TransposeSquare(to + row * kLanes, from + row, p.lane_stride);
     }
     for (int i = 0; i < kVectorFloats; ++i) Prefetch<kSecondLevel>(from, i * p.lane_stride + ahead);
   }
   for (; row < rows.count; ++row)
-    Collect(to + row * pitch, own, from + row * p.row_stride, p.lane_stride);
+    Collect(to + row * kLanes, own, from + row * p.row_stride, p.lane_stride);
 }
 
-// A panel has a row of vectors for each term.
 void PackVectors(const Packing& p) {
-  int64_t depth = 0;
-  for (int64_t i = 0; i < p.terms_count; ++i) depth += p.terms[i].count;
-  const int64_t first_lane = p.lanes.begin / kVectorFloats * kVectorFloats;
-  for (int64_t i = 0, done = 0; i < p.terms_count; done += p.terms[i++].count) {
+  int64_t plane = 0;
+  for (int64_t i = 0; i < p.terms_count; ++i) plane += p.terms[i].count * kLanes;
+  const int64_t first = CeilDiv(p.lanes.begin, kLanes);
+  const int64_t whole = p.lane_stride == 1 ? Max(p.lanes.end / kLanes - first, 0) : 0;
+  float* to = p.panels;
+  for (int64_t i = 0; i < p.terms_count; to += p.terms[i++].count * kLanes) {
     const WeightRows rows = p.terms[i];
     const int64_t ahead = i + 1 < p.terms_count ? p.terms[i + 1].offset - rows.offset : 0;
-    ForPanels(p.lanes, [&](int64_t lane, int64_t vectors) JB_INLINE_LAMBDA {
-      const int64_t pitch = vectors * kVectorFloats;
-      float* const to = p.panels + (lane - first_lane) * depth + done * pitch;
-      if (p.lane_stride == 1 && lane >= p.lanes.begin && lane + pitch <= p.lanes.end) {
-        const float* const from = p.weights + rows.offset + (lane - p.lanes.begin);
-        return WithConstant<kPanelVectors>(vectors, [&](auto panel) JB_INLINE_LAMBDA {
-          CopyRows<decltype(panel)::value>(to, from, rows.count, p.row_stride, ahead);
-        });
-      }
-      for (int64_t at = 0; at < pitch; at += kVectorFloats)
-        CollectRows(p, rows, lane + at, to + at, pitch, ahead);
-    });
+    if (whole > 0) {
+      CopyRows(to + first * plane, plane,
+               p.weights + rows.offset + (first * kLanes - p.lanes.begin), rows.count, whole,
+               p.row_stride, ahead);
+    }
+    for (int64_t lane = p.lanes.begin / kVectorFloats * kVectorFloats; lane < p.lanes.end;
+         lane += kVectorFloats) {
+      if (!Within(lane / kLanes - first, whole))
+        CollectRows(p, rows, lane, to + OffsetOfLane(plane, lane), ahead);
+    }
   }
 }
 

@@ -5,10 +5,6 @@
 namespace jb::JB_ISA {
 namespace {
 
-JB_INLINE int64_t OffsetOfLane(const Product& p, int64_t lane) {
-  return uint64_t(lane) / kLanes * p.target_plane + uint64_t(lane) % kLanes;
-}
-
 // What would make every tile's code long: an activation that is no clamp, and partial vectors.
 [[gnu::noinline]] void CompleteSpilled(const Product& p, Range pixels, int64_t lane,
                                        int64_t vectors, Range own, float* sums) {
@@ -17,7 +13,7 @@ JB_INLINE int64_t OffsetOfLane(const Product& p, int64_t lane) {
   }
   const int64_t* const targets = p.targets;
   for (; vectors > 0; --vectors, lane += kVectorFloats) {
-    float* const plane = p.target + OffsetOfLane(p, lane);
+    float* const plane = p.target + OffsetOfLane(p.target_plane, lane);
     const Mask written = LanesWithin(own, lane), kept = FirstFloats(p.lanes.end - lane) & ~written;
     const bool keeps = own.begin > lane || own.end < Min(p.lanes.end, lane + kVectorFloats);
     for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel, sums += kVectorFloats) {
@@ -50,7 +46,8 @@ JB_INLINE void Complete(const Product& p, int64_t pixel, int64_t lane, Range own
   JB_UNROLL
   for (int i = 0; i < kPixels; ++i) pixels[i] = p.targets[pixel + i];
   JB_UNROLL
-  for (int v = 0; v < kVectors; ++v) vectors[v] = OffsetOfLane(p, lane + v * kVectorFloats);
+  for (int v = 0; v < kVectors; ++v)
+    vectors[v] = OffsetOfLane(p.target_plane, lane + v * kVectorFloats);
 
   // Starting from the target's sums would round every term to their size.
   if (p.accumulates && !p.dense) {
@@ -95,16 +92,19 @@ template <int kPixels>
 JB_INLINE void PrefetchTargets(const Product& p, int64_t pixel, int64_t lane, int vectors) {
   JB_UNROLL
   for (int v = 0; v < vectors; v += kBlockVectors) {
-    const float* plane = p.target + OffsetOfLane(p, lane + v * kVectorFloats);
+    const float* plane = p.target + OffsetOfLane(p.target_plane, lane + v * kVectorFloats);
     JB_UNROLL
     for (int i = 0; i < kPixels; ++i) Prefetch(plane, p.targets[pixel + i] + kPixels * kLanes);
   }
 }
 
 template <int kPixels, int kVectors>
-[[gnu::noinline]] void MultiplyTile(const Product& p, int64_t pixel, int64_t lane,
-                                    const float* weights) {
+[[gnu::noinline]] void MultiplyTile(const Product& p, int64_t pixel, int64_t lane) {
   PrefetchTargets<kPixels>(p, pixel, lane, kVectors);
+  const float* weights[kVectors];
+  JB_UNROLL
+  for (int v = 0; v < kVectors; ++v)
+    weights[v] = p.weights + OffsetOfLane(p.weights_plane, lane + v * kVectorFloats);
   Floats sums[kPixels][kVectors] = {};
   for (const Terms *terms = p.terms, *end = terms + p.terms_count; terms != end; ++terms) {
     uintptr_t sources[kPixels], at = terms->offset;
@@ -113,18 +113,19 @@ template <int kPixels, int kVectors>
       sources[i] = terms->sources[pixel + i];
       Prefetch<kSecondLevel>(sources[i] + (at + p.lead_bytes));
     }
+    int64_t row = terms->weights;
     const uintptr_t last = at + terms->count * sizeof(float);
     do {
       Floats vectors[kVectors];
       JB_UNROLL
-      for (int v = 0; v < kVectors; ++v) vectors[v] = Load(weights + v * kVectorFloats);
+      for (int v = 0; v < kVectors; ++v) vectors[v] = Load(weights[v] + row);
       JB_UNROLL
       for (int i = 0; i < kPixels; ++i) {
         const Floats scalar = Splat(*FloatsAt(sources[i] + at));
         JB_UNROLL
         for (int v = 0; v < kVectors; ++v) sums[i][v] += scalar * vectors[v];
       }
-      weights += kVectors * kVectorFloats;
+      row = Opaque(row + kLanes);
       at = Opaque(at + sizeof(float));
     } while (at != last);
   }
@@ -177,17 +178,13 @@ template <int kPixels, int kCount>
 }
 
 void MultiplyVectors(const Product& p) {
-  int64_t depth = 0;
-  for (int64_t i = 0; i < p.terms_count; ++i) depth += p.terms[i].count;
-  const float* weights = p.weights;
   ForPanels(p.lanes, [&](int64_t lane, int64_t vectors) {
     WithConstant<kPanelVectors>(vectors, [&](auto panel) {
       constexpr int kVectors = decltype(panel)::value;
       ForTileSides<TileScalars(kVectors)>(p.pixels, [&](int64_t pixel, auto tile) {
-        MultiplyTile<decltype(tile)::value, kVectors>(p, pixel, lane, weights);
+        MultiplyTile<decltype(tile)::value, kVectors>(p, pixel, lane);
       });
     });
-    weights += depth * vectors * kVectorFloats;
   });
 }
 
@@ -212,7 +209,7 @@ void Multiply(const Product& p) {
   if (!p.epilogue) return;
   for (int64_t lane = CeilDiv(p.lanes.end, kVectorFloats) * kVectorFloats; lane % kLanes != 0;
        lane += kVectorFloats) {
-    float* const plane = p.target + OffsetOfLane(p, lane);
+    float* const plane = p.target + OffsetOfLane(p.target_plane, lane);
     for (int64_t pixel = 0; pixel < p.pixels; ++pixel) Store(plane + p.targets[pixel], Floats{});
   }
 }
