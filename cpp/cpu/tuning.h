@@ -179,6 +179,17 @@ struct Tuning {
   // The squares of a chunk if all weights are kept, and in a kernel gradient.
   int64_t kept_weights_squares = 24;
   int64_t gradient_squares = 48;
+
+  // ---- Chains of layers: see nn/chain.h
+  // What the rows that a thread keeps take of the second-level cache.
+  int64_t strip_floats;
+  // `optimize` keeps an image in a chain if one example has so many floats, and more than the
+  // kernels before and after it.
+  int64_t chained_image_floats = 8 << 10;
+  // The most that all kernels of a chain may have, since each strip reads them.
+  int64_t chained_kernel_floats = 192 << 10;
+  // With no more rows than this, it runs a dense layer with constant weights as a convolution.
+  int64_t packed_dense_rows = 32;
 };
 
 static inline int64_t BoxBytes(const Tuning& tuning, bool streaming) {

@@ -60,6 +60,8 @@ class Epilogues {
 
   Epilogues(Problems& problems, const OwnShape& result, int64_t channels,
             std::optional<Fixed> fixed = {});
+  // With the attribute's five entries from elsewhere.
+  Epilogues(Problems& problems, const OwnShape& result, int64_t channels, Ints given);
 
   bool empty() const { return empty_; }
   bool has_residual() const { return has_residual_; }
@@ -68,6 +70,8 @@ class Epilogues {
   }
 
  private:
+  void Take(Problems& problems, const OwnShape& result, int64_t channels, Ints given);
+
   nn::Activation activation_;
   Arrays scale_, bias_, residual_;
   bool empty_, has_residual_;

@@ -24,6 +24,7 @@ void HandleKernelGradient(Call& call);
 void HandleMaxPool(Call& call);
 void HandleMaxPoolGradient(Call& call);
 void HandleResample(Call& call);
+void HandleChain(Call& call);
 // norm_handlers.cc
 void HandleMoments(Call& call);
 void HandleNormalize(Call& call);
@@ -68,6 +69,7 @@ inline constexpr CallTarget kCallTargets[] = {
     {"jax_blocked_layer_norm_v1", "layer norm", HandleLayerNorm},
     {"jax_blocked_layer_norm_grad_v1", "layer norm gradient", HandleLayerNormGradient},
     {"jax_blocked_resample_v1", "resample", HandleResample},
+    {"jax_blocked_chain_v1", "chain", HandleChain},
 };
 
 struct Failure {

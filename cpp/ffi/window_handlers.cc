@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "ffi/problems.h"
 #include "ffi/targets.h"
+#include "nn/chain.h"
 #include "nn/conv/conv.h"
 #include "nn/pool.h"
 #include "nn/resample.h"
@@ -26,29 +27,36 @@ std::vector<int64_t> TakeWindow(Call& call) {
   return {w.begin(), w.end()};
 }
 
-// The convolution that a call describes, where `x` is the shape of its input.
-class ConvProblems : public Problems {
- public:
-  ConvProblems(Call& call, Ints x) : ConvProblems(call, x, TakeWindow(call)) {}
+// A convolution as attributes describe it, and the shapes of its buffers.
+struct DescribedConv {
+  // `x` is the shape of its input.
+  DescribedConv(int64_t examples, Ints x, Ints window, Ints channels) {
+    Require(channels.size == 3, "channels has ", channels.size, " entries, not 3");
+    for (int64_t count : channels) Require(count <= INT32_MAX, count, " channels are too many");
+    const int rank = window.size / kWindowFields;
+    conv = {{{}, rank}, examples, channels[0], channels[1], channels[2], FromEnd(x, 1) != kLanes};
+    double taps = 1;
+    for (int i = 0; i < rank; ++i) {
+      const int64_t* own = window.data + i * kWindowFields;
+      conv.window.axes[kAxes - rank + i] =
+          MakeWindowAxis(FromEnd(x, 1 + rank - i), own[0], own[1], own[2], own[3], own[4], own[5]);
+      taps *= own[0];
+    }
+    Require(taps <= 0x1p56, "a window of ", taps, " taps is too large");
+    Validate(conv);
+  }
 
   OwnShape InputShape() const {
-    if (conv.dense_input) return Shape({examples(), 1}, &WindowAxis::in, {conv.inputs});
-    return Shape({examples(), Blocks(conv.inputs)}, &WindowAxis::in, {kLanes});
+    if (conv.dense_input) return Shape({conv.examples, 1}, &WindowAxis::in, {conv.inputs});
+    return Shape({conv.examples, Blocks(conv.inputs)}, &WindowAxis::in, {kLanes});
   }
   OwnShape OutputShape() const {
-    return Shape({examples(), Blocks(conv.outputs)}, &WindowAxis::out, {kLanes});
+    return Shape({conv.examples, Blocks(conv.outputs)}, &WindowAxis::out, {kLanes});
   }
   OwnShape KernelShape() const {
     if (!conv.blocked_kernel)
       return Shape({}, &WindowAxis::taps, {conv.GroupInputs(), conv.outputs});
     return Shape({Blocks(conv.outputs)}, &WindowAxis::taps, {conv.GroupInputs(), kLanes});
-  }
-
-  // An attribute that may be left out for 0.
-  bool Flag(const char* name) const {
-    const int64_t value = call().version() > 1 ? call().ScalarOr0(name) : 0;
-    Require(Within(value, 2), name, " is ", value, ", not 0 or 1");
-    return value;
   }
 
   // A pooling is encoded as the depthwise convolution that has its windows.
@@ -60,30 +68,76 @@ class ConvProblems : public Problems {
   Conv conv;
 
  private:
-  ConvProblems(Call& call, Ints x, const std::vector<int64_t>& window)
-      : Problems(call, window.size() / kWindowFields) {
-    const Ints channels = call.Array("channels");
-    Require(channels.size == 3, "channels has ", channels.size, " entries, not 3");
-    for (int64_t count : channels) Require(count <= INT32_MAX, count, " channels are too many");
-    const int rank = window.size() / kWindowFields;
-    conv = {{{}, rank}, examples(), channels[0], channels[1], channels[2], FromEnd(x, 1) != kLanes};
-    double taps = 1;
-    for (int i = 0; i < rank; ++i) {
-      const int64_t* own = &window[i * kWindowFields];
-      conv.window.axes[kAxes - rank + i] =
-          MakeWindowAxis(FromEnd(x, 1 + rank - i), own[0], own[1], own[2], own[3], own[4], own[5]);
-      taps *= own[0];
-    }
-    Require(taps <= 0x1p56, "a window of ", taps, " taps is too large");
-    Validate(conv);
-  }
-
   OwnShape Shape(OwnShape shape, int64_t WindowAxis::* extent, const OwnShape& last) const {
     for (int axis = kAxes - conv.window.rank; axis < kAxes; ++axis)
       shape.push_back(conv.window[axis].*extent);
     for (int64_t size : last) shape.push_back(size);
     return shape;
   }
+};
+
+class ConvProblems : public Problems, public DescribedConv {
+ public:
+  ConvProblems(Call& call, Ints x) : ConvProblems(call, x, TakeWindow(call)) {}
+
+  // An attribute that may be left out for 0.
+  bool Flag(const char* name) const {
+    const int64_t value = call().version() > 1 ? call().ScalarOr0(name) : 0;
+    Require(Within(value, 2), name, " is ", value, ", not 0 or 1");
+    return value;
+  }
+
+ private:
+  ConvProblems(Call& call, Ints x, const std::vector<int64_t>& window)
+      : Problems(call, window.size() / kWindowFields),
+        DescribedConv(examples(), x, window, call.Array("channels")) {}
+};
+
+// Its kind, its channels, a window of two axes and an epilogue.
+constexpr int kStageFields = 1 + 3 + 2 * kWindowFields + 5, kMostStages = 64;
+
+struct StageArrays {
+  StageArrays(Problems& problems, Ints x, const int64_t* fields)
+      : described(problems.examples(), x, Ints(fields + 4, 2 * kWindowFields), Ints(fields + 1, 3)),
+        kind(fields[0]),
+        kernel(TakeKernel(problems)),
+        epilogue(problems, described.OutputShape(), described.conv.outputs,
+                 Ints(fields + 4 + 2 * kWindowFields, 5)) {
+    Require(kind != Stage::kGate || epilogue.empty(), "a gate takes no epilogue");
+  }
+
+  Stage operator[](int64_t i) const {
+    return {Stage::Kind(kind), described.conv, kernel[i], epilogue[i]};
+  }
+
+  Arrays TakeKernel(Problems& problems) {
+    Conv& conv = described.conv;
+    Require(Within(kind, Stage::kKinds), "a stage's kind is ", kind, ", outside 0..3");
+    Require(conv.window.AllOnes(&WindowAxis::spread), "a stage cannot dilate its input");
+    // No buffer bounds the images within a chain.
+    Require(1. * conv.window[kHeight].out * conv.window[kWidth].out * Blocks(conv.outputs) < 0x1p32,
+            "a stage's result is too large");
+    if (kind == Stage::kMaxPool) described.RequirePooling();
+    if (kind >= Stage::kShuffle) {
+      const auto is_still = [](const WindowAxis& axis) {
+        return axis.taps == 1 && axis.stride == 1 && axis.pad == 0 && axis.in == axis.out;
+      };
+      Require(conv.inputs == conv.outputs && !conv.dense_input && is_still(conv.window[kHeight]) &&
+                  is_still(conv.window[kWidth]),
+              "a shuffle or a gate keeps its image's shape");
+    }
+    if (kind == Stage::kGate) {
+      Require(conv.groups == 1, "a gate has 1 group, not ", conv.groups);
+      return problems.Operand("a gate", {conv.examples, conv.outputs});
+    }
+    conv.blocked_kernel = true;
+    return kind == Stage::kConv ? problems.Operand("a kernel", described.KernelShape()) : Arrays{};
+  }
+
+  DescribedConv described;
+  int64_t kind;
+  Arrays kernel;
+  Epilogues epilogue;
 };
 
 // The samples of one axis, which are taken from the fronts of the call's lists.
@@ -175,6 +229,34 @@ void HandleMaxPoolGradient(Call& call) {
   const Arrays dx = problems.Result("dx", problems.InputShape());
   problems.Run([&](Workers& workers, int64_t i) {
     MaxPoolGradient(workers, problems.conv, x[i], dy[i], dx[i]);
+  });
+}
+
+void HandleChain(Call& call) {
+  const Ints fields = call.Array("stages"), first = call.OperandShape(0);
+  Require(fields.size % kStageFields == 0 && Within(fields.size / kStageFields - 1, kMostStages),
+          "stages has ", fields.size, " entries, not ", kStageFields, " for each of 1 to ",
+          kMostStages);
+  Problems problems(call, 2);
+  OwnShape shape = DescribedConv(problems.examples(), first,
+                                 Ints(fields.data + 4, 2 * kWindowFields), Ints(fields.data + 1, 3))
+                       .InputShape();
+  const Arrays x = problems.Operand("x", shape);
+  std::vector<StageArrays> stages;
+  for (const int64_t* own = fields.begin(); own != fields.end(); own += kStageFields) {
+    if (!stages.empty()) {
+      Require(!stages.back().epilogue.has_residual(), "only the last stage takes a residual");
+      Require(own[1] == stages.back().described.conv.outputs, "a stage takes ", own[1],
+              " channels after one that gives ", stages.back().described.conv.outputs);
+    }
+    shape = stages.emplace_back(problems, Ints(shape.begin(), shape.size()), own)
+                .described.OutputShape();
+  }
+  const Arrays y = problems.Result("y", shape);
+  problems.Run([&](Workers& workers, int64_t i) {
+    std::vector<Stage> own;
+    for (const StageArrays& stage : stages) own.push_back(stage[i]);
+    RunChain(workers, std::move(own), x[i], y[i]);
   });
 }
 

@@ -31,6 +31,10 @@ struct Activation {
 // and the residual is stored as the result is. Operations take null for any of the three; kernels
 // take whole blocks of the first two.
 struct Epilogue {
+  [[gnu::always_inline]] bool empty() const {
+    return !scale && !bias && !residual && activation.function == Function::kNone;
+  }
+
   const float *scale = nullptr, *bias = nullptr, *residual = nullptr;
   Activation activation;
 };

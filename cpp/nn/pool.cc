@@ -1,6 +1,7 @@
 #include "nn/pool.h"
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "cpu/kernels.h"
@@ -20,11 +21,12 @@ int64_t Overlap(const Window& window) {
   return windows;
 }
 
-void RouteThroughTotals(Workers& workers, const StencilPlan& plan, const float* dy, float* dx) {
+void RouteThroughTotals(Workers& workers, const StencilPlan& plan, const float* x, const float* dy,
+                        float* dx) {
   const auto route = [&, totals = std::vector<double>(),
                       room = StencilPlan::Room()](int64_t plane) mutable {
     totals.assign(plan.SourceFloats(), 0);
-    plan.ForBands(plane, {0, plan.Strips()}, room, [&](const Band& band, int64_t offset) {
+    plan.ForBands(x, plane, {0, plan.Strips()}, room, [&](const Band& band, int64_t offset) {
       ActiveKernels().RouteBandToTotals(plan.stencil(), band, dy + offset, totals.data());
     });
     std::copy(totals.begin(), totals.end(), dx + plane * plan.SourceFloats());
@@ -37,24 +39,34 @@ void RouteThroughTotals(Workers& workers, const StencilPlan& plan, const float* 
 void MaxPool(Workers& workers, Conv windows, const float* x, const Epilogue& epilogue, float* y) {
   const Kernels& kernels = ActiveKernels();
   windows.window = WithLongRows(windows.window);
-  const StencilPlan plan(windows, x);
+  const StencilPlan plan(windows);
   const BlockedEpilogue blocked(epilogue, windows.outputs);
-  plan.ForEachBand(workers, [&](int64_t block, const Band& band, int64_t offset) {
+  plan.ForEachBand(workers, x, [&](int64_t block, const Band& band, int64_t offset) {
     kernels.MaximizeBand(plan.stencil(), band, blocked.At(block, offset), y + offset);
   });
+}
+
+RowWriter MaxPoolRows(const Conv& windows, const Epilogue& epilogue) {
+  const auto plan = std::make_shared<StencilPlan>(windows);
+  const auto blocked = std::make_shared<BlockedEpilogue>(epilogue, windows.outputs);
+  return [=](int64_t example, Range rows, const float* x, float* y) {
+    plan->ForRows(x, example, rows, [&](int64_t block, const Band& band, int64_t offset) {
+      ActiveKernels().MaximizeBand(plan->stencil(), band, blocked->At(block, offset), y + offset);
+    });
+  };
 }
 
 void MaxPoolGradient(Workers& workers, Conv windows, const float* x, const float* dy, float* dx) {
   const Kernels& kernels = ActiveKernels();
   windows.window = WithLongRows(windows.window);
-  const StencilPlan plan(windows, x);
+  const StencilPlan plan(windows);
   const Stencil& stencil = plan.stencil();
   if (Overlap(windows.window) > stencil.float_sum_terms)
-    return RouteThroughTotals(workers, plan, dy, dx);
+    return RouteThroughTotals(workers, plan, x, dy, dx);
   const auto route = [&, room = StencilPlan::Room()](int64_t plane) mutable {
     float* const sums = dx + plane * plan.SourceFloats();
     int64_t cleared = 0;
-    plan.ForBands(plane, {0, plan.Strips()}, room, [&](Band band, int64_t offset) {
+    plan.ForBands(x, plane, {0, plan.Strips()}, room, [&](Band band, int64_t offset) {
       for (auto [row, end] = band.rows; row < end && band.slab_count > 0; ++row) {
         const Taps taps = stencil.row_taps[row];
         if (taps.count == 0) continue;

@@ -7,6 +7,8 @@ namespace jb::nn {
 
 void MaxPool(Workers& workers, Conv windows, const float* x, const Epilogue& epilogue, float* y);
 // Of equal values in a window, the first gets the gradient. NaN and -inf follow lax's rule.
+// For a stage of a chain, which must outlive it.
+RowWriter MaxPoolRows(const Conv& windows, const Epilogue& epilogue);
 void MaxPoolGradient(Workers& workers, Conv windows, const float* x, const float* dy, float* dx);
 
 }  // namespace jb::nn

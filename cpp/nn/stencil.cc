@@ -28,9 +28,8 @@ void Cover(Range& range, const Steps& steps, Taps taps, int64_t count) {
 
 }  // namespace
 
-StencilPlan::StencilPlan(const Conv& conv, const float* source)
+StencilPlan::StencilPlan(const Conv& conv)
     : conv_(conv),
-      source_(source),
       window_(conv.window),
       cols_(EvenCut::AtMost(window_[kWidth].phases[0].count,
                             Max(ActiveTuning().band_columns, 2 * Halo(window_[kWidth])),
@@ -65,7 +64,8 @@ int64_t StencilPlan::Threads(const Workers& workers) const {
                                  (taps + ActiveTuning().stencil_pixel_operations));
 }
 
-Band StencilPlan::MakeBand(int64_t plane, int64_t depth, Range rows, Range cols, Room& room) const {
+Band StencilPlan::MakeBand(const float* source, int64_t plane, int64_t depth, Range rows,
+                           Range cols, Room& room) const {
   const Steps& steps = window_[kDepth].steps;
   const Taps taps = TapsOfPosition(window_[kDepth], depth);
   const int64_t line = stencil_.cols.source_extent * kLanes;
@@ -74,23 +74,24 @@ Band StencilPlan::MakeBand(int64_t plane, int64_t depth, Range rows, Range cols,
     room.slabs[k] = {(taps.source + k * steps.source_step) * stencil_.rows.source_extent * line,
                      (taps.first + k * steps.tap_step) * stencil_.rows.taps * stencil_.cols.taps};
   }
-  Band band = {nullptr,
+  const int64_t block = plane % Blocks(conv_.outputs), example = plane / Blocks(conv_.outputs);
+  Band band = {source + example * conv_.InputExampleFloats(),
                room.slabs.data(),
                taps.count,
                line,
                rows,
                cols,
-               LanesOf(plane % Blocks(conv_.outputs), conv_.outputs)};
+               LanesOf(block, conv_.outputs)};
   if (conv_.IsDepthwise()) {
-    band.source = source_ + plane * SourceFloats();
+    band.source += block * conv_.InputPlaneFloats();
   } else {
-    StageInputs(plane, band, room);
+    StageInputs(block, band, room);
   }
   return band;
 }
 
 // Replaces each of the band's slabs with a copy for each input of a group.
-void StencilPlan::StageInputs(int64_t plane, Band& band, Room& room) const {
+void StencilPlan::StageInputs(int64_t block, Band& band, Room& room) const {
   Range rows = {INT64_MAX, 0}, cols = rows;
   for (int64_t row = band.rows.begin; row < band.rows.end; ++row)
     Cover(rows, stencil_.rows, row_taps_[row], 1);
@@ -102,10 +103,10 @@ void StencilPlan::StageInputs(int64_t plane, Band& band, Room& room) const {
   const int64_t depths = std::exchange(band.slab_count, 0), inputs = conv_.GroupInputs();
   if (rows.end <= rows.begin || cols.end <= cols.begin) return;
 
-  const int64_t blocks = Blocks(conv_.outputs), first_output = plane % blocks * kLanes;
-  const float* const example = source_ + plane / blocks * Blocks(conv_.inputs) * SourceFloats();
-  Mixing mixing = {nullptr, SourceFloats(), band.line_floats, rows.size(), cols.size(),
-                   {},      nullptr};
+  const int64_t first_output = block * kLanes;
+  const float* const example = band.source;
+  Mixing mixing = {
+      nullptr, conv_.InputPlaneFloats(), band.line_floats, rows.size(), cols.size(), {}, nullptr};
   for (int64_t lane = 0; lane < kLanes; ++lane) {
     mixing.channels[lane] =
         (first_output + Min(lane, band.lanes - 1)) / conv_.GroupOutputs() * inputs + inputs;

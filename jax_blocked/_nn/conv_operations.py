@@ -77,7 +77,13 @@ class Conv(Fusible):
     @property
     def gains_by_packing(self) -> bool:
         """A few outputs are packed in another way, which puts the inputs in the vectors."""
-        return self.is_depthwise or self.dense_input or self.outputs // self.groups >= LANES
+        return self.is_depthwise or self.dense_input or self.outputs // self.groups >= LANES // 2
+
+    @property
+    def may_be_winograd(self) -> bool:
+        window = self.window
+        plain = window.shape[-2:] == (3, 3) and {*window.strides[-2:], *window.dilation[-2:]} == {1}
+        return plain and self.groups == 1 and not self.dense_input
 
     def packed(self, kernel: Any) -> Any:
         """With its outputs in blocks, which come first. NumPy's arrays stay so."""

@@ -28,8 +28,11 @@ class Fusible(Operation):
     def result(self) -> Form: ...
 
     @property
-    @abc.abstractmethod
-    def own_attributes(self) -> dict[str, Any]: ...
+    def own_attributes(self) -> dict[str, Any]:
+        return {}
+
+    def attributes_with(self, epilogue: Epilogue) -> dict[str, Any]:
+        return {**self.own_attributes, "epilogue": epilogue.encoded}
 
     @property
     def results(self) -> tuple[Slot, ...]:
@@ -37,13 +40,16 @@ class Fusible(Operation):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {**self.own_attributes, "epilogue": Epilogue().encoded}
+        return self.attributes_with(Epilogue())
 
     def finished(self, *operands: jax.Array, **parts: Any) -> jax.Array:
         """The result, after the epilogue of `Epilogue.of(**parts)`."""
         epilogue, rest = Epilogue.of(**parts)
         rest = [operand.astype(operands[0].dtype) for operand in rest]
-        return (self if epilogue == Epilogue() else Fused(self, epilogue))(*operands, *rest)[0]
+        return self.fused(epilogue)(*operands, *rest)[0]
+
+    def fused(self, epilogue: Epilogue) -> Operation:
+        return self if epilogue == Epilogue() else Fused(self, epilogue)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Fused(Operation):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {**self.core.own_attributes, "epilogue": self.epilogue.encoded}
+        return self.core.attributes_with(self.epilogue)
 
     def call_shape(self, slot: Slot) -> Shape:
         return self.core.call_shape(slot)

@@ -98,6 +98,11 @@ class Window:
     input_dilation: tuple[int, ...]
     padding: Padding
 
+    @staticmethod
+    def pointwise(size: Shape) -> Window:
+        ones = (1,) * len(size)
+        return Window(size, ones, ones, ones, ones, ((0, 0),) * len(size))
+
     @property
     def rank(self) -> int:
         return len(self.size)

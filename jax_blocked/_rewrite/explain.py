@@ -21,7 +21,7 @@ from jax_blocked._moves.movement import Movement
 from jax_blocked._moves.padding import ClearPadding
 from jax_blocked._nn.operation import Operation
 from jax_blocked._rewrite.graph import opened, programs_in
-from jax_blocked._rewrite.layer_rows import describe_layer
+from jax_blocked._rewrite.layer_rows import LayerRow, layer_rows
 from jax_blocked._rewrite.optimize import GRADIENT_INSIDE
 from jax_blocked._rewrite.value import REASON_PREFIX
 
@@ -170,22 +170,27 @@ class _Walk:
         if GRADIENT_INSIDE in scopes:
             self.advice = _SWAP_ADVICE
         origins, count = frozenset().union(*inputs), len(equation.outvars)
-        if step := self._step(equation, repeats):
-            reasons = (
-                s.removeprefix(REASON_PREFIX) for s in scopes[::-1] if s.startswith(REASON_PREFIX)
-            )
-            self.steps.append(
-                dataclasses.replace(
-                    step,
-                    id=len(self.steps),
-                    input_ids=tuple(sorted(origins)),
-                    source=_user_line(equation.source_info),
-                    reason=next(reasons, None)
-                    if step.operation in ("reorder", "reshape")
-                    else None,
+        move, op = equation.params.get("move"), equation.params.get("op")
+        if isinstance(move, Movement) and not isinstance(move, ClearPadding):
+            step = _move_step(move, equation.invars[0].aval, repeats)
+            if step.operation in ("reorder", "reshape"):
+                reasons = (
+                    s.removeprefix(REASON_PREFIX)
+                    for s in scopes[::-1]
+                    if s.startswith(REASON_PREFIX)
                 )
-            )
-            return [frozenset([len(self.steps) - 1])] * count
+                step = dataclasses.replace(step, reason=next(reasons, None))
+            return [self._add(step, origins, equation.source_info)] * count
+        if isinstance(op, Operation):
+            rows, origins = layer_rows(op, equation.invars[0].aval.shape), frozenset()
+            for row in rows:
+                origins = origins.union(*inputs[row.operands])
+                if self._layers or row.name == "shuffle":
+                    step = _layer_step(
+                        row, equation.invars[0].aval.dtype, repeats, is_stored=row is rows[-1]
+                    )
+                    origins = self._add(step, origins, row.origin or equation.source_info)
+            return [origins] * count
 
         programs = programs_in(equation)
         if platforms := equation.params.get("branches_platforms"):
@@ -203,13 +208,16 @@ class _Walk:
             ]
         return results
 
-    def _step(self, equation: Any, repeats: Dim) -> _Step | None:
-        move, op = equation.params.get("move"), equation.params.get("op")
-        if isinstance(move, Movement) and not isinstance(move, ClearPadding):
-            return _move_step(move, equation.invars[0].aval, repeats)
-        if self._layers and isinstance(op, Operation):
-            return _layer_step(op, equation, repeats)
-        return None
+    def _add(self, step: _Step, inputs: _Origins, source_info: Any) -> _Origins:
+        self.steps.append(
+            dataclasses.replace(
+                step,
+                id=len(self.steps),
+                input_ids=tuple(sorted(inputs)),
+                source=_user_line(source_info),
+            )
+        )
+        return frozenset([len(self.steps) - 1])
 
 
 def _user_line(source_info: Any) -> str | None:
@@ -220,21 +228,20 @@ def _user_line(source_info: Any) -> str | None:
     return frame and f"{frame.file_name}:{frame.line_num}"
 
 
-def _layer_step(op: Operation, equation: Any, repeats: Dim) -> _Step:
-    name, fused, inputs, outputs = describe_layer(op, equation.invars[0].aval.shape)
-    dtype = equation.invars[0].aval.dtype
-    size = sum(var.aval.size for var in equation.outvars) * dtype.itemsize
+def _layer_step(row: LayerRow, dtype: Any, repeats: Dim, *, is_stored: bool) -> _Step:
+    size = sum(math.prod(form.stored_shape) for form in row.results) * dtype.itemsize * is_stored
+    kind, share = "layer" if is_stored else "chained", _padding_share(row.results)
     return _Step(
-        name,
+        row.name,
         str(dtype),
-        inputs,
-        outputs,
-        "layer",
+        [row.source],
+        row.results,
+        kind,
         size,
-        _padding_share(outputs),
+        share,
         repeats,
         str(dtype),
-        fused=fused,
+        fused=row.fused,
     )
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,12 @@ from jax import lax
 
 from jax_blocked._array.tensor import Tensor
 from jax_blocked._layout.form import Form
+from jax_blocked._nn.chain import Chain, Gate, gains_by_joining
 from jax_blocked._nn.epilogue import NO_ACTIVATION, Activation, Epilogue
-from jax_blocked._nn.fused import Finish
+from jax_blocked._nn.fused import Finish, Fusible
 from jax_blocked._nn.image import LAYOUTS
 from jax_blocked._nn.normalize import Moments, Normalize, Sums
-from jax_blocked._nn.operation import KERNEL_DTYPES, mapped
+from jax_blocked._nn.operation import KERNEL_DTYPES, Operation, mapped
 from jax_blocked._nn.resize import Resample, Samples
 from jax_blocked._rewrite.graph import Node
 from jax_blocked._rewrite.sources import Source
@@ -38,6 +39,40 @@ def spatial_axes(form: Form) -> range:
 
 def one_image(form: Form) -> Form:
     return form.trailing(spatial_axes(form).start)
+
+
+class Stages(NamedTuple):
+    """Operations that have yet to run, each on the result of the one before."""
+
+    ops: tuple[Operation, ...]
+    operands: tuple[Any, ...]
+    origins: tuple[Any, ...]  # Their source lines, where known.
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """A kernel, after any stages that run in one chain with it."""
+
+    op: Fusible
+    before: Stages
+    weights: tuple[Any, ...]
+
+    def finished(self, epilogue: Epilogue, parts: Sequence[Any], *origin: Any) -> Stages:
+        operands = *self.before.operands, *self.weights, *parts
+        return Stages(
+            (*self.before.ops, self.op.fused(epilogue)), operands, self.before.origins + origin
+        )
+
+    def __call__(self, **parts: Any) -> jax.Array:
+        ops, (x, *rest), origins = self.finished(*Epilogue.of(**parts))
+        op = Chain(ops, origins) if len(ops) > 1 else ops[0]
+        return op(x, *(operand.astype(x.dtype) for operand in rest))[0]
+
+
+def chained_before(op: Fusible, source: Source) -> Stages | None:
+    """The stages of a source that nothing else reads, if `op` should join them."""
+    stages = source.stages if isinstance(source, Pending) and not source.is_computed else None
+    return stages if stages and gains_by_joining(stages.ops, op) else None
 
 
 @dataclasses.dataclass(eq=False)
@@ -121,6 +156,21 @@ class Pending(Source):
 
     def _takes(self, vector: jax.Array) -> bool:
         return self.activation == NO_ACTIVATION and (self.kernel is None or vector.ndim == 1)
+
+    @property
+    def stages(self) -> Stages | None:
+        """What it would be as the start of a chain."""
+        parts = self.scale, self.bias, self.residual
+        epilogue, operands = Epilogue.of(*parts, activation=self.activation)
+        origin, form = self.node and self.node.origin, one_image(self.form)
+        if isinstance(self.kernel, Layer):
+            return self.kernel.finished(epilogue, operands, origin)
+        if self.kernel or self.center is not None:
+            return None
+        if all(vector is None or vector.ndim == 1 for vector in (self.scale, self.bias)):
+            return Stages((Finish(form, epilogue),), (self.image, *operands), (origin,))
+        is_gate = epilogue == Epilogue(scale=True)
+        return Stages((Gate(form),), (self.image, self.scale), (origin,)) if is_gate else None
 
     def compute(self) -> Tensor:
         parts = {"scale": self.scale, "bias": self.bias, "residual": self.residual}

@@ -48,7 +48,7 @@ def _evaluated(node: Node, read: Callable[[Node], Any]) -> Any:
         if not node.original:
             return node.bind(*(dense(x, f"{node.name} takes dense arrays here") for x in operands))
     # The nodes that a pattern replaced are computed after all, and read its operands more often.
-    for x in operands:
+    for x in operands if node.original.inputs != node.inputs else ():
         if isinstance(x, Value):
             x.uses += 1
     return _evaluated(node.original, read)

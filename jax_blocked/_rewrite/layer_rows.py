@@ -1,11 +1,12 @@
-"""How `explain` names a network operation."""
+"""How `explain` names network operations."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._layout.shapes import Shape
+from jax_blocked._nn.chain import Chain, Gate
 from jax_blocked._nn.conv_operations import Conv, InputGradient, KernelGradient
 from jax_blocked._nn.fused import Finish, Fused
 from jax_blocked._nn.operation import Operation
@@ -16,27 +17,48 @@ _NAMES: dict[type, str] = {
     InputGradient: "conv_input_gradient",
     KernelGradient: "conv_kernel_gradient",
     Finish: "normalize",
+    Gate: "normalize",
     Resample: "resize",
     SumPool: "avg_pool",
     SumPoolGradient: "avg_pool_gradient",
 }
 
 
-def describe_layer(
-    op: Operation, first_shape: Shape
-) -> tuple[str, tuple[str, ...], list[Form], list[Form]]:
-    """Its name, what is fused into it, its first operand and its first result."""
-    core = op.core if isinstance(op, Fused) else op
-    name = _NAMES.get(type(core)) or re.sub("(?<=.)(?=[A-Z])", "_", type(core).__name__).lower()
-    fused = ["pad"] * (isinstance(core, Conv) and core.took_padding)
-    if epilogue := getattr(op, "epilogue", None):
-        fused += *epilogue.chosen("scale", "bias", "residual"), epilogue.activation.name
+class LayerRow(NamedTuple):
+    name: str
+    fused: tuple[str, ...]
+    source: Form  # Of its first operand.
+    results: list[Form]
+    operands: slice  # Those of the equation that it reads.
+    origin: Any  # Its source info, if that is not the equation's.
+
+
+def layer_rows(op: Operation, first_shape: Shape) -> list[LayerRow]:
+    """One for each stage, if it is a chain."""
     leading = first_shape[: len(first_shape) - len(op.operands[0].shape)]
-    return (
-        name,
-        tuple(filter(None, fused)),
-        *([_form(slots[0], leading)] for slots in (op.operands, op.results)),
-    )  # type: ignore[return-value]
+    stages, origins = (op.stages, iter(op.origins)) if isinstance(op, Chain) else ((op,), iter(()))
+    rows, start, stop = [], 0, 1
+    for stage in stages:
+        core = stage.core if isinstance(stage, Fused) else stage
+        name = _NAMES.get(type(core)) or re.sub("(?<=.)(?=[A-Z])", "_", type(core).__name__).lower()
+        source, *results = (_form(slot, leading) for slot in (stage.operands[0], *stage.results))
+        stop += len(stage.operands) - 1
+        rows.append(
+            LayerRow(
+                name, _fused(stage, core), source, results, slice(start, stop), next(origins, None)
+            )
+        )
+        start = stop
+    return rows
+
+
+def _fused(stage: Operation, core: Operation) -> tuple[str, ...]:
+    names = ["pad"] * (isinstance(core, Conv) and core.took_padding) + ["scale"] * isinstance(
+        core, Gate
+    )
+    if epilogue := getattr(stage, "epilogue", None):
+        names += *epilogue.chosen("scale", "bias", "residual"), epilogue.activation.name
+    return tuple(filter(None, names))
 
 
 def _form(slot: Any, leading: Shape) -> Form:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jax_blocked._array.tensor import Tensor
+from jax_blocked._layout.form import Form
 from jax_blocked._layout.indexing import Range
 from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._moves.slice import Slice
@@ -25,11 +26,22 @@ from jax_blocked._nn.pool import MaxPool
 from jax_blocked._nn.window import LARGEST_OPTION, Window
 from jax_blocked._rewrite.constants import known_value
 from jax_blocked._rewrite.elementwise import leading
-from jax_blocked._rewrite.fusion import Pending, has_kernels, one_image, resampled, spatial_axes
+from jax_blocked._rewrite.fusion import (
+    Layer,
+    Pending,
+    Stages,
+    chained_before,
+    has_kernels,
+    one_image,
+    resampled,
+    spatial_axes,
+)
 from jax_blocked._rewrite.graph import Node
 from jax_blocked._rewrite.sources import Moved, Ready
 from jax_blocked._rewrite.value import Value, dense
 from jax_blocked._rewrite.view import Digit, View, whole
+from jax_blocked._xla.blocking import unblock
+from jax_blocked._xla.extension import tuning
 
 
 def _numbers(values: Sequence[Any]) -> tuple[Any, ...]:
@@ -43,12 +55,30 @@ def _window(*fields: Sequence[Any], padding: Sequence[Any]) -> Window | None:
     return window if all(isinstance(n, int) and abs(n) <= LARGEST_OPTION for n in numbers) else None
 
 
-def _pending(op: Fusible, x: Any, *weights: Any, batch: Sequence[Any]) -> Pending:
-    form = image_form(op.result.shape[:-1], op.result.shape[-1], tuple(batch))
+def _layer(op: Fusible, x: Value | jax.Array, *weights: Any, batch: Sequence[Any]) -> Pending:
+    """`x` is the stored image, or else a value whose source is."""
     if isinstance(op, Conv) and isinstance(weights[0], np.ndarray) and op.gains_by_packing:
         op = dataclasses.replace(op, blocked_kernel=True)
         weights = (op.packed(weights[0]),)
-    return Pending(form, x.dtype, functools.partial(op.finished, x, *weights))
+    before = chained_before(op, x.source) if isinstance(x, Value) and x.is_exclusive else None
+    before = before or Stages((), (x.source.tensor.data if isinstance(x, Value) else x,), ())
+    form = image_form(op.result.shape[:-1], op.result.shape[-1], tuple(batch))
+    return Pending(form, before.operands[0].dtype, Layer(op, before, weights))
+
+
+def _few_rows(x: Any, kernel: Any) -> jax.Array | None:
+    """`x @ kernel` for a dense layer whose time is that of reading its constant weights."""
+    *leading, inputs = x.shape
+    rows, outputs = math.prod(leading), kernel.shape[-1]
+    if not (
+        isinstance(kernel, np.ndarray)
+        and isinstance(rows, int)
+        and 0 < rows <= tuning()["packed_dense_rows"]
+    ):
+        return None
+    op = Conv(Window.pointwise((1,)), inputs, outputs, 1, dense_input=True)
+    y = _layer(op, x.reshape(rows, 1, 1, inputs), kernel.reshape(1, inputs, outputs), batch=[rows])
+    return unblock(y.tensor.data, op.result).reshape(*leading, outputs)
 
 
 def _kernel(node: Node, value: Any, axes: Sequence[int]) -> Any:
@@ -84,29 +114,24 @@ def _unpadded(x: Value) -> tuple[Value, list[tuple[Any, Any]]] | None:
     )
 
 
-def convolves_fast(node: Node) -> bool:
+def _convolves_fast(node: Node) -> bool:
     """Whether the kernels take a convolution, and are not known to lose to lax's."""
     x, kernel = node.inputs
-    _, kernel_axes, axes = node.params["dimension_numbers"]
-    taps, pixels = (
-        math.prod(a.shape[axis] for axis in own[2:])
-        for a, own in ((kernel, kernel_axes), (node, axes))
-    )
+    axes = node.params["dimension_numbers"].out_spec
     return (
         len(axes) - 2 in LAYOUTS
         and node.params["batch_group_count"] == 1
         and all(own.aval.dtype in KERNEL_DTYPES and 0 not in own.shape for own in (node, x, kernel))
         and jnp.promote_types(x.aval.dtype, node.aval.dtype) == node.aval.dtype
         and all(isinstance(size, int) for size in kernel.shape)
-        and not (taps == 1 and pixels == 1)  # A dense layer.
         # A kernel's gradient sums over the batch, with a whole image for its kernel.
         and not ("transpose(" in str(node.origin.name_stack) and axes[0] > 1)
     )
 
 
-def _conv(node: Node, operand: Any, kernel: Any) -> Value | None:
+def _conv(node: Node, operand: Any, kernel: Any) -> Any:
     params, dtype = node.params, node.aval.dtype
-    if not convolves_fast(node):
+    if not _convolves_fast(node):
         return None
     (n, c, *spatial), (o, i, *taps), axes = params["dimension_numbers"]
     given = Value.of(operand)
@@ -133,12 +158,28 @@ def _conv(node: Node, operand: Any, kernel: Any) -> Value | None:
     window = _window(*fields, padding=padding)
     if window is None:
         return None
+    back = np.argsort([axes[0], *axes[2:], axes[1]]).tolist()
+    if (
+        window == Window.pointwise((1,) * window.rank)
+        and groups == 1
+        and not x.simplified.is_blocked
+    ):
+        y = _few_rows(dense(x).astype(dtype), kernel)
+        return None if y is None else y.transpose(back)
     # Blocking an image's three channels would make it five times as large.
     few = not x.simplified.is_blocked and groups == 1 and inputs < LANES and not spread
+    image: Any = x.simplified
+    form = Form(LAYOUTS[window.rank], x.shape)
     if few:
-        data = x.tensor(ROW_MAJOR, "a convolution reads channels last").data[:, None]
-    else:
-        data = x.tensor(LAYOUTS[window.rank], "a convolution reads blocks of 16 channels").data
+        image = x.tensor(ROW_MAJOR, "a convolution reads channels last").data[:, None].astype(dtype)
+    elif (image.source.form, image.source.dtype, image.view) != (
+        form,
+        dtype,
+        View.identity(x.shape),
+    ):
+        image = x.tensor(form.layout, "a convolution reads blocks of 16 channels").data.astype(
+            dtype
+        )
     op = Conv(
         window,
         inputs,
@@ -148,8 +189,7 @@ def _conv(node: Node, operand: Any, kernel: Any) -> Value | None:
         params["precision"],
         padding is not params["padding"],
     )
-    y = Value.whole(_pending(op, data.astype(dtype), kernel, batch=x.shape[:1]))
-    return y.transposed(np.argsort([axes[0], *axes[2:], axes[1]]).tolist())
+    return Value.whole(_layer(op, image, kernel, batch=x.shape[:1])).transposed(back)
 
 
 def _source_axis(x: Value, axis: int) -> int | None:
@@ -192,12 +232,10 @@ def _dot(node: Node, *operands: Any) -> Value | None:
         size = one_image(form).shape[:-1]
         ones = (1,) * len(size)
         kernel = _kernel(weights, operands[1 - side], (inner, 1 - inner))
-        op = Conv(
-            Window(size, ones, ones, ones, ones, ((0, 0),) * len(size)), form.shape[-1], outputs, 1
-        )
-        source = _pending(
+        op = Conv(Window.pointwise(size), form.shape[-1], outputs, 1)
+        source = _layer(
             op,
-            x.source.tensor.data,
+            x,
             kernel.reshape(*ones, *kernel.shape),
             batch=form.shape[: spatial_axes(form).start],
         )
@@ -205,6 +243,12 @@ def _dot(node: Node, *operands: Any) -> Value | None:
         rest = list(_without(x.view, axis))
         return Value(source, View(tuple(channels + rest if side else rest + channels)))
     return None
+
+
+def _head(node: Node, x: Any, weights: Any) -> Any:
+    """A dense layer in a program of images, such as a classifier."""
+    kernel = _kernel(node.inputs[1], weights, node.params["axes"])
+    return None if leading(x) else _few_rows(dense(x), kernel)
 
 
 class AvgPool(Conv):
@@ -237,13 +281,13 @@ def _pool(node: Node, operand: Any) -> Value | None:
     )
     if window is None:
         return None
-    channels, data = form.shape[-1], x.source.tensor.data
+    channels = form.shape[-1]
     options, batch = (window, channels, channels, channels), form.shape[: spatial.start]
     if node.name == "reduce_window_max":
-        source = _pending(MaxPool(Conv(*options)), data, batch=batch)
+        source = _layer(MaxPool(Conv(*options)), x, batch=batch)
     else:
-        ones = np.ones((*window.shape, 1, channels), data.dtype)
-        source = _pending(AvgPool(*options), data, ones, batch=batch)
+        ones = np.ones((*window.shape, 1, channels), x.source.dtype)
+        source = _layer(AvgPool(*options), x, ones, batch=batch)
     view = x.view
     for axis, own in moving.items():
         view = _replaced(view, axis, Digit(own, 1, node.shape[axis]))
@@ -292,6 +336,7 @@ def _resample(node: Node, operand: Any) -> Value | None:
 RULES = {
     "conv_general_dilated": _conv,
     "dot_general": _dot,
+    "head": _head,
     "reduce_window_max": _pool,
     "reduce_window_sum": _pool,
     "layer_norm": _layer_norm,

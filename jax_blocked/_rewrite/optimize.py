@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, primitives
 from jax.interpreters import partial_eval
@@ -21,11 +24,14 @@ from jax_blocked._rewrite.constants import is_concrete
 from jax_blocked._rewrite.graph import equations, is_ours, makes_images, opened
 from jax_blocked._rewrite.interpreter import interpret
 from jax_blocked._rewrite.value import dense
+from jax_blocked._xla.embedded import embedded
 from jax_blocked._xla.portable import is_portable
 from jax_blocked._xla.sharding import partitions
 
 # The name of the scope of a program that holds a backward pass, for `explain` to read.
 GRADIENT_INSIDE = "jax_blocked gradient inside"
+# Larger constants would slow compilation by more than they save as arguments.
+_EMBEDDED_BYTES = 1 << 18
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -146,11 +152,29 @@ def _rewritten(flat: Flat) -> Flat:
             for e in steps
         )
         with jax.named_scope(GRADIENT_INSIDE) if backward else contextlib.nullcontext():
-            return lax.platform_dependent(
-                *arrays, cpu=jaxpr_as_fun(blocked), default=jaxpr_as_fun(original)
-            )
+            branches = {
+                "cpu": _embedding(blocked, arrays, _EMBEDDED_BYTES),
+                "default": _embedding(original, arrays, math.inf),
+            }
+            return lax.platform_dependent(**branches)
 
     return run
+
+
+def _embedding(jaxpr: Any, arrays: Sequence[Any], most_bytes: float) -> Callable[[], list[Any]]:
+    """The jaxpr on these operands, with its constants embedded up to a size."""
+
+    def operand(x: Any) -> Any:
+        is_plain = is_concrete(x) and jnp.issubdtype(jnp.result_type(x), jnp.floating)
+        return (
+            embedded(x)
+            if is_plain and np.size(x) * jnp.result_type(x).itemsize <= most_bytes
+            else x
+        )
+
+    return lambda: jax.core.eval_jaxpr(
+        opened(jaxpr), list(map(operand, jaxpr.consts)), *map(operand, arrays)
+    )
 
 
 def _may_gain(steps: Sequence[Any]) -> bool:

@@ -29,7 +29,23 @@ def recognize(graph: Graph) -> None:
         recognize_activation(node)
         recognize_layer_norm(node)
         _recognize_split(node)
+        _recognize_head(node)
     graph.prune()
+
+
+def _recognize_head(node: Node) -> None:
+    if node.name != "dot_general" or node.inputs[1].name != "constant":
+        return
+    (x, weights), ((left, right), batch) = node.inputs, node.params["dimension_numbers"]
+    alike = x.aval.dtype == weights.aval.dtype == node.aval.dtype == jnp.float32
+    if (
+        alike
+        and not any(batch)
+        and len(weights.shape) == 2
+        and 0 not in weights.shape
+        and tuple(left) == (len(x.shape) - 1,)
+    ):
+        node.recast("head", node.inputs, axes=(right[0], 1 - right[0]))
 
 
 def _recognize_split(node: Node) -> None:

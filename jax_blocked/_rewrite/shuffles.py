@@ -8,8 +8,17 @@ import numpy as np
 
 from jax_blocked._array.tensor import Tensor
 from jax_blocked._moves.pixel_shuffle import PixelShuffle
+from jax_blocked._nn.chain import Shuffle
 from jax_blocked._nn.resize import Samples
-from jax_blocked._rewrite.fusion import has_kernels, one_image, resampled, spatial_axes
+from jax_blocked._rewrite.fusion import (
+    Layer,
+    Pending,
+    chained_before,
+    has_kernels,
+    one_image,
+    resampled,
+    spatial_axes,
+)
 from jax_blocked._rewrite.sources import Joined, Moved, Source
 from jax_blocked._rewrite.view import Digit, View, merged, whole
 
@@ -43,6 +52,10 @@ def _channel_shuffle(source: Source, view: View, owned: bool, of_lax: bool) -> F
             continue
         if owned and isinstance(source, Joined) and (source.axis, source.groups) == (axis, 1):
             return Joined(source.parts, axis, groups), rest
+        if owned and has_kernels(source) and axis == source.form.ndim - 1:
+            op = Shuffle(one_image(source.form), groups)
+            if before := chained_before(op, source):
+                return Pending(source.form, source.dtype, Layer(op, before, ())), rest
         return Joined([source.tensor], axis, groups), rest
     return None
 

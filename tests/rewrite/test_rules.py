@@ -113,7 +113,7 @@ CASES = {
     "dense": (lambda y, v: jax.nn.gelu(flax(linen.Dense(7), y, v / 3)), "conv, conv+bias+gelu"),
     "squeeze and excite": (
         lambda y, v: y * jax.nn.sigmoid(conv(y.mean((1, 2), keepdims=True), taps=1)),
-        "conv, sums, normalize+scale",
+        "conv, sums, conv, normalize+scale",
     ),
     "softmax": (lambda y, v: jax.nn.softmax(y), "conv"),
     "dropout": (

@@ -81,6 +81,12 @@ void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,
             y);
 }
 
+RowWriter ConvolvedRows(const Conv& conv, const float* kernel, const Epilogue& epilogue) {
+  // A stencil skips the padding, which lax multiplies.
+  const bool stencil = SuitsStencil(conv) && AllFinite(kernel, conv.KernelFloats());
+  return (stencil ? RowsAsStencil : RowsAsProduct)(conv, kernel, epilogue);
+}
+
 void KernelGradient(Workers& workers, Conv conv, const float* x, const float* dy, float* dkernel) {
   if (conv.examples == 0) return void(std::fill_n(dkernel, conv.KernelFloats(), 0.f));
   const bool multiplies_zeros = GradientMultipliesZeros(conv);

@@ -3,6 +3,7 @@
 
 #include "base/parallel.h"
 #include "nn/epilogue.h"
+#include "nn/rows.h"
 #include "nn/window.h"
 
 namespace jb::nn {
@@ -38,10 +39,23 @@ struct Conv {
     return !dense_input && !dense_output && groups == inputs && groups == outputs;
   }
   int64_t OutputPixelFloats() const { return dense_output ? outputs : kLanes; }
-  // Between the output's blocks, and its examples.
-  int64_t OutputPlaneFloats() const { return dense_output ? kLanes : window.OutPixels() * kLanes; }
+  // Between an image's blocks, and its examples.
+  int64_t InputPlaneFloats() const {
+    return kept_input_plane ? kept_input_plane : window.InPixels() * kLanes;
+  }
+  int64_t OutputPlaneFloats() const {
+    return dense_output        ? kLanes
+           : kept_output_plane ? kept_output_plane
+                               : window.OutPixels() * kLanes;
+  }
+  int64_t InputExampleFloats() const {
+    return kept_input_plane ? 0
+                            : window.InPixels() * (dense_input ? inputs : Blocks(inputs) * kLanes);
+  }
   int64_t OutputExampleFloats() const {
-    return window.OutPixels() * (dense_output ? outputs : Blocks(outputs) * kLanes);
+    return kept_output_plane
+               ? 0
+               : window.OutPixels() * (dense_output ? outputs : Blocks(outputs) * kLanes);
   }
   KernelStrides Strides() const;
 
@@ -56,6 +70,9 @@ struct Conv {
   bool blocked_kernel = false;
   // Winograd's algorithm is allowed, though it rounds a few times as badly.
   bool may_transform = false;
+  // Unless 0, only a few rows of one example are kept of that image, with this between their
+  // blocks.
+  int64_t kept_input_plane = 0, kept_output_plane = 0;
 };
 
 // Refuses channels that the groups do not fit, and what a dense input cannot have.
@@ -68,5 +85,7 @@ Conv Adjoint(Conv conv);
 void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,
               const Epilogue& epilogue, float* y);
 void KernelGradient(Workers& workers, Conv conv, const float* x, const float* dy, float* dkernel);
+// For a stage of a chain, which must outlive it.
+RowWriter ConvolvedRows(const Conv& conv, const float* kernel, const Epilogue& epilogue);
 
 }  // namespace jb::nn

@@ -1,6 +1,7 @@
 #include "nn/conv/depthwise.h"
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "cpu/kernels.h"
@@ -34,35 +35,58 @@ void ForEachWeight(const Conv& conv, int64_t block, const Copy& copy) {
   }
 }
 
+class StencilConv {
+ public:
+  StencilConv(const Conv& conv, const float* kernel, const Epilogue& epilogue)
+      : plan(conv),
+        epilogue_(epilogue, conv.outputs),
+        size_(plan.stencil().taps * kLanes),
+        weights_(kernel) {
+    if (conv.blocked_kernel && (conv.GroupInputs() == 1 || conv.window.Taps() == 1)) return;
+    float* const to = packed_.Zeros(Blocks(conv.outputs) * size_);
+    for (int64_t block = 0; block < Blocks(conv.outputs); ++block) {
+      ForEachWeight(conv, block, [&](int64_t own, int64_t at, int64_t count) {
+        std::copy_n(kernel + at, count, to + block * size_ + own);
+      });
+    }
+    weights_ = to;
+  }
+
+  auto BandWriter(float* y) const {
+    return [this, y, &kernels = ActiveKernels()](int64_t block, const Band& band, int64_t offset) {
+      kernels.ConvolveBand(plan.stencil(), band, weights_ + block * size_,
+                           epilogue_.At(block, offset), y + offset);
+    };
+  }
+
+  const StencilPlan plan;
+
+ private:
+  const BlockedEpilogue epilogue_;
+  const int64_t size_;
+  AlignedFloats packed_;
+  const float* weights_;
+};
+
 }  // namespace
 
 void ConvolveAsStencil(Workers& workers, const Conv& conv, const float* x, const float* kernel,
                        const Epilogue& epilogue, float* y) {
-  const Kernels& kernels = ActiveKernels();
-  const StencilPlan plan(conv, x);
-  const BlockedEpilogue blocked(epilogue, conv.outputs);
-  const int64_t blocks = Blocks(conv.outputs), size = plan.stencil().taps * kLanes;
-  AlignedFloats packed;
-  const float* weights = kernel;
-  if (!conv.blocked_kernel || (conv.GroupInputs() > 1 && conv.window.Taps() > 1)) {
-    float* const to = packed.Zeros(blocks * size);
-    for (int64_t block = 0; block < blocks; ++block) {
-      ForEachWeight(conv, block, [&](int64_t own, int64_t at, int64_t count) {
-        std::copy_n(kernel + at, count, to + block * size + own);
-      });
-    }
-    weights = to;
-  }
-  plan.ForEachBand(workers, [&](int64_t block, const Band& band, int64_t offset) {
-    kernels.ConvolveBand(plan.stencil(), band, weights + block * size, blocked.At(block, offset),
-                         y + offset);
-  });
+  const StencilConv own(conv, kernel, epilogue);
+  own.plan.ForEachBand(workers, x, own.BandWriter(y));
+}
+
+RowWriter RowsAsStencil(const Conv& conv, const float* kernel, const Epilogue& epilogue) {
+  const auto own = std::make_shared<StencilConv>(conv, kernel, epilogue);
+  return [own](int64_t example, Range rows, const float* x, float* y) {
+    own->plan.ForRows(x, example, rows, own->BandWriter(y));
+  };
 }
 
 void KernelGradientAsStencil(Workers& workers, const Conv& conv, const float* x, const float* dy,
                              float* dkernel) {
   const Kernels& kernels = ActiveKernels();
-  const StencilPlan plan(conv, x);
+  const StencilPlan plan(conv);
   const int64_t blocks = Blocks(conv.outputs), taps = plan.stencil().taps, size = taps * kLanes;
   // A task sums one block over a share of the strips. Adding the shares in a fixed order keeps
   // the result repeatable.
@@ -76,7 +100,7 @@ void KernelGradientAsStencil(Workers& workers, const Conv& conv, const float* x,
     totals.assign(size, 0);
     TapSums own = {sums + task * size, totals.data(), 0, {0, taps}};
     ForEachPart(shares[task / blocks], plan.Strips(), [&](int64_t example, Range strips) {
-      plan.ForBands(example * blocks + task % blocks, strips, room,
+      plan.ForBands(x, example * blocks + task % blocks, strips, room,
                     [&](const Band& band, int64_t offset) {
                       kernels.CorrelateBand(plan.stencil(), band, dy + offset, own);
                     });

@@ -7,6 +7,7 @@ namespace jb::nn {
 
 void ConvolveAsStencil(Workers& workers, const Conv& conv, const float* x, const float* kernel,
                        const Epilogue& epilogue, float* y);
+RowWriter RowsAsStencil(const Conv& conv, const float* kernel, const Epilogue& epilogue);
 void KernelGradientAsStencil(Workers& workers, const Conv& conv, const float* x, const float* dy,
                              float* dkernel);
 

@@ -101,7 +101,7 @@ void Patches::FindSegments(int64_t group, Range indices, Segment* segment) const
       block += channels.begin / kLanes;
       values = {Max(channels.begin, block * kLanes), Min(channels.end, (block + 1) * kLanes)};
       segment->lane = values.begin % kLanes;
-      segment->offset += (block * conv_.window.InPixels() * kLanes + segment->lane) * sizeof(float);
+      segment->offset += (block * conv_.InputPlaneFloats() + segment->lane) * sizeof(float);
       segment->touching = segment->within[kWidth];
     }
     segment->count = values.size();
@@ -111,8 +111,7 @@ void Patches::FindSegments(int64_t group, Range indices, Segment* segment) const
 }
 
 void Patches::FindChunk(Range pixels, Chunk& chunk) const {
-  const int64_t source_floats =
-      conv_.window.InPixels() * pixel_floats_ * (conv_.dense_input ? 1 : Blocks(conv_.inputs));
+  const int64_t source_floats = conv_.InputExampleFloats();
   const int64_t target_floats = conv_.OutputExampleFloats(),
                 pixel_floats = conv_.OutputPixelFloats();
   int64_t at[kAxes], example = pixels.begin;

@@ -15,7 +15,10 @@ struct ProductTask {
   void operator()(int64_t task) {
     const Patches patches(conv, window, plan.PhaseOf(task), x);
     const Range channels = plan.ChannelsOf(task), pixels = plan.PixelsOf(task, patches.Pixels());
-    if (pixels.size() == 0) return;
+    if (pixels.size() > 0) Write(patches, channels, pixels);
+  }
+
+  void Write(const Patches& patches, Range channels, Range pixels) {
     ForEachPart(channels, conv.GroupOutputs(),
                 [&](int64_t group, Range outputs) { WriteGroup(patches, group, outputs, pixels); });
   }
@@ -72,6 +75,13 @@ struct ProductTask {
       if (conv.blocked_kernel) {
         product.weights_plane = conv.Strides().block;
         product.weights = kernel + block * product.weights_plane;
+        Segment next;
+        if (product.terms_count > 0) {
+          const int64_t index = last ? 0 : slices[slice].end;
+          patches.FindSegments(group, {index, index + 1}, &next);
+          product.next_weights = next.weights - scratch.segments->weights +
+                                 (last ? Blocks(product.lanes.end) * product.weights_plane : 0);
+        }
       } else {
         PackOnce(scratch, product, outputs.begin);
       }
@@ -121,6 +131,31 @@ void ConvolveAsProduct(Workers& workers, const Conv& conv, const float* x, const
   const BlockedEpilogue blocked(epilogue, conv.outputs);
   ParallelFor(workers, {plan.threads, plan.Tasks()},
               ProductTask{conv, window, plan, x, kernel, blocked, y});
+}
+
+RowWriter RowsAsProduct(const Conv& given, const float* kernel, const Epilogue& epilogue) {
+  struct Planned {
+    Planned(const Conv& conv, const Epilogue& epilogue)
+        : conv(conv),
+          window(conv.window),
+          plan(PlanProduct(CallingThread(), conv, 1)),
+          epilogue(epilogue, conv.outputs) {}
+
+    Conv conv;
+    PhasedWindow window;
+    ProductPlan plan;
+    BlockedEpilogue epilogue;
+  };
+  Conv conv = given;
+  conv.window = WithLongRows(conv.window);
+  const int64_t height = given.window[kHeight].out, width = given.window[kWidth].out;
+  return [=, own = std::make_shared<Planned>(conv, epilogue)](int64_t example, Range rows,
+                                                              const float* x, float* y) {
+    const Range pixels = {(example * height + rows.begin) * width,
+                          (example * height + rows.end) * width};
+    ProductTask{own->conv, own->window, own->plan, x, kernel, own->epilogue, y}.Write(
+        Patches(own->conv, own->window, 0, x), {0, own->conv.outputs}, pixels);
+  };
 }
 
 }  // namespace jb::nn

@@ -9,6 +9,8 @@ namespace jb::nn {
 void ConvolveAsProduct(Workers& workers, const Conv& conv, const float* x, const float* kernel,
                        const Epilogue& epilogue, float* y);
 
+RowWriter RowsAsProduct(const Conv& conv, const float* kernel, const Epilogue& epilogue);
+
 // dkernel[i][channel] = sum of patch[pixel][i] * dy[pixel][channel].
 void KernelGradientAsProduct(Workers& workers, const Conv& conv, const float* x, const float* dy,
                              float* dkernel);

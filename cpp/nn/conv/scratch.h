@@ -14,6 +14,7 @@ struct alignas(64) Scratch {
   Chunk chunk;
   Addresses addresses;
   AlignedFloats inputs, weights, sums;  // At the points of Winograd's algorithm.
+  AlignedFloats strips;                 // Of a chain.
 };
 
 static_assert(kMostGradientSegments * kMostGradientBlocks * kLanes * kLanes <= kMatrixFloats);

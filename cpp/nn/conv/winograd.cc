@@ -120,6 +120,7 @@ struct WinogradTask {
     product.terms = terms;
     product.terms_count = segments.size();
     product.weights_plane = plane;
+    product.next_weights = weight_floats;
     product.targets = addresses.targets;
     product.target_plane = count * kLanes;
     product.pixels = count;

@@ -58,6 +58,7 @@ struct Product {
   // A block for each term, and a plane of those for each of the target's. Dots take what Pack left.
   const float* weights;
   int64_t weights_plane;
+  int64_t next_weights;  // From them to those of the next product, which are prefetched.
   float* target;
   const int64_t* targets;  // Each pixel's offset.
   int64_t target_plane, pixels;
@@ -177,7 +178,7 @@ struct TapSums {
 struct Mixing {
   const float* source;  // In its first block.
   int64_t source_plane, source_line, rows, cols;
-  int32_t channels[kLanes];  // They never decrease.
+  int32_t channels[kLanes];
   float* stage;
 };
 

@@ -6,17 +6,17 @@ namespace jb::JB_ISA {
 void MixLanes(const Mixing& mixing) {
   const Mixing m = mixing;
   for (int lane = 0; lane < kLanes; lane += kVectorFloats) {
-    // The vectors of the source that have any of these channels, and the lanes from which on each
-    // does.
+    // The vectors of the source that have any of these channels, and the lanes that take each.
     const Mask channels = Load(m.channels + lane);
     const float* sources[kVectorFloats];
     Mask takers[kVectorFloats];
+    Mask taken = {};
     int count = 0;
     for (int i = 0; i < kVectorFloats; ++i) {
       const int32_t first = channels[i] / kVectorFloats * kVectorFloats;
-      if (i > 0 && channels[i - 1] >= first) continue;
+      if (taken[i]) continue;
       sources[count] = m.source + first / kLanes * m.source_plane + first % kLanes;
-      takers[count++] = channels >= first;
+      taken |= takers[count++] = (channels & -kVectorFloats) == first;
     }
     const auto mix = [&](auto mixed) JB_INLINE_LAMBDA {
       float* to = m.stage + lane;

@@ -99,7 +99,8 @@ JB_INLINE void PrefetchTargets(const Product& p, int64_t pixel, int64_t lane, in
 }
 
 template <int kPixels, int kVectors>
-[[gnu::noinline]] void MultiplyTile(const Product& p, int64_t pixel, int64_t lane) {
+[[gnu::noinline]] void MultiplyTile(const Product& p, int64_t pixel, int64_t lane,
+                                    uintptr_t ahead) {
   PrefetchTargets<kPixels>(p, pixel, lane, kVectors);
   const float* weights[kVectors];
   JB_UNROLL
@@ -125,6 +126,7 @@ template <int kPixels, int kVectors>
         JB_UNROLL
         for (int v = 0; v < kVectors; ++v) sums[i][v] += scalar * vectors[v];
       }
+      Prefetch<kSecondLevel>(ahead + row * sizeof(float));
       row = Opaque(row + kLanes);
       at = Opaque(at + sizeof(float));
     } while (at != last);
@@ -181,8 +183,14 @@ void MultiplyVectors(const Product& p) {
   ForPanels(p.lanes, [&](int64_t lane, int64_t vectors) {
     WithConstant<kPanelVectors>(vectors, [&](auto panel) {
       constexpr int kVectors = decltype(panel)::value;
+      // Each of the first tiles prefetches a plane of the next panel.
+      const int64_t end = lane + kVectors * kVectorFloats;
+      int64_t ahead = end < p.lanes.end ? end / kLanes * p.weights_plane : p.next_weights,
+              left = CeilDiv(kPanelVectors, kBlockVectors);
       ForTileSides<TileScalars(kVectors)>(p.pixels, [&](int64_t pixel, auto tile) {
-        MultiplyTile<decltype(tile)::value, kVectors>(p, pixel, lane);
+        MultiplyTile<decltype(tile)::value, kVectors>(p, pixel, lane,
+                                                      Address(p.weights) + ahead * sizeof(float));
+        ahead += --left > 0 ? p.weights_plane : 0;
       });
     });
   });

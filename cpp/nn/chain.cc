@@ -1,0 +1,161 @@
+// A task writes one strip of one example's result. For that, each stage but the last keeps the rows
+// that the next one reads. A thread that goes on to the next strip reuses those that both need.
+#include "nn/chain.h"
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <utility>
+
+#include "base/even_cut.h"
+#include "cpu/kernels.h"
+#include "cpu/workload.h"
+#include "nn/blocked_epilogue.h"
+#include "nn/conv/scratch.h"
+#include "nn/pool.h"
+
+namespace jb::nn {
+namespace {
+
+int64_t LineFloats(const Conv& conv) { return conv.window[kWidth].out * kLanes; }
+
+int64_t Reach(const WindowAxis& axis, int64_t outputs) {
+  return (outputs - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1;
+}
+
+Range RowsReadFor(const WindowAxis& axis, Range rows) {
+  const int64_t first = rows.begin * axis.stride - axis.pad;
+  const int64_t begin = std::clamp<int64_t>(first, 0, axis.in);
+  return {begin,
+          rows.size() > 0 ? std::clamp(first + Reach(axis, rows.size()), begin, axis.in) : begin};
+}
+
+// The address that row 0 would have. It may lie outside the buffer.
+float* OriginOf(float* kept, int64_t first_row, int64_t line_floats) {
+  return reinterpret_cast<float*>(reinterpret_cast<uintptr_t>(kept) -
+                                  first_row * line_floats * sizeof(float));
+}
+
+// Shuffles and gates.
+RowWriter PixelRows(const Conv& conv, const float* gates, const Epilogue& epilogue) {
+  const auto blocked = std::make_shared<BlockedEpilogue>(epilogue, conv.outputs);
+  std::vector<Mixing> mixings(conv.groups > 1 ? Blocks(conv.outputs) : 0);
+  for (size_t i = 0; i < mixings.size() * kLanes; ++i) {
+    const uint32_t channel = Min(i, conv.outputs - 1), groups = conv.groups;
+    mixings[i / kLanes].channels[i % kLanes] =
+        channel % groups * conv.GroupInputs() + channel / groups;
+  }
+  // Lanes that are no channels must become zeros, too.
+  const bool finishes = mixings.empty() || !epilogue.empty() || conv.outputs % kLanes != 0;
+  return [=](int64_t example, Range rows, const float* x, float* y) {
+    static constexpr float kZeros[kLanes] = {};
+    const Kernels& kernels = ActiveKernels();
+    const int64_t first = rows.begin * LineFloats(conv),
+                  pixels = rows.size() * conv.window[kWidth].out;
+    x += example * conv.InputExampleFloats() + first;
+    for (int64_t block = 0; block < Blocks(conv.outputs); ++block) {
+      const int64_t at =
+          example * conv.OutputExampleFloats() + block * conv.OutputPlaneFloats() + first;
+      const float* source = x + block * conv.InputPlaneFloats();
+      if (!mixings.empty()) {
+        Mixing mixing = mixings[block];
+        mixing.source = x, mixing.source_plane = conv.InputPlaneFloats();
+        mixing.rows = 1, mixing.cols = pixels;
+        source = mixing.stage = y + at;
+        kernels.MixLanes(mixing);
+      }
+      if (!finishes) continue;
+      ChannelBlock own = {kZeros, kZeros, kZeros, blocked->At(block, at),
+                          LanesOf(block, conv.outputs)};
+      float gate[kLanes] = {};
+      if (gates) {
+        std::copy_n(gates + example * conv.outputs + block * kLanes, own.lanes, gate);
+        own.epilogue.scale = gate;
+      }
+      kernels.NormalizePixels(own, pixels, source, y + at);
+    }
+  };
+}
+
+// Makes room for strips of so many rows of the result. Gives where each stage's rows start.
+std::vector<int64_t> MakeRoom(std::vector<Stage>& stages, int64_t rows) {
+  std::vector<int64_t> starts(stages.size());
+  for (size_t i = stages.size() - 1; i > 0; --i) {
+    Conv &reader = stages[i].conv, &writer = stages[i - 1].conv;
+    rows = Min(Reach(reader.window[kHeight], rows), reader.window[kHeight].in);
+    // An odd number of lines keeps the blocks out of each other's sets in the cache.
+    reader.kept_input_plane = writer.kept_output_plane =
+        (rows * writer.window[kWidth].out | 1) * kLanes;
+  }
+  for (size_t i = 1; i < stages.size(); ++i)
+    starts[i] = starts[i - 1] + Blocks(stages[i].conv.inputs) * stages[i].conv.kept_input_plane;
+  return starts;
+}
+
+// Each thread has its own copy, which remembers the rows that its scratch holds.
+struct StripTask {
+  void operator()(int64_t task) {
+    if (example != task / strips.pieces()) std::fill(kept.begin(), kept.end(), Range{});
+    example = task / strips.pieces();
+    Write(stages.size() - 1, strips[task % strips.pieces()], y,
+          ThreadScratch().strips.Room(starts.back()));
+  }
+
+  void Write(size_t stage, Range rows, float* target, float* room) {
+    const float* source =
+        stage > 0 ? Keep(stage - 1, RowsReadFor(stages[stage].conv.window[kHeight], rows), room)
+                  : x;
+    writers[stage](example, rows, source, target);
+  }
+
+  const float* Keep(size_t stage, Range rows, float* room) {
+    const Conv& conv = stages[stage].conv;
+    const int64_t line = LineFloats(conv);
+    float *const own = room + starts[stage], *const origin = OriginOf(own, rows.begin, line);
+    const Range old = std::exchange(kept[stage], rows);
+    const int64_t reused =
+        old.begin <= rows.begin ? std::clamp(old.end, rows.begin, rows.end) - rows.begin : 0;
+    for (int64_t block = 0; reused > 0 && block < Blocks(conv.outputs); ++block) {
+      float* const plane = own + block * conv.kept_output_plane;
+      std::memmove(plane, plane + (rows.begin - old.begin) * line, reused * line * sizeof(float));
+    }
+    if (reused < rows.size()) Write(stage, {rows.begin + reused, rows.end}, origin, room);
+    return origin;
+  }
+
+  const std::vector<Stage>& stages;
+  const std::vector<RowWriter>& writers;
+  const std::vector<int64_t>& starts;
+  const EvenCut strips;
+  const float* x;
+  float* y;
+  std::vector<Range> kept = std::vector<Range>(stages.size());
+  int64_t example = -1;
+};
+
+}  // namespace
+
+void RunChain(Workers& workers, std::vector<Stage> stages, const float* x, float* y) {
+  const int64_t examples = stages[0].conv.examples, height = stages.back().conv.window[kHeight].out;
+  double operations = 0;
+  for (const Stage& stage : stages) operations += stage.conv.DirectOperations();
+  const int64_t threads = ThreadsFor(workers, operations / 2);
+
+  const int64_t least = MakeRoom(stages, 1).back(),
+                per_row = Max(MakeRoom(stages, 2).back() - least, 1);
+  int64_t count = CeilDiv(height, Max(ActiveTuning().strip_floats - least, 0) / per_row + 1);
+  while (count < height && examples * count % threads != 0) ++count;
+  const EvenCut strips = EvenCut::Into(height, count);
+  const std::vector<int64_t> starts = MakeRoom(stages, strips[0].size());
+
+  std::vector<RowWriter> writers;
+  for (const auto& [kind, conv, kernel, epilogue] : stages) {
+    writers.push_back(kind == Stage::kConv      ? ConvolvedRows(conv, kernel, epilogue)
+                      : kind == Stage::kMaxPool ? MaxPoolRows(conv, epilogue)
+                                                : PixelRows(conv, kernel, epilogue));
+  }
+  ParallelFor(workers, {threads, examples * count},
+              StripTask{stages, writers, starts, strips, x, y});
+}
+
+}  // namespace jb::nn
