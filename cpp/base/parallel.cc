@@ -10,6 +10,7 @@
 
 #include "base/even_cut.h"
 #include "base/integers.h"
+#include "base/lingering.h"
 
 namespace jb {
 namespace internal {
@@ -75,8 +76,13 @@ void ShareTasks(Workers& workers, Workload workload,
   const auto progress = std::make_shared<Progress>(EvenCut::Into(workload.tasks, workload.threads));
   try {
     for (size_t helper = 1; helper < progress->shares.size(); ++helper) {
-      workers.Schedule(
-          [progress, helper, work = &work] { Claims(*progress, helper).RunAll(work); });
+      std::function<void()> help = [progress, helper, work = &work] {
+        Claims(*progress, helper).RunAll(work);
+      };
+      if (HandOver(helper, help)) continue;
+      workers.Schedule([help = std::move(help), helper, patience = workers.Patience()]() mutable {
+        for (; help; help = Linger(helper, patience)) help();
+      });
     }
   } catch (const std::bad_alloc&) {
     // The threads that did start take over the other shares.

@@ -1,6 +1,7 @@
 // Shares independent tasks among borrowed threads.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 
@@ -11,6 +12,8 @@ class Workers {
   virtual ~Workers() = default;
   virtual int64_t Threads() const = 0;
   virtual void Schedule(std::function<void()> work) = 0;
+  // How long a helper waits for more work before it returns to its pool.
+  virtual std::chrono::microseconds Patience() const { return {}; }
 };
 
 // No helpers at all.

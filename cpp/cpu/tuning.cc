@@ -119,6 +119,7 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(boxes_per_item, 1, 64),
     JB_FIELD(cached_plans, 0, 1024),
     JB_FIELD(cached_plan_bytes, 0, kNever),
+    JB_FIELD(lingering_microseconds, 0, 10000),
     JB_FIELD(thread_operations, 1, kNever),
     JB_FIELD(float_sum_terms, 1, 1024),
     JB_FIELD(float_sum_partials, 1, 1024),

@@ -56,6 +56,10 @@ struct Tuning {
   // mapping of its own, of which a process has about 65,000.
   int64_t huge_page_bytes = 2 << 20;
 
+  // ---- Threads
+  // How long a helper waits for the next call. XLA's own work may wait as long for that thread.
+  int64_t lingering_microseconds = 200;
+
   // ---- Moves
   // Below this, waking a thread costs more than it saves.
   int64_t threaded_bytes = 512 << 10;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/parallel.h"
+#include "cpu/tuning.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jb {
@@ -16,6 +17,9 @@ class XlaWorkers final : public Workers {
   explicit XlaWorkers(ffi::ThreadPool& threads) : threads_(threads) {}
   int64_t Threads() const override { return threads_.num_threads(); }
   void Schedule(std::function<void()> work) override { threads_.Schedule(std::move(work)); }
+  std::chrono::microseconds Patience() const override {
+    return std::chrono::microseconds(ActiveTuning().lingering_microseconds);
+  }
 
  private:
   ffi::ThreadPool& threads_;
