@@ -52,6 +52,29 @@ class Moments(PixelOperation):
 
 
 @dataclasses.dataclass(frozen=True)
+class Observed(Moments):
+    """First gives `x` itself. The gradient that comes back to it then joins the moments' pass."""
+
+    target = None  # type: ignore[assignment]
+    keeps_results = True
+
+    @property
+    def results(self) -> tuple[Slot, ...]:
+        return self.operands[0], *super().results
+
+    def reference(self, *operands: Any) -> Arrays:
+        return [operands[0], *Moments(self.form)(*operands)]
+
+    def pullback(
+        self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...]
+    ) -> Sequence[Any]:
+        (_, center, x, sums, _), (dx, dsums, dsquares) = saved, cotangents
+        pixels = math.prod(x.shape[: x.ndim - len(self.form.stored_shape)] + self.form.shape[:-1])
+        [dx] = apply(Normalize(self.form, residual=True), x, center, 2 * dsquares, dsums, dx)
+        return dx, -dsums * jnp.asarray(pixels, dsums.dtype) - 2 * dsquares * sums
+
+
+@dataclasses.dataclass(frozen=True)
 class Sums(PixelOperation):
     """From `x` to each channel's sum."""
 

@@ -17,7 +17,7 @@ from jax_blocked._nn.chain import Chain, Gate, gains_by_joining
 from jax_blocked._nn.epilogue import NO_ACTIVATION, Activation, Epilogue
 from jax_blocked._nn.fused import Finish, Fusible
 from jax_blocked._nn.image import LAYOUTS
-from jax_blocked._nn.normalize import Moments, Normalize, Sums
+from jax_blocked._nn.normalize import Normalize, Observed, Sums
 from jax_blocked._nn.operation import KERNEL_DTYPES, Operation, mapped
 from jax_blocked._nn.resize import Resample, Samples
 from jax_blocked._rewrite.graph import Node
@@ -254,26 +254,24 @@ def channel_sums(source: Source, *, by_example: bool, with_squares: bool) -> jax
     squared = isinstance(source, Squared)
     image, center = source.root if isinstance(source, Squared) else source, None
     form, batch = one_image(source.form), source.form.shape[: spatial_axes(source.form).start]
-    if (
-        squared
-        and isinstance(image, Pending)
-        and image.is_free
-        and image.center is not None
-        and (by_example or image.center.ndim == 1)
-    ):
-        data, center = image.image, image.center
+    shifted = image if squared and isinstance(image, Pending) and image.is_free else None
+    if shifted and shifted.center is not None and (by_example or shifted.center.ndim == 1):
+        data, center = shifted.image, shifted.center
     else:
-        data = image.tensor.data
+        data, shifted = image.tensor.data, None
     depth = len(batch) * by_example
     if not squared and not with_squares:
         return mapped(Sums(form), depth)(data)[0]
-    moments = image.moments
     key = by_example, center is None
-    if key not in moments:
-        op: Any = Moments(form)
+    if key not in image.moments:
+        op: Any = Observed(form)
         for _ in range(depth):
             op = jax.vmap(op, (0, None if center is None or center.ndim == 1 else 0))
-        moments[key] = op(
+        data, *image.moments[key] = op(
             data, jnp.zeros(form.shape[-1], source.dtype) if center is None else center
         )
-    return moments[key][squared]
+        if shifted:
+            shifted.image = data
+        else:
+            image.tensor = Tensor(data, image.form)
+    return image.moments[key][squared]

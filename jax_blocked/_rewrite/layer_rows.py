@@ -9,6 +9,7 @@ from jax_blocked._layout.shapes import Shape
 from jax_blocked._nn.chain import Chain, Gate
 from jax_blocked._nn.conv_operations import Conv, InputGradient, KernelGradient
 from jax_blocked._nn.fused import Finish, Fused
+from jax_blocked._nn.normalize import Observed
 from jax_blocked._nn.operation import Operation
 from jax_blocked._nn.pool import SumPool, SumPoolGradient
 from jax_blocked._nn.resize import Resample
@@ -18,6 +19,7 @@ _NAMES: dict[type, str] = {
     KernelGradient: "conv_kernel_gradient",
     Finish: "normalize",
     Gate: "normalize",
+    Observed: "moments",
     Resample: "resize",
     SumPool: "avg_pool",
     SumPoolGradient: "avg_pool_gradient",
@@ -42,6 +44,7 @@ def layer_rows(op: Operation, first_shape: Shape) -> list[LayerRow]:
         core = stage.core if isinstance(stage, Fused) else stage
         name = _NAMES.get(type(core)) or re.sub("(?<=.)(?=[A-Z])", "_", type(core).__name__).lower()
         source, *results = (_form(slot, leading) for slot in (stage.operands[0], *stage.results))
+        results = results[isinstance(core, Observed) :]
         stop += len(stage.operands) - 1
         rows.append(
             LayerRow(
