@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen
 from jax import lax
+from support import EAGER_CHAINS, tuned
 
 import jax_blocked as jb
 
@@ -505,7 +506,9 @@ def check(seed):
             for a, b in pairs
         )
 
-    with warnings.catch_warnings():
+    # Images this small would get neither chains nor Winograd's algorithm.
+    forced = {**EAGER_CHAINS, "strip_floats": 0, "winograd_percent": 0} if seed // 4 % 2 else {}
+    with warnings.catch_warnings(), tuned(**forced):
         warnings.filterwarnings("error", "optimize")
         for transform in [jax.jit, with_gradients][: 1 + (dtype == np.float32)]:
             functions = transform(jb.optimize(program)), transform(program)

@@ -54,6 +54,18 @@ def layers(x, kernel, scale):
     return resize(layer_norm(y, form, scale, scale, epsilon=0.1), form, [9], "linear")
 
 
+def mobile(x):
+    """Under `optimize`: every kind of stage, a packed kernel, and Winograd's algorithm."""
+
+    def conv(x, outputs, taps, groups=1):
+        kernel = np.cos(counting(outputs, x.shape[1] // groups, taps, taps), dtype=np.float32) / 4
+        return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", feature_group_count=groups)
+
+    y = jax.lax.reduce_window(conv(x, 16, 2), -np.inf, jax.lax.max, (1, 1, 2, 2), (1,) * 4, "SAME")
+    y = conv(y.reshape(2, 2, 8, 32, 32).swapaxes(1, 2).reshape(y.shape), 16, 3, 16)
+    return conv(conv(y * y.mean((2, 3), keepdims=True), 16, 1), 16, 3)
+
+
 def _contents():
     blocked = jb.to_blocked(counting(2, 6, 5), "aBc4b")
     ragged = jb.with_sizes(blocked, {1: [6, 2]}, minimum={1: 1})
@@ -66,6 +78,7 @@ def _contents():
         "layers_v2.jaxexport": export(
             layers, spec("n, 5, 3"), spec("3, 3, 4"), spec("4")
         ).serialize(vjp_order=1),
+        "mobile_v2.jaxexport": export(jb.optimize(mobile), spec("2, 3, 32, 32")).serialize(),
         "objects_v1.pickle": pickle.dumps((blocked.layout, jb.Bounded(1, 6), *arrays)),
     }
 

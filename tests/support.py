@@ -36,6 +36,22 @@ def capped_to(isa):
         _native.cap_isa(AVAILABLE_ISAS[-1])
 
 
+# `optimize` then chains whatever it can.
+EAGER_CHAINS = {"chained_image_floats": 0, "chained_image_percent": 0}
+
+
+@contextlib.contextmanager
+def tuned(**values):
+    usual = _native.tuning()
+    try:
+        for name, value in values.items():
+            _native.set_tuning(name, value)
+        yield
+    finally:
+        for name in values:
+            _native.set_tuning(name, usual[name])
+
+
 def results(fun, *args):
     """What `fun` gives on each instruction set, and then with the portable lowering."""
     compiled, found = jax.jit(fun), []

@@ -9,6 +9,7 @@ import oracle
 import orbax.checkpoint as ocp
 import pytest
 import stored_objects
+import stored_programs
 from flax import linen, nnx, serialization
 from nn_support import assert_close, integers
 from oracle import counting
@@ -59,6 +60,15 @@ def test_functions():
     stored, current = unpickled("functions"), stored_objects.public_functions()
     assert stored == {name: current[name] for name in stored}
     assert sum(map(inspect.isfunction, stored.values())) == 30
+
+
+def test_an_optimized_network(on_cpu):
+    exported = jax.export.deserialize(bytearray((FIXTURES / "mobile_v2.jaxexport").read_bytes()))
+    assert all(
+        name in exported.mlir_module() for name in ("chain_v1", "blocked_kernel", "winograd")
+    )
+    x = np.sin(counting(2, 3, 32, 32), dtype=np.float32)
+    assert_close(exported.call(x), stored_programs.mobile(x), 1e-4)
 
 
 def test_explanation():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import os
 import time
 from collections.abc import Callable
@@ -64,6 +65,8 @@ class Rival:
 
 
 def _compiled(function: Callable[..., Any], *arguments: Any, **options: Any) -> Rival:
+    jax.clear_caches()  # Or the first rival would trace Flax's layers for the others.
+    gc.collect()
     start = time.perf_counter()
     compiled = jax.jit(function, **options).lower(*arguments).compile()
     seconds = time.perf_counter() - start

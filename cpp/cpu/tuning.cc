@@ -60,7 +60,7 @@ Tuning TuningForThisCpu() {
   tuning.box_bytes = std::min(2 * caches.first, caches.second / 8);
   tuning.chunk_floats = caches.first / 2 / sizeof(float);
   tuning.mixed_floats = caches.second / 4 / sizeof(float);
-  tuning.strip_floats = caches.second / 2 / sizeof(float);
+  tuning.strip_floats = caches.second / 3 / sizeof(float);
   tuning.task_pixels = std::min<int64_t>(caches.second / (8 * kLineBytes), 1024);
   tuning.repacking_task_pixels = tuning.task_pixels / 2;
   tuning.prefetch_bytes = caches.last / (LastCacheIsFast() ? 4 : 16);
@@ -152,6 +152,7 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(gradient_squares, 1, kMostSquares),
     JB_FIELD(strip_floats, 0, 1 << 28),
     JB_FIELD(chained_image_floats, 0, kNever),
+    JB_FIELD(chained_image_percent, 0, kNever),
     JB_FIELD(chained_kernel_floats, 0, kNever),
     JB_FIELD(packed_dense_rows, 0, kNever),
 };

@@ -187,9 +187,10 @@ struct Tuning {
   // ---- Chains of layers: see nn/chain.h
   // What the rows that a thread keeps take of the second-level cache.
   int64_t strip_floats;
-  // `optimize` keeps an image in a chain if one example has so many floats, and more than the
-  // kernels before and after it.
+  // `optimize` keeps an image in a chain if one example has so many floats, and this share of
+  // those of the kernels before and after it.
   int64_t chained_image_floats = 8 << 10;
+  int64_t chained_image_percent = 100;
   // The most that all kernels of a chain may have, since each strip reads them.
   int64_t chained_kernel_floats = 192 << 10;
   // With no more rows than this, it runs a dense layer with constant weights as a convolution.

@@ -147,9 +147,10 @@ def gains_by_joining(stages: Sequence[Operation], stage: Operation) -> bool:
         or getattr(last, "epilogue", Epilogue()).residual
     ):
         return False
-    floats = math.prod(last.results[0].shape)
+    floats, kernels = math.prod(last.results[0].shape), _kernel_floats(last) + _kernel_floats(stage)
     return (
-        floats >= max(limits["chained_image_floats"], _kernel_floats(last) + _kernel_floats(stage))
+        floats
+        >= max(limits["chained_image_floats"], kernels * limits["chained_image_percent"] / 100)
         and sum(map(_kernel_floats, [*stages, stage])) <= limits["chained_kernel_floats"]
     )
 

@@ -38,6 +38,7 @@ class Node:
     equation: Any = None
     origin: Any = None  # Its equation's source info, as seen from outside all `jit`s.
     original: Node | None = None  # What it was before a pattern was recognized in it.
+    ends_images: bool = False  # Whether its users should get it dense.
     users: list[Node | None] = dataclasses.field(default_factory=list)  # None for an output.
 
     @property

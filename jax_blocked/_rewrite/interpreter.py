@@ -60,6 +60,9 @@ def _used(result: Any, node: Node) -> Any:
         value = own.value if isinstance(own, Stored) else own
         if isinstance(value, Value):
             value.source.node = value.source.node or (node if node.equation else None)
+    if node.ends_images:
+        with node.located():
+            return dense(result, "a transformer follows")
     if isinstance(result, Value) and len(node.users) > 1:
         result = result.simplified  # Or each user would shuffle it anew.
     value = result.value if isinstance(result, Stored) else result

@@ -159,13 +159,12 @@ def _conv(node: Node, operand: Any, kernel: Any) -> Any:
     if window is None:
         return None
     back = np.argsort([axes[0], *axes[2:], axes[1]]).tolist()
-    if (
-        window == Window.pointwise((1,) * window.rank)
-        and groups == 1
-        and not x.simplified.is_blocked
-    ):
-        y = _few_rows(dense(x).astype(dtype), kernel)
-        return None if y is None else y.transpose(back)
+    if window == Window.pointwise(window.size) and groups == 1 and not x.simplified.is_blocked:
+        if math.prod(size) == 1:
+            y = _few_rows(dense(x).astype(dtype), kernel)
+            return None if y is None else y.transpose(back)
+        if window.rank == 1 or kernel.shape[-1] < LANES:
+            return None  # As a dense layer, it gains less than the reorders around it cost.
     # Blocking an image's three channels would make it five times as large.
     few = not x.simplified.is_blocked and groups == 1 and inputs < LANES and not spread
     image: Any = x.simplified

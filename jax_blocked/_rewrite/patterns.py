@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -9,7 +11,7 @@ from jax import lax
 from jax_blocked._nn.resize import Samples
 from jax_blocked._rewrite.activations import recognize_activation
 from jax_blocked._rewrite.constants import evaluated, fold_kernels, known_nodes
-from jax_blocked._rewrite.graph import Graph, Node
+from jax_blocked._rewrite.graph import Graph, Node, holds_images
 from jax_blocked._rewrite.norms import recognize_layer_norm
 
 # A matrix with more weights than this for each element of its longer side is no resizing.
@@ -31,6 +33,19 @@ def recognize(graph: Graph) -> None:
         _recognize_split(node)
         _recognize_head(node)
     graph.prune()
+    _recognize_transformer(graph)
+
+
+def _recognize_transformer(graph: Graph) -> None:
+    """After the last convolution, tokens that are normalized for dense layers are left to XLA."""
+    tail = list(itertools.takewhile(lambda node: not holds_images(node), reversed(graph.nodes)))
+    if (
+        len(tail) < len(graph.nodes)
+        and sum(node.name in ("dot_general", "head") for node in tail) > 1
+    ):
+        for node in tail:
+            if node.name == "layer_norm" and len(node.shape) == 3:
+                node.inputs[0].ends_images = True
 
 
 def _recognize_head(node: Node) -> None:

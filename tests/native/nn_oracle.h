@@ -81,6 +81,17 @@ inline Values KernelOf(const Conv& conv) {
       Joined(Extents(conv.window, &WindowAxis::taps), {conv.inputs / conv.groups, conv.outputs}));
 }
 
+inline Values InBlocksOfOutputs(const Values& kernel) {
+  const int64_t outputs = kernel.shape.back(), rows = kernel.size() / outputs;
+  Values blocked(
+      Joined(Joined({Blocks(outputs)}, {kernel.shape.begin(), kernel.shape.end() - 1}), {kLanes}));
+  for (int64_t i = 0; i < kernel.size(); ++i) {
+    blocked[(i % outputs / kLanes * rows + i / outputs) * kLanes + i % outputs % kLanes] =
+        kernel[i];
+  }
+  return blocked;
+}
+
 // The attributes `window` and `channels`, with the least padding that gives the outputs.
 inline TestCall CallOf(const Conv& conv) {
   TestCall call;

@@ -14,17 +14,6 @@ Values Drawn(const Values& values) { return Filled(values, generator, with_non_f
 // Other sums are exact. These are of a few hundred small integers.
 double ToleranceOf(const Conv& conv) { return conv.may_transform ? 2e-3 : 0; }
 
-Values InBlocksOfOutputs(const Values& kernel) {
-  const int64_t outputs = kernel.shape.back(), rows = kernel.size() / outputs;
-  Values blocked(
-      Joined(Joined({Blocks(outputs)}, {kernel.shape.begin(), kernel.shape.end() - 1}), {kLanes}));
-  for (int64_t i = 0; i < kernel.size(); ++i) {
-    blocked[(i % outputs / kLanes * rows + i / outputs) * kLanes + i % outputs % kLanes] =
-        kernel[i];
-  }
-  return blocked;
-}
-
 void ExpectFinished(Workers& workers, const char* target, const Conv& conv,
                     const Operands& operands, const Values& sums) {
   // An infinite scale would show whether a sum is exactly 0.

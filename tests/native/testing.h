@@ -59,6 +59,9 @@ class ThreadPool final : public Workers {
   }
 
   int64_t Threads() const override { return size_; }
+  std::chrono::microseconds Patience() const override {
+    return std::chrono::microseconds(size_ % 2 * 50);
+  }
   void Schedule(std::function<void()> work) override {
     const std::lock_guard lock(mutex_);
     queue_.push_back(std::move(work));

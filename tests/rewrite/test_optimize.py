@@ -118,6 +118,18 @@ def test_a_program_without_images_is_untouched():
     assert compiled(jb.optimize(attention), *arguments) == compiled(attention, *arguments)
 
 
+def test_tokens_and_colours_are_left_to_xla():
+    def vit(x, weights):
+        y = conv(x, stride=3).reshape(4, -1, 20) + VECTOR
+        for _ in range(2):
+            y += jax.nn.gelu(jax.nn.standardize(y) @ weights)
+        return y
+
+    assert steps(vit, X, normal(20, 20)) == ["conv+bias", "reshape"]
+    assert_unchanged(vit, X, normal(20, 20))
+    assert steps(lambda x: conv(x, 3, taps=1), X) == []
+
+
 def test_elsewhere_it_is_the_functions_own_program():
     for platform in "cuda", "tpu":
         ours, own = (

@@ -1,0 +1,68 @@
+"""Layers that `optimize` runs in one call, on strips."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen
+from nn_support import assert_close
+from rewrite_support import assert_unchanged, conv, normal, rows
+from support import EAGER_CHAINS, tuned
+
+import jax_blocked as jb
+
+pytestmark = [pytest.mark.usefixtures("on_cpu"), pytest.mark.filterwarnings("error:optimize")]
+
+X, KERNEL = normal(2, 19, 10, 3), normal(20, 36) / 4
+
+
+def inverted_residual(x, kernel):
+    y = linen.max_pool(conv(x, stride=2), (2, 2))
+    wide = conv(jax.nn.relu6(y @ kernel + 1), 36, feature_group_count=36)
+    return conv(jax.nn.silu(wide), taps=1) + y
+
+
+def shuffled(x, kernel):
+    y = conv(x) @ kernel
+    y = y.reshape(*y.shape[:-1], 3, -1).swapaxes(-1, -2).reshape(y.shape)
+    return conv(jax.nn.relu(y), 36, stride=2, feature_group_count=36)
+
+
+def excited(x, kernel):
+    y = conv(x)
+    return (y * jax.nn.sigmoid(y.mean((1, 2), keepdims=True))) @ kernel + jax.nn.relu(y) @ kernel
+
+
+# The rows whose results stay in the cache.
+CHAINED = {
+    inverted_residual: ["conv", "conv", "conv"],
+    shuffled: ["conv", "conv", "shuffle"],
+    excited: ["normalize", "normalize"],
+}
+
+
+@pytest.mark.parametrize("function", CHAINED, ids=lambda function: function.__name__)
+def test_values_gradients_and_rows(function, isa):
+    with tuned(**EAGER_CHAINS, strip_floats=0, thread_operations=1):
+        found = [row for row in rows(jb.optimize(function), X, KERNEL) if row["kind"] == "chained"]
+        assert [(row["operation"], row["bytes_moved"]) for row in found] == [
+            (name, 0) for name in CHAINED[function]
+        ]
+        assert_unchanged(function, X, KERNEL)
+
+
+def test_mapped_kernels_half_precision_and_a_sharded_batch():
+    with tuned(**EAGER_CHAINS):
+        fast, kernels = jb.optimize(inverted_residual), np.stack([KERNEL, -KERNEL])
+        assert_close(*(jax.vmap(f, (None, 0))(X, kernels) for f in (fast, inverted_residual)))
+        halves = jnp.bfloat16(X), jnp.bfloat16(KERNEL)
+        assert_close(fast(*halves), inverted_residual(*halves), 3e-2)
+        mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "data")
+        sharded = jax.device_put(X, jax.sharding.NamedSharding(mesh, jax.P("data")))
+        assert_close(jb.optimize(excited)(sharded, KERNEL), excited(X, KERNEL))
+
+
+def test_a_wide_image_is_never_stored():
+    x, kernel = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((8, 225, 225, 3), (20, 36)))
+    memory = jax.jit(jb.optimize(shuffled)).lower(x, kernel).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 8 * 225 * 225 * 36 * 4 / 2
