@@ -50,4 +50,5 @@ $(VENV)/built: pyproject.toml CMakeLists.txt cpp/CMakeLists.txt $(filter cpp/%,$
 
 $(VENV)/extra-%: $(VENV)/built
 	$(BIN)/pip install --quiet --group $*
+	$(if $(filter bench,$*),$(BIN)/pip uninstall --quiet --yes openvino-telemetry)
 	touch $@

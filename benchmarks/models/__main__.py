@@ -1,4 +1,4 @@
-"""Times whole networks under `optimize` against stock JAX, ONNX Runtime and PyTorch."""
+"""Times whole networks under `optimize` against stock JAX, ONNX Runtime, OpenVINO and PyTorch."""
 
 import argparse
 import json
@@ -21,15 +21,24 @@ from .report import Row, means, plot, table
 from .rivals import NAMES, OURS, THREADS, Case, Rival, prepare
 
 # A turn repeats a quick call, so that each rival runs with warm caches and threads.
-TURN_SECONDS = 0.2
+TURN_SECONDS = 0.1
 # A rival that is this many times behind, and this slow, gets no more turns.
 HOPELESS_RATIO, HOPELESS_SECONDS = 3, 1.0
+MOST_SECONDS = 5
+
+
+def resident_bytes(field: str) -> int:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
 
 def compare(case: Case, rivals: dict[str, Rival]) -> None:
     """Checks the results, or the losses of two steps: the second depends on the gradients."""
-    calls = range(2 if case.training else 1)
-    outputs = {name: np.array([rival.call() for _ in calls]) for name, rival in rivals.items()}
+    outputs = {}
+    for name, rival in rivals.items():
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        before = resident_bytes("VmRSS")
+        outputs[name] = np.array([rival.call() for _ in range(2 if case.training else 1)])
+        rival.resident_bytes = resident_bytes("VmHWM") - before
     for name, rival in rivals.items():
         rival.error = float(
             np.abs(outputs[name] - outputs[OURS]).max() / np.abs(outputs[OURS]).max()
@@ -52,7 +61,7 @@ def measure(case: Case, names: list[str], turns: int) -> Row:
     for _ in range(turns):
         bar = max(HOPELESS_RATIO * min(rivals[OURS].seconds, default=np.inf), HOPELESS_SECONDS)
         for rival in rivals.values():
-            if min(rival.seconds, default=0) < bar:
+            if min(rival.seconds, default=0) < bar and sum(rival.seconds) < MOST_SECONDS:
                 take_turn(rival)
     figures = {
         name: {**vars(rival), "call": None, "seconds": statistics.median(rival.seconds)}
@@ -66,7 +75,7 @@ def main() -> None:
     parser.add_argument("filter", nargs="?", default="", help="a pattern, as in 'mobile.*training'")
     parser.add_argument("--batch", type=int, nargs="+", help="default: 8, and 1 for inference")
     parser.add_argument("--peers", nargs="*", default=NAMES[1:], choices=NAMES[1:])
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=8)
     parser.add_argument(
         "--output", type=Path, default=Path("build/bench"), help="for the JSON and the chart"
     )

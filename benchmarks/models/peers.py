@@ -1,4 +1,4 @@
-"""The networks in PyTorch and in ONNX Runtime, which take channels-first images."""
+"""The networks in PyTorch, ONNX Runtime and OpenVINO, which take channels-first images."""
 
 import io
 import os
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnxruntime
+import openvino
 import torch
 from flax import nnx
 from torch import nn
@@ -204,3 +205,17 @@ def onnx_call(network: nnx.Module, images: np.ndarray, threads: int) -> Callable
     )
     inputs = {"images": _channels_first(images)}
     return lambda: np.moveaxis(session.run(None, inputs)[0], 1, -1)
+
+
+def openvino_call(network: nnx.Module, images: np.ndarray, threads: int) -> Callable[[], Any]:
+    core = openvino.Core()
+    options = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    model = core.compile_model(core.read_model(onnx_model(network, images)), "CPU", options)
+    request, inputs = model.create_infer_request(), [_channels_first(images)]
+    return lambda: np.moveaxis(
+        request.infer(inputs, share_inputs=True, share_outputs=True)[0], 1, -1
+    )

@@ -18,14 +18,11 @@ def _ratio(row: Row, rival: str, base: str = OURS) -> float:
 
 
 def table(row: Row) -> str:
-    lines = [
-        f"\n{row['name']}",
-        f"{'':20}{'ms':>9}{'/ ours':>8}{'error':>9}{'compile s':>11}{'buffers MB':>12}",
-    ]
+    titles = f"{'ms':>9}{'/ ours':>8}{'error':>9}{'peak MB':>9}{'compile s':>11}{'buffers MB':>12}"
+    lines = [f"\n{row['name']}", " " * 20 + titles]
     for name, rival in row["rivals"].items():
-        line = (
-            f"{name:20}{rival['seconds'] * 1e3:9.2f}{_ratio(row, name):8.2f}{rival['error']:9.0e}"
-        )
+        line = f"{name:20}{rival['seconds'] * 1e3:9.2f}{_ratio(row, name):8.2f}"
+        line += f"{rival['error']:9.0e}{rival['resident_bytes'] / 1e6:9.0f}"
         if rival["buffer_bytes"] is not None:
             line += f"{rival['compile_seconds']:11.1f}{rival['buffer_bytes'] / 1e6:12.0f}"
         lines.append(line)

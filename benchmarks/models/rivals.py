@@ -28,6 +28,7 @@ NAMES = (
     "our-layers",
     "stock",
     "onnxruntime",
+    "openvino",
     "torch",
     "torch-channels-last",
 )
@@ -50,7 +51,7 @@ class Case:
     def has(self, rival: str) -> bool:
         if rival == "our-layers":
             return self.training and NETWORKS[self.network].has_twin
-        if rival in ("constant-weights", "onnxruntime"):
+        if rival in ("constant-weights", "onnxruntime", "openvino"):
             return self.is_compared and not self.training
         return self.is_compared or rival in (OURS, "stock")
 
@@ -60,6 +61,7 @@ class Rival:
     call: Callable[[], Any]
     compile_seconds: float | None = None
     buffer_bytes: int | None = None
+    resident_bytes: int = 0  # What the first calls add to the peak.
     error: float = 0.0
     seconds: list[float] = dataclasses.field(default_factory=list)
 
@@ -116,8 +118,8 @@ def _training(network: nnx.Module, images: jax.Array, transform: Any) -> Rival:
 def prepare(case: Case, name: str) -> Rival:
     model = _model(case.network)
     images = np.random.default_rng(0).standard_normal((case.batch, *model.example), np.float32)
-    if name == "onnxruntime":
-        return Rival(peers.onnx_call(model.weights, images, THREADS))
+    if runtime := {"onnxruntime": peers.onnx_call, "openvino": peers.openvino_call}.get(name):
+        return Rival(runtime(model.weights, images, THREADS))
     if name.startswith("torch"):
         return Rival(
             peers.torch_call(
