@@ -25,7 +25,7 @@ def _build() -> str:
     path = f"{folder}/benchmark.so"
     command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-shared", "-fPIC", "-w"]
     command += [*_FLAGS[jb.isa()], "-DJB_ISA=limit", f"-I{cpp}", f"-I{jax.ffi.include_dir()}"]
-    sources = [*here.rglob("*.cc"), cpp / "base" / "parallel.cc"]
+    sources = [*here.rglob("*.cc"), *cpp.glob("base/*.cc"), cpp / "cpu" / "tuning.cc"]
     subprocess.run([*command, *sources, "-o", path], check=True)
     return path
 

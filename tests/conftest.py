@@ -15,6 +15,8 @@ sys.path.append(str(Path(__file__).parent.parent))
 pytest.register_assert_rewrite("oracle", "support", "nn_support", "rewrite_support")
 # LLVM's optimizer would take half the tests' time. Those that it could change use `optimized_jit`.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# On a GPU, the workers share its memory, and f32 has to mean f32.
+os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", NVIDIA_TF32_OVERRIDE="0")
 jax.config.update("jax_num_cpu_devices", 4)
 
 hypothesis.settings.register_profile(

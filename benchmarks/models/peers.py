@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnxruntime
-import openvino
 import torch
 from flax import nnx
 from torch import nn
@@ -208,6 +207,8 @@ def onnx_call(network: nnx.Module, images: np.ndarray, threads: int) -> Callable
 
 
 def openvino_call(network: nnx.Module, images: np.ndarray, threads: int) -> Callable[[], Any]:
+    import openvino  # Only where it is one of the peers.
+
     core = openvino.Core()
     options = {
         "INFERENCE_PRECISION_HINT": "f32",
