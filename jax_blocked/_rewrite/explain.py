@@ -186,9 +186,7 @@ class _Walk:
             for row in rows:
                 origins = origins.union(*inputs[row.operands])
                 if self._layers or row.name == "shuffle":
-                    step = _layer_step(
-                        row, equation.invars[0].aval.dtype, repeats, is_stored=row is rows[-1]
-                    )
+                    step = _layer_step(row, equation.invars[0].aval.dtype, repeats)
                     origins = self._add(step, origins, row.origin or equation.source_info)
             return [origins] * count
 
@@ -228,9 +226,11 @@ def _user_line(source_info: Any) -> str | None:
     return frame and f"{frame.file_name}:{frame.line_num}"
 
 
-def _layer_step(row: LayerRow, dtype: Any, repeats: Dim, *, is_stored: bool) -> _Step:
-    size = sum(math.prod(form.stored_shape) for form in row.results) * dtype.itemsize * is_stored
-    kind, share = "layer" if is_stored else "chained", _padding_share(row.results)
+def _layer_step(row: LayerRow, dtype: Any, repeats: Dim) -> _Step:
+    size = (
+        sum(math.prod(form.stored_shape) for form in row.results) * dtype.itemsize * row.is_stored
+    )
+    kind, share = "layer" if row.is_stored else "chained", _padding_share(row.results)
     return _Step(
         row.name,
         str(dtype),

@@ -13,13 +13,14 @@ from jax import lax
 
 from jax_blocked._array.tensor import Tensor
 from jax_blocked._layout.form import Form
-from jax_blocked._nn.chain import Chain, Gate, gains_by_joining
 from jax_blocked._nn.epilogue import NO_ACTIVATION, Activation, Epilogue
 from jax_blocked._nn.fused import Finish, Fusible
 from jax_blocked._nn.image import LAYOUTS
 from jax_blocked._nn.normalize import Normalize, Observed, Sums
 from jax_blocked._nn.operation import KERNEL_DTYPES, Operation, mapped
+from jax_blocked._nn.per_example import PerExample
 from jax_blocked._nn.resize import Resample, Samples
+from jax_blocked._nn.series import gains_by_joining, joined
 from jax_blocked._rewrite.graph import Node
 from jax_blocked._rewrite.sources import Source
 
@@ -51,7 +52,7 @@ class Stages(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """A kernel, after any stages that run in one chain with it."""
+    """A kernel, after any stages that form a series with it."""
 
     op: Fusible
     before: Stages
@@ -65,8 +66,7 @@ class Layer:
 
     def __call__(self, **parts: Any) -> jax.Array:
         ops, (x, *rest), origins = self.finished(*Epilogue.of(**parts))
-        op = Chain(ops, origins) if len(ops) > 1 else ops[0]
-        return op(x, *(operand.astype(x.dtype) for operand in rest))[0]
+        return joined(ops, origins)(x, *(operand.astype(x.dtype) for operand in rest))[0]
 
 
 def chained_before(op: Fusible, source: Source) -> Stages | None:
@@ -159,46 +159,40 @@ class Pending(Source):
 
     @property
     def stages(self) -> Stages | None:
-        """What it would be as the start of a chain."""
-        parts = self.scale, self.bias, self.residual
-        epilogue, operands = Epilogue.of(*parts, activation=self.activation)
-        origin, form = self.node and self.node.origin, one_image(self.form)
+        """What it would be as the start of a series."""
+        origin = self.node and self.node.origin
         if isinstance(self.kernel, Layer):
-            return self.kernel.finished(epilogue, operands, origin)
-        if self.kernel or self.center is not None:
+            parts = self.scale, self.bias, self.residual
+            return self.kernel.finished(*Epilogue.of(*parts, self.activation), origin)
+        if self.kernel:
             return None
-        if all(vector is None or vector.ndim == 1 for vector in (self.scale, self.bias)):
-            return Stages((Finish(form, epilogue),), (self.image, *operands), (origin,))
-        is_gate = epilogue == Epilogue(scale=True)
-        return Stages((Gate(form),), (self.image, self.scale), (origin,)) if is_gate else None
+        op, operands = self._own_pass()
+        return Stages((op,), tuple(operands), (origin,))
 
     def compute(self) -> Tensor:
-        parts = {"scale": self.scale, "bias": self.bias, "residual": self.residual}
         if self.kernel:
+            parts = {"scale": self.scale, "bias": self.bias, "residual": self.residual}
             return Tensor(self.kernel(**parts, activation=self.activation), self.form)
-        form = one_image(self.form)
+        op, operands = self._own_pass()
+        return Tensor(op(*operands)[0], self.form)
+
+    def _own_pass(self) -> tuple[Operation, list[Any]]:
+        """What makes it from `image`, and its operands."""
+        form, scale, bias = one_image(self.form), self.scale, self.bias
+        op: Operation
         if self.center is None:
-            epilogue, operands = Epilogue.of(**parts, activation=self.activation)
-            op: Any = Finish(form, epilogue)
+            epilogue, operands = Epilogue.of(scale, bias, self.residual, self.activation)
+            op = Finish(form, epilogue)
         else:
-            op, ones = (
-                Normalize(form, self.activation, self.residual is not None),
-                jnp.ones(form.shape[-1], self.dtype),
-            )
-            scale, bias = (
-                ones if self.scale is None else self.scale,
-                0 * ones if self.bias is None else self.bias,
-            )
+            op = Normalize(form, self.activation, self.residual is not None)
+            scale = jnp.ones(form.shape[-1], self.dtype) if scale is None else scale
+            bias = jnp.zeros(form.shape[-1], self.dtype) if bias is None else bias
             operands = [self.center, *op.epilogue.chosen(scale, bias, self.residual)]
-        batch_ndim = spatial_axes(self.form).start
-        if any(
-            vector is not None and vector.ndim > 1
-            for vector in (self.center, self.scale, self.bias)
-        ):
-            axes = [0, *(0 if operand.ndim > 1 else None for operand in operands)]
-            for _ in range(batch_ndim):
-                op = jax.vmap(op, axes)
-        return Tensor(op(self.image, *operands)[0], self.form)
+        if all(vector is None or vector.ndim == 1 for vector in (self.center, scale, bias)):
+            return op, [self.image, *operands]
+        rows = *self.form.shape[: spatial_axes(self.form).start], form.shape[-1]
+        operands = [jnp.broadcast_to(x, rows) if x.ndim == 1 else x for x in operands]
+        return PerExample(op), [self.image, *operands]
 
 
 def _combined(operation: Callable[..., jax.Array], a: jax.Array, b: jax.Array) -> jax.Array:

@@ -66,3 +66,27 @@ def test_a_wide_image_is_never_stored():
     x, kernel = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((8, 225, 225, 3), (20, 36)))
     memory = jax.jit(jb.optimize(shuffled)).lower(x, kernel).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 8 * 225 * 225 * 36 * 4 / 2
+
+
+def batch_normed(y):
+    return jax.nn.relu((y - y.mean((0, 1, 2))) * jax.lax.rsqrt(y.var((0, 1, 2)) + 1e-3))
+
+
+def instance_normed(y):
+    mean, square = (power.mean((1, 2), keepdims=True) for power in (y, y**2))
+    return jax.nn.silu((y - mean) * jax.lax.rsqrt(square - mean**2 + 1e-3))
+
+
+@pytest.mark.parametrize("between", [batch_normed, instance_normed, jax.nn.gelu])
+def test_a_gradient_saves_one_image_for_each_layer(between):
+    def network(x, kernels):
+        y = conv(x, 16)
+        for kernel in kernels:
+            y = between(y) @ kernel
+        return y
+
+    kernels = list(normal(8, 16, 16) / 4)
+    assert_unchanged(network, X, kernels[:2], tolerance=1e-4)
+    gradient = jax.jit(jax.grad(lambda *both: jb.optimize(network)(*both).var(), 1))
+    memory = gradient.lower(np.zeros((4, 64, 64, 3), "f4"), kernels).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < (len(kernels) + 5) * 4 * 64 * 64 * 16 * 4
