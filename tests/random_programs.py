@@ -276,7 +276,8 @@ def split(b, x):
 
 
 def concatenate(b, x):
-    return jnp.concatenate([b.like(x) for _ in range(b.pick(1, 2))] + [x], b.axis(x))
+    whole = jnp.concatenate([b.like(x) for _ in range(b.pick(1, 2))] + [x], b.axis(x))
+    return b.pick(whole, whole, jax.nn.relu(whole), jax.nn.silu(whole))
 
 
 def shuffle(b, x):

@@ -122,7 +122,7 @@ struct Tuning {
 
   // ---- Networks
   // The vector operations that are worth waking a thread for.
-  int64_t thread_operations = 30'000;
+  int64_t thread_operations = 8'000;
   // A sum runs in f32 for this many additions, and is then added to a total in f64.
   int64_t float_sum_terms = 256;
   // The same for additions of such sums, where a product kernel made them.

@@ -17,20 +17,19 @@ class BlockedAffine {
   BlockedAffine(const Affine& affine, int64_t channels)
       : channels_(channels),
         epilogue_(affine.epilogue, channels),
-        center_(InBlocks(affine.center, channels, 0)),
-        slope_(InBlocks(affine.slope, channels, 0)),
-        offset_(InBlocks(affine.offset, channels, 0)) {}
+        center_(affine.center, channels, 0),
+        slope_(affine.slope, channels, 0),
+        offset_(affine.offset, channels, 0) {}
 
   ChannelBlock At(int64_t block, int64_t offset) const {
-    const int64_t first = block * kLanes;
-    return {&center_[first], &slope_[first], &offset_[first], epilogue_.At(block, offset),
+    return {center_.At(block), slope_.At(block), offset_.At(block), epilogue_.At(block, offset),
             LanesOf(block, channels_)};
   }
 
  private:
   const int64_t channels_;
   const BlockedEpilogue epilogue_;
-  const std::vector<float> center_, slope_, offset_;
+  const InBlocks center_, slope_, offset_;
 };
 
 // Calls pass(block, offset, pixels, sums) on chunks that cover the planes, in memory order. Unless
@@ -42,7 +41,10 @@ void ForEachChunk(Workers& workers, const Planes& planes, const Affine& affine, 
   const int64_t blocks = Blocks(planes.channels), all = planes.examples * blocks * planes.pixels;
   const Tuning& tuning = ActiveTuning();
   const int64_t threads = ThreadsFor(workers, all * kLanes), size = blocks * 2 * kLanes;
-  const EvenCut cut = EvenCut::Into(all, threads == 1 ? 1 : threads * tuning.sum_tasks_per_thread);
+  // Each task's totals cost as much as a pass over a few dozen pixels.
+  const int64_t most = CeilDiv(planes.examples * planes.pixels, threads * tuning.float_sum_terms);
+  const EvenCut cut =
+      EvenCut::Into(all, threads == 1 ? 1 : threads * Min(most, tuning.sum_tasks_per_thread));
   const int64_t tasks = cut.pieces();
   std::vector<double> totals(plain ? Max(tasks, 1) * size : 0);
   ParallelFor(workers, {threads, tasks}, [&](int64_t task) {

@@ -20,7 +20,7 @@ from jax_blocked._nn.epilogue import Activation
 from jax_blocked._rewrite.fusion import Pending, Squared, channel_sums, has_kernels, spatial_axes
 from jax_blocked._rewrite.graph import Node, constant
 from jax_blocked._rewrite.sources import Ready
-from jax_blocked._rewrite.value import Value
+from jax_blocked._rewrite.value import Value, dense
 from jax_blocked._rewrite.view import View
 from jax_blocked._xla.blocking import block
 from jax_blocked._xla.sharding import partitions, vary_together
@@ -151,13 +151,18 @@ def _room(x: Value) -> int:
 
 def _activate(node: Node, operand: Any) -> Value | None:
     x = leading(operand)
-    activation = node.params["activation"] if node.name == "activation" else Activation("sigmoid")
+    activation = node.params.get("activation", Activation("sigmoid"))
     if x and has_kernels(x.source):
         # XLA's loops for the smooth ones are not always vectorized.
         is_cheap = _joins_a_loop(x) and activation.shows_in_result
         if result := _extended(x, lambda pending: pending.activated(activation), is_cheap=is_cheap):
             return result
     return _on_stored(node, operand, function=activation)
+
+
+def _activate_part(node: Node, operand: Any) -> Any:
+    """It stands for no equation, so there is nothing to fall back on."""
+    return _activate(node, operand) or node.params["activation"](dense(operand))
 
 
 def _square(node: Node, operand: Any) -> Value | None:
@@ -253,6 +258,8 @@ RULES: dict[str, Callable[..., Any]] = {
 }
 RULES |= {
     "activation": _activate,
+    "activated part": _activate_part,
+    "same": lambda _, x: x,
     "logistic": _activate,
     "square": _square,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 
 import jax.numpy as jnp
@@ -33,7 +34,24 @@ def recognize(graph: Graph) -> None:
         _recognize_split(node)
         _recognize_head(node)
     graph.prune()
+    for node in graph.nodes:
+        _activate_before_joining(node)
+    graph.prune()
     _recognize_transformer(graph)
+
+
+def _activate_before_joining(node: Node) -> None:
+    """The activation of a concatenation can then join the epilogues of its parts."""
+    if node.name != "activation" or (whole := node.inputs[0]).name != "concatenate":
+        return
+    if all(len(own.users) == 1 for own in (whole, *whole.inputs)):
+        parts = [
+            dataclasses.replace(
+                node, inputs=[part], aval=part.aval, original=None, name="activated part"
+            )
+            for part in whole.inputs
+        ]
+        node.recast("same", [dataclasses.replace(whole, inputs=parts)])
 
 
 def _recognize_transformer(graph: Graph) -> None:

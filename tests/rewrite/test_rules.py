@@ -158,6 +158,10 @@ CASES = {
         "conv, conv, shuffle_parts, normalize+residual",
     ),
     "sliced halves": (lambda y, v: y[..., :10] * y[..., 10:], "conv, split"),
+    "activated concatenation": (
+        lambda y, v: jax.nn.silu(jnp.concatenate([X * v[0], conv(y)], -1)),
+        "conv, conv+silu, reorder, concatenate",
+    ),
     "concatenate": (lambda y, v: jnp.concatenate([X, y], -1), "conv, reorder, concatenate"),
     "depth to space": (
         lambda y, v: einops.rearrange(y, "n h w (i j c) -> n (h i) (w j) c", i=2, j=2),

@@ -54,9 +54,11 @@ ProductPlan PlanProduct(const Workers& workers, const Conv& conv, int64_t phases
   const int64_t most_depth = alike ? depth : tuning.slice_segments * kLanes;
   EvenCut channels = EvenCut::AtMost(conv.outputs, kMatrixFloats / most_depth, kTileChannels);
   if (mostly_weights && threads > 1) {
-    const int64_t round = CeilDiv(threads * tuning.weight_tasks_per_thread, phases);
-    channels =
-        EvenCut::Into(conv.outputs, CeilDiv(channels.pieces(), round) * round, kTileChannels);
+    // Whole tiles come out even only if there are many.
+    const bool few = conv.outputs < threads * tuning.weight_tasks_per_thread * 4 * kTileChannels;
+    const int64_t round = CeilDiv(threads * (few ? 1 : tuning.weight_tasks_per_thread), phases);
+    channels = EvenCut::Into(conv.outputs, CeilDiv(channels.pieces(), round) * round,
+                             few ? kLanes : kTileChannels);
   }
 
   // Neighbouring taps read the same lines.

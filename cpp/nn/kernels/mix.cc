@@ -2,42 +2,57 @@
 #include "nn/kernels/block.h"
 
 namespace jb::JB_ISA {
+namespace {
+
+// The vectors of the source that have any of a vector's channels.
+struct Suppliers {
+  Mask channels;
+  int count;
+  int32_t firsts[kVectorFloats];  // Their first channels.
+  const float* sources[kVectorFloats];
+};
+
+// Inlined, GCC would spill the tile.
+template <int kPixels>
+[[gnu::noinline]] void MixPixels(const Suppliers& suppliers, int64_t at, float* to) {
+  const Mask channels = suppliers.channels, firsts = channels & -kVectorFloats;
+  Floats mixed[kPixels] = {};
+  int i = 0;
+  do {
+    const float* const source = suppliers.sources[i] + at;
+    const Mask takers = firsts == suppliers.firsts[i];
+    JB_UNROLL
+    for (int p = 0; p < kPixels; ++p)
+      mixed[p] = takers ? Permuted(Load(source + p * kLanes), channels) : mixed[p];
+  } while (++i < suppliers.count);
+  JB_UNROLL
+  for (int p = 0; p < kPixels; ++p) Store(to + p * kLanes, mixed[p]);
+}
+
+}  // namespace
 
 void MixLanes(const Mixing& mixing) {
-  const Mixing m = mixing;
+  const int64_t rows = mixing.rows, line = mixing.cols * kLanes, source_line = mixing.source_line;
   for (int lane = 0; lane < kLanes; lane += kVectorFloats) {
-    // The vectors of the source that have any of these channels, and the lanes that take each.
-    const Mask channels = Load(m.channels + lane);
-    const float* sources[kVectorFloats];
-    Mask takers[kVectorFloats];
-    Mask taken = {};
-    int count = 0;
+    Suppliers suppliers;
+    suppliers.channels = Load(mixing.channels + lane);
+    suppliers.count = 0;
     for (int i = 0; i < kVectorFloats; ++i) {
-      const int32_t first = channels[i] / kVectorFloats * kVectorFloats;
-      if (taken[i]) continue;
-      sources[count] = m.source + first / kLanes * m.source_plane + first % kLanes;
-      taken |= takers[count++] = (channels & -kVectorFloats) == first;
+      const int32_t first = mixing.channels[lane + i] & -kVectorFloats;
+      int known = 0;
+      while (known < suppliers.count && suppliers.firsts[known] != first) ++known;
+      suppliers.firsts[known] = first;
+      suppliers.sources[known] =
+          mixing.source + first / kLanes * mixing.source_plane + first % kLanes;
+      suppliers.count += known == suppliers.count;
     }
-    const auto mix = [&](auto mixed) JB_INLINE_LAMBDA {
-      float* to = m.stage + lane;
-      for (int64_t row = 0; row < m.rows; ++row) {
-        const int64_t end = row * m.source_line + m.cols * kLanes;
-        for (int64_t at = row * m.source_line; at < end; at += kLanes, to += kLanes)
-          Store(to, mixed(at));
-      }
-    };
-    const auto of_first = [&, first = sources[0]](int64_t at)
-                              JB_INLINE_LAMBDA { return Permuted(Load(first + at), channels); };
-    if (count == 1) {
-      mix(of_first);
-      continue;
+    float* to = mixing.stage + lane;
+    for (int64_t row = 0; row < rows; ++row, to += line) {
+      int64_t at = 0;
+      for (; at + kStencilColumns * kLanes <= line; at += kStencilColumns * kLanes)
+        MixPixels<kStencilColumns>(suppliers, row * source_line + at, to + at);
+      for (; at < line; at += kLanes) MixPixels<1>(suppliers, row * source_line + at, to + at);
     }
-    mix([&](int64_t at) JB_INLINE_LAMBDA {
-      Floats mixed = of_first(at);
-      for (int i = 1; i < count; ++i)
-        mixed = takers[i] ? Permuted(Load(sources[i] + at), channels) : mixed;
-      return mixed;
-    });
   }
 }
 

@@ -5,21 +5,32 @@
 namespace jb::JB_ISA {
 namespace {
 
-// What would make every tile's code long: an activation that is no clamp, and partial vectors.
+// Of the vector at `lane`, keeps what others have written, and zeros what is no channel yet.
+struct Merger {
+  JB_INLINE Merger(const Product& p, Range own, int64_t lane)
+      : written(LanesWithin(own, lane)),
+        kept(FirstFloats(p.lanes.end - lane) & ~written),
+        keeps(own.begin > lane || own.end < Min(p.lanes.end, lane + kVectorFloats)) {}
+
+  JB_INLINE Floats operator()(Floats value, const float* target) const {
+    return keeps ? (kept ? Load(target) : Keep(written, value)) : Keep(written, value);
+  }
+
+  Mask written, kept;
+  bool keeps;
+};
+
+// What would make every tile's code long: an activation that is no clamp.
 [[gnu::noinline]] void CompleteSpilled(const Product& p, Range pixels, int64_t lane,
                                        int64_t vectors, Range own, float* sums) {
-  if (p.epilogue && !IsClamp(p.epilogue->activation.function)) {
-    Activate(p.epilogue->activation, sums, vectors * pixels.size() * kVectorFloats);
-  }
+  Activate(p.epilogue->activation, sums, vectors * pixels.size() * kVectorFloats);
   const int64_t* const targets = p.targets;
   for (; vectors > 0; --vectors, lane += kVectorFloats) {
     float* const plane = p.target + OffsetOfLane(p.target_plane, lane);
-    const Mask written = LanesWithin(own, lane), kept = FirstFloats(p.lanes.end - lane) & ~written;
-    const bool keeps = own.begin > lane || own.end < Min(p.lanes.end, lane + kVectorFloats);
+    const Merger merged(p, own, lane);
     for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel, sums += kVectorFloats) {
-      const Floats value = Keep(written, Load(sums));
       float* const to = plane + targets[pixel];
-      Store(to, keeps ? (kept ? Load(to) : value) : value);
+      Store(to, merged(Load(sums), to));
     }
   }
 }
@@ -66,7 +77,16 @@ JB_INLINE void Complete(const Product& p, int64_t pixel, int64_t lane, Range own
     }
   }
   const bool activates = p.epilogue && !IsClamp(p.epilogue->activation.function);
-  if (!activates && !p.dense && lane >= own.begin && lane + kVectors * kVectorFloats <= own.end) {
+  if (!activates && !p.dense) {
+    JB_UNROLL
+    for (int v = 0; v < kVectors; v += Max(kVectors - 1, 1)) {
+      const int64_t first = lane + v * kVectorFloats;
+      if (first >= own.begin && first + kVectorFloats <= own.end) continue;
+      const Merger merged(p, own, first);
+      JB_UNROLL
+      for (int i = 0; i < kPixels; ++i)
+        sums[i][v] = merged(sums[i][v], target + vectors[v] + pixels[i]);
+    }
     JB_UNROLL
     for (int i = 0; i < kPixels; ++i) {
       JB_UNROLL
