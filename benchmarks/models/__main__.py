@@ -20,11 +20,11 @@ from .networks import NETWORKS
 from .report import Row, means, plot, table
 from .rivals import NAMES, OURS, THREADS, Case, Rival, prepare
 
-# A turn repeats a quick call, so that each rival runs with warm caches and threads.
+# A turn repeats a quick call.
 TURN_SECONDS = 0.1
-# A rival that is this many times behind, and this slow, gets no more turns.
+# A rival that is this many times behind, and this slow, gets no turns.
 HOPELESS_RATIO, HOPELESS_SECONDS = 3, 1.0
-MOST_SECONDS = 5
+MOST_SECONDS = 4
 
 
 def resident_bytes(field: str) -> int:
@@ -32,23 +32,28 @@ def resident_bytes(field: str) -> int:
 
 
 def compare(case: Case, rivals: dict[str, Rival]) -> None:
-    """Checks the results, or the losses of two steps: the second depends on the gradients."""
+    """Checks two calls' results. In training, the second loss depends on the gradients."""
     outputs = {}
     for name, rival in rivals.items():
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = resident_bytes("VmRSS")
-        outputs[name] = np.array([rival.call() for _ in range(2 if case.training else 1)])
+        first, start = rival.call(), time.perf_counter()
+        outputs[name] = np.array([first, rival.call()])
+        rival.second_call_seconds = time.perf_counter() - start
         rival.resident_bytes = resident_bytes("VmHWM") - before
     for name, rival in rivals.items():
         rival.error = float(
             np.abs(outputs[name] - outputs[OURS]).max() / np.abs(outputs[OURS]).max()
         )
-        if not rival.error <= (1e-2 if case.training else 1e-4):
+        if not rival.error <= (1e-3 if case.training else 1e-4):
             raise SystemExit(f"{case}: {name} differs from {OURS} by {rival.error}")
 
 
 def take_turn(rival: Rival) -> None:
     time.sleep(0.03)  # The previous rival's threads stop spinning.
+    # As in a loop, the caches, the threads and the freed pages are then its own.
+    if not np.isfinite(rival.call()).all():
+        raise SystemExit("training has diverged, and NaN takes other paths than numbers do")
     end = time.perf_counter() + TURN_SECONDS
     while (start := time.perf_counter()) < end:
         rival.call()
@@ -58,13 +63,17 @@ def take_turn(rival: Rival) -> None:
 def measure(case: Case, names: list[str], turns: int) -> Row:
     rivals = {name: prepare(case, name) for name in names if case.has(name)}
     compare(case, rivals)
+    bar = max(HOPELESS_RATIO * rivals[OURS].second_call_seconds, HOPELESS_SECONDS)
     for _ in range(turns):
-        bar = max(HOPELESS_RATIO * min(rivals[OURS].seconds, default=np.inf), HOPELESS_SECONDS)
         for rival in rivals.values():
-            if min(rival.seconds, default=0) < bar and sum(rival.seconds) < MOST_SECONDS:
+            if rival.second_call_seconds < bar and sum(rival.seconds) < MOST_SECONDS:
                 take_turn(rival)
     figures = {
-        name: {**vars(rival), "call": None, "seconds": statistics.median(rival.seconds)}
+        name: {
+            **vars(rival),
+            "call": None,
+            "seconds": statistics.median(rival.seconds or [rival.second_call_seconds]),
+        }
         for name, rival in rivals.items()
     }
     return {**vars(case), "name": str(case), "is_compared": case.is_compared, "rivals": figures}

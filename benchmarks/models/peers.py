@@ -18,7 +18,7 @@ from torch import nn
 
 from . import parts
 
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 1e-4
 _FUNCTIONS = {
     parts.identity: nn.Identity,
     jax.nn.relu: lambda: nn.ReLU(inplace=True),

@@ -63,6 +63,7 @@ class Rival:
     buffer_bytes: int | None = None
     resident_bytes: int = 0  # What the first calls add to the peak.
     error: float = 0.0
+    second_call_seconds: float = 0.0
     seconds: list[float] = dataclasses.field(default_factory=list)
 
 
