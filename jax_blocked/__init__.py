@@ -7,6 +7,7 @@ from jax_blocked._layout.layout import Layout
 from jax_blocked._layout.reshape_rules import infer_reshape
 from jax_blocked._layout.shapes import Bounded
 from jax_blocked._moves.buffer import from_buffer
+from jax_blocked._moves.map_rows import map_rows
 from jax_blocked._moves.permute import concatenate, shuffle, shuffle_parts, split
 from jax_blocked._moves.pixel_shuffle import depth_to_space, space_to_depth
 from jax_blocked._moves.quantize import dequantize, quantize
@@ -38,6 +39,7 @@ __all__ = [
     "from_buffer",
     "infer_reshape",
     "isa",
+    "map_rows",
     "nn",
     "optimize",
     "pad",

@@ -12,7 +12,9 @@ import jax_blocked as jb
 
 # For benchmarks/ and examples/. It comes last, so that an installed wheel is what gets tested.
 sys.path.append(str(Path(__file__).parent.parent))
-pytest.register_assert_rewrite("oracle", "support", "nn_support", "rewrite_support")
+pytest.register_assert_rewrite(
+    "oracle", "support", "bounded_support", "nn_support", "rewrite_support"
+)
 # LLVM's optimizer would take half the tests' time. Those that it could change use `optimized_jit`.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # On a GPU, the workers share its memory, and f32 has to mean f32.

@@ -4,10 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
+import pytest
 from flax import linen
 from jax import lax
 
 import jax_blocked as jb
+
+ACTIVATIONS = [None, "relu", "relu6", "leaky_relu", "hard_swish", "sigmoid", "silu", "gelu"]
+KINDS = ["stem", "pointwise", "depthwise", "general", "grouped", "multiplier", "few outputs"]
 
 
 def integers(*shape, seed=0, dtype=np.float32):
@@ -73,6 +77,57 @@ def with_gradients(function):
         return result, pullback(cotangent)
 
     return jax.jit(run)
+
+
+def draw_window(rng, rank, transposed=False):
+    def each(low, high, count=rank):
+        return tuple(rng.integers(low, high + 1, count).tolist())
+
+    options = {
+        "strides": each(1, 3),
+        "dilation": each(1, 2),
+        "padding": tuple(each(-1, 3, 2) for _ in range(rank)),
+    }
+    if transposed:
+        options["input_dilation"] = each(1, 3)
+        options["strides"] = options["strides"] if rng.integers(2) else (1,) * rank
+    elif rng.integers(2):
+        options["padding"] = ["SAME", "SAME_LOWER", "VALID"][rng.integers(3)]
+    return (*each(7, 9)[1:], int(rng.integers(7, 50 // rank))), each(1, 3), options
+
+
+def windows_of(x, fill, window_shape, strides, dilation, padding):
+    """Each window's elements in row-major order, along a new first axis."""
+    reach = [(taps - 1) * step + 1 for taps, step in zip(window_shape, dilation)]
+    if isinstance(padding, str):
+        padding = lax.padtype_to_pads(x.shape[1:-1], reach, strides, padding)
+    x = lax.pad(x, np.float32(fill), [(0, 0, 0), *[(*pair, 0) for pair in padding], (0, 0, 0)])
+    counts = [size - extent + 1 for size, extent in zip(x.shape[1:], reach)]
+    starts = np.array(list(np.ndindex(window_shape))) * dilation
+    return jnp.stack([x[:, *map(slice, start, start + counts, strides)] for start in starts])
+
+
+def seeds(case, quick, count):
+    return [
+        pytest.param(case, seed, marks=[pytest.mark.slow] * (seed >= quick))
+        for seed in range(count)
+    ]
+
+
+def draw_channels(rng, kind):
+    """The inputs and outputs of a group, and the groups."""
+    inputs, outputs, groups = *rng.integers(1, 50, 2).tolist(), 1
+    if kind == "stem":
+        inputs = 3
+    elif kind == "depthwise":
+        inputs, outputs, groups = 1, 1, inputs
+    elif kind == "grouped":
+        inputs, outputs, groups = inputs // 3 + 2, outputs // 3 + 1, int(rng.integers(2, 5))
+    elif kind == "multiplier":
+        inputs, outputs, groups = 1, 2, inputs // 2 + 1
+    elif kind == "few outputs":
+        inputs, outputs = inputs + 16, outputs // 10 + 1
+    return inputs, outputs, groups
 
 
 def network(weights, x, nn=jb.nn):

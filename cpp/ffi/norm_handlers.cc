@@ -10,19 +10,39 @@ namespace {
 
 using namespace nn;
 
-// Its images have two spatial axes, and it takes x.
+// Its images have two spatial axes unless it is ragged, and it takes x.
 struct NormProblems : Problems {
-  NormProblems(Call& call, int64_t channels)
-      : Problems(call, 2),
+  NormProblems(Call& call, int64_t channels, int ragged = 0)
+      : Problems(call, ragged ? ragged : 2, ragged),
+        rank(ragged ? ragged : 2),
         channel({channels}),
-        image({examples(), Blocks(channels), FromEnd(call.OperandShape(0), 3),
-               FromEnd(call.OperandShape(0), 2), kLanes}),
-        x(Operand("x", image)),
-        planes{examples(), channels, image[2] * image[3]} {}
+        image({examples(), Blocks(channels)}),
+        planes{examples(), channels, Area::Whole(1)} {
+    for (int left = rank; left > 0; --left) {
+      image.push_back(FromEnd(call.OperandShape(0), 1 + left));
+      planes.area.size[kAxes - left] = planes.area.room[kAxes - left] = image.back();
+    }
+    image.push_back(kLanes);
+    x = Image("x", image);
+  }
 
-  const OwnShape channel, image;
-  const Arrays x;
-  const Planes planes;
+  // What is present of these examples: the result of the window that their sizes describe.
+  Planes operator[](const Examples& own) const {
+    Planes cropped = {own.count, planes.channels, planes.area};
+    for (int i = 0; own.sizes && i < rank; ++i) {
+      int64_t& size = cropped.area.size[kAxes - rank + i];
+      Require(Within(own.sizes[i].out, size + 1), "a run-time size of ", own.sizes[i].out,
+              " does not fit an image of ", size);
+      size = own.sizes[i].out;
+    }
+    return cropped;
+  }
+
+  const int rank;
+  const OwnShape channel;
+  OwnShape image;
+  Arrays x;
+  Planes planes;
 };
 
 int64_t LengthOf(Call& call, int64_t operand) { return FromEnd(call.OperandShape(operand), 1); }
@@ -32,15 +52,15 @@ struct Affines {
       : center(problems.Operand("center", problems.channel)),
         epilogue(problems, problems.image, problems.planes.channels,
                  InVersion1(problems.call(), {true, true, true})) {}
-  Affine operator[](int64_t i) const { return {center[i], epilogue[i]}; }
+  Affine operator[](const Examples& i) const { return {center[i], epilogue[i]}; }
 
   Arrays center;
   Epilogues epilogue;
 };
 
 void PullBack(Call& call, bool to_images) {
-  NormProblems problems(call, LengthOf(call, 2));
-  const Arrays dy = problems.Operand("dy", problems.image);
+  NormProblems problems(call, LengthOf(call, 2), TakeRagged(call));
+  const Arrays dy = problems.Image("dy", problems.image);
   const Affines affines(problems);
   Arrays slope, offset, dx, dresidual;
   if (to_images) {
@@ -48,15 +68,15 @@ void PullBack(Call& call, bool to_images) {
     offset = problems.Operand("offset", problems.channel);
     dx = problems.Result("dx", problems.image);
   }
-  const Arrays dscale = problems.Result("dscale", problems.channel);
-  const Arrays dbias = problems.Result("dbias", problems.channel);
+  const Arrays dscale = problems.Sum("dscale", problems.channel);
+  const Arrays dbias = problems.Sum("dbias", problems.channel);
   if (to_images && affines.epilogue.has_residual())
     dresidual = problems.Result("dresidual", problems.image);
-  problems.Run([&](Workers& workers, int64_t i) {
+  problems.Run([&](Workers& workers, const Examples& i) {
     Affine affine = affines[i];
     affine.slope = slope[i];
     affine.offset = offset[i];
-    NormalizeGradient(workers, problems.planes, affine, problems.x[i], dy[i],
+    NormalizeGradient(workers, problems[i], affine, problems.x[i], dy[i],
                       {dx[i], dresidual[i], dscale[i], dbias[i]});
   });
 }
@@ -70,28 +90,28 @@ int64_t TakeChannels(Call& call) {
 LayerNorm TakeLayerNorm(Call& call, const Planes& planes) {
   const int64_t centered = call.Scalar("centered");
   Require(Within(centered, 2), "centered is ", centered, ", not 0 or 1");
-  Require(planes.pixels > 0, "an image has a spatial axis of size 0");
+  Require(planes.area.Pixels() > 0, "an image has a spatial axis of size 0");
   return {planes, FloatOfBits(call.Scalar("epsilon")), centered == 1};
 }
 
 }  // namespace
 
 void HandleMoments(Call& call) {
-  NormProblems problems(call, LengthOf(call, 1));
+  NormProblems problems(call, LengthOf(call, 1), TakeRagged(call));
   const Arrays center = problems.Operand("center", problems.channel);
-  const Arrays sums = problems.Result("sums", problems.channel);
-  const Arrays squares = problems.Result("squares", problems.channel);
-  problems.Run([&](Workers& workers, int64_t i) {
-    Moments(workers, problems.planes, problems.x[i], center[i], sums[i], squares[i]);
+  const Arrays sums = problems.Sum("sums", problems.channel);
+  const Arrays squares = problems.Sum("squares", problems.channel);
+  problems.Run([&](Workers& workers, const Examples& i) {
+    Moments(workers, problems[i], problems.x[i], center[i], sums[i], squares[i]);
   });
 }
 
 void HandleNormalize(Call& call) {
-  NormProblems problems(call, LengthOf(call, 1));
+  NormProblems problems(call, LengthOf(call, 1), TakeRagged(call));
   const Affines affine(problems);
   const Arrays y = problems.Result("y", problems.image);
-  problems.Run([&](Workers& workers, int64_t i) {
-    Normalize(workers, problems.planes, affine[i], problems.x[i], y[i]);
+  problems.Run([&](Workers& workers, const Examples& i) {
+    Normalize(workers, problems[i], affine[i], problems.x[i], y[i]);
   });
 }
 
@@ -104,7 +124,7 @@ void HandleLayerNorm(Call& call) {
   const LayerNorm norm = TakeLayerNorm(call, problems.planes);
   const Epilogues epilogue(problems, problems.image, problems.planes.channels);
   const Arrays y = problems.Result("y", problems.image);
-  problems.Run([&](Workers& workers, int64_t i) {
+  problems.Run([&](Workers& workers, const Examples& i) {
     NormalizeLayers(workers, norm, problems.x[i], epilogue[i], y[i]);
   });
 }
@@ -112,12 +132,12 @@ void HandleLayerNorm(Call& call) {
 void HandleLayerNormGradient(Call& call) {
   NormProblems problems(call, TakeChannels(call));
   const LayerNorm norm = TakeLayerNorm(call, problems.planes);
-  const Arrays dy = problems.Operand("dy", problems.image);
+  const Arrays dy = problems.Image("dy", problems.image);
   const Arrays scale = problems.Operand("the scale", problems.channel);
   const Arrays dx = problems.Result("dx", problems.image);
-  const Arrays dscale = problems.Result("dscale", problems.channel);
-  const Arrays dbias = problems.Result("dbias", problems.channel);
-  problems.Run([&](Workers& workers, int64_t i) {
+  const Arrays dscale = problems.Sum("dscale", problems.channel);
+  const Arrays dbias = problems.Sum("dbias", problems.channel);
+  problems.Run([&](Workers& workers, const Examples& i) {
     LayerNormGradient(workers, norm, problems.x[i], dy[i], scale[i],
                       {dx[i], nullptr, dscale[i], dbias[i]});
   });

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <vector>
 
 #include "base/small_vector.h"
 #include "ffi/call.h"
@@ -19,34 +20,60 @@ int64_t FromEnd(Ints shape, int64_t position);
 // Attributes hold a float as its bits.
 float FloatOfBits(int64_t bits);
 
+// The attribute `ragged`: 0, or the number of spatial axes if the call has run-time sizes.
+int TakeRagged(Call& call);
+
+// What those say of one axis of one example.
+struct AxisSizes {
+  int32_t in, out, pad;
+};
+
+// Consecutive examples of one problem, which have the same sizes.
+struct Examples {
+  int64_t problem, first, count;
+  const AxisSizes* sizes;  // Null if all pixels are present.
+};
+
 // One array for each problem, or none at all.
 struct Arrays {
-  float* operator[](int64_t problem) const { return data + problem * size; }
+  float* operator[](const Examples& own) const {
+    return data + own.problem * size + own.first * example_size;
+  }
 
   float* data = nullptr;
-  int64_t size = 0;
+  int64_t size = 0, example_size = 0;
 };
 
 // The independent problems of a call: the axes of its first operand before the image's.
 class Problems {
  public:
-  Problems(Call& call, int spatial_axes);
+  Problems(Call& call, int spatial_axes, bool ragged = false);
 
   Call& call() const { return call_; }
   int64_t examples() const { return examples_; }
 
+  // Operands that the examples share, and those that have a part for each.
   Arrays Operand(const char* name, const OwnShape& own);
+  Arrays Image(const char* name, const OwnShape& own);
+  // Results that sum over the examples, and those that have a part for each.
+  Arrays Sum(const char* name, const OwnShape& own);
   Arrays Result(const char* name, const OwnShape& own);
 
-  // Accepts the call, and calls solve(workers, problem) for each problem.
-  void Run(const std::function<void(Workers&, int64_t)>& solve) const;
+  // Takes any sizes and accepts the call. Calls solve(workers, examples) for all, and totals the
+  // sums that it writes.
+  using Solve = std::function<void(Workers&, const Examples&)>;
+  void Run(const Solve& solve) const;
 
  private:
   Arrays Shaped(const char* name, const Buffer& buffer, const OwnShape& own);
+  void RunRagged(Workers& workers, int64_t problem, const AxisSizes* sizes,
+                 const Solve& solve) const;
 
   Call& call_;
+  const int ragged_axes_;
   const int64_t examples_;
   const Ints batch_;
+  std::vector<Arrays> sums_;
   double floats_ = 0;  // Of one problem's buffers.
 };
 
@@ -65,7 +92,7 @@ class Epilogues {
 
   bool empty() const { return empty_; }
   bool has_residual() const { return has_residual_; }
-  nn::Epilogue operator[](int64_t i) const {
+  nn::Epilogue operator[](const Examples& i) const {
     return {scale_[i], bias_[i], residual_[i], activation_};
   }
 

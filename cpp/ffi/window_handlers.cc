@@ -78,7 +78,18 @@ struct DescribedConv {
 
 class ConvProblems : public Problems, public DescribedConv {
  public:
-  ConvProblems(Call& call, Ints x) : ConvProblems(call, x, TakeWindow(call)) {}
+  ConvProblems(Call& call, Ints x) : ConvProblems(call, x, TakeWindow(call), TakeRagged(call)) {}
+
+  // On what is present of these examples.
+  Conv operator[](const Examples& own) const {
+    Conv cropped = conv;
+    cropped.examples = own.count;
+    for (int i = 0; own.sizes && i < conv.window.rank; ++i) {
+      const auto [in, out, pad] = own.sizes[i];
+      Crop(cropped.window.axes[kAxes - conv.window.rank + i], in, out, pad);
+    }
+    return cropped;
+  }
 
   // An attribute that may be left out for 0.
   bool Flag(const char* name) const {
@@ -88,9 +99,12 @@ class ConvProblems : public Problems, public DescribedConv {
   }
 
  private:
-  ConvProblems(Call& call, Ints x, const std::vector<int64_t>& window)
-      : Problems(call, window.size() / kWindowFields),
-        DescribedConv(examples(), x, window, call.Array("channels")) {}
+  ConvProblems(Call& call, Ints x, const std::vector<int64_t>& window, int ragged)
+      : Problems(call, window.size() / kWindowFields, ragged),
+        DescribedConv(examples(), x, window, call.Array("channels")) {
+    Require(!ragged || ragged == conv.window.rank, "ragged is ", ragged, " for a window of ",
+            conv.window.rank, " axes");
+  }
 };
 
 // Its kind, its channels, a window of two axes and an epilogue.
@@ -106,7 +120,7 @@ struct StageArrays {
     Require(kind != Stage::kGate || epilogue.empty(), "a gate takes no epilogue");
   }
 
-  Stage operator[](int64_t i) const {
+  Stage operator[](const Examples& i) const {
     return {Stage::Kind(kind), described.conv, kernel[i], epilogue[i]};
   }
 
@@ -128,7 +142,7 @@ struct StageArrays {
     }
     if (kind == Stage::kGate) {
       Require(conv.groups == 1, "a gate has 1 group, not ", conv.groups);
-      return problems.Operand("a gate", {conv.examples, conv.outputs});
+      return problems.Image("a gate", {conv.examples, conv.outputs});
     }
     conv.blocked_kernel = true;
     return kind == Stage::kConv ? problems.Operand("a kernel", described.KernelShape()) : Arrays{};
@@ -171,13 +185,13 @@ void HandleConv(Call& call) {
   ConvProblems problems(call, call.OperandShape(0));
   problems.conv.may_transform = problems.Flag("winograd");
   problems.conv.blocked_kernel = problems.Flag("blocked_kernel");
-  const Arrays x = problems.Operand("x", problems.InputShape());
+  const Arrays x = problems.Image("x", problems.InputShape());
   const Arrays y = problems.Result("y", problems.OutputShape());
   const Arrays kernel = problems.Operand("the kernel", problems.KernelShape());
   const Epilogues epilogue(problems, problems.OutputShape(), problems.conv.outputs,
                            InVersion1(call, {false, true, true}));
-  problems.Run([&](Workers& workers, int64_t i) {
-    Convolve(workers, problems.conv, x[i], kernel[i], epilogue[i], y[i]);
+  problems.Run([&](Workers& workers, const Examples& i) {
+    Convolve(workers, problems[i], x[i], kernel[i], epilogue[i], y[i]);
   });
 }
 
@@ -187,48 +201,48 @@ void HandleInputGradient(Call& call) {
   const bool dense = problems.conv.dense_input;
   Require(!dense || call.version() > 1, "dx has blocks of ", problems.conv.inputs, ", not ",
           kLanes);
-  const Arrays dy = problems.Operand("dy", problems.OutputShape());
+  const Arrays dy = problems.Image("dy", problems.OutputShape());
   const Arrays dx = problems.Result("dx", problems.InputShape());
   const Arrays kernel = problems.Operand("the kernel", problems.KernelShape());
   const Epilogues epilogue(problems, problems.InputShape(), problems.conv.inputs,
                            InVersion1(call, {}));
   Require(!dense || epilogue.empty(), "a dense dx takes no epilogue");
-  problems.Run([&](Workers& workers, int64_t i) {
-    Convolve(workers, Adjoint(problems.conv), dy[i], kernel[i], epilogue[i], dx[i]);
+  problems.Run([&](Workers& workers, const Examples& i) {
+    Convolve(workers, Adjoint(problems[i]), dy[i], kernel[i], epilogue[i], dx[i]);
   });
 }
 
 void HandleKernelGradient(Call& call) {
   ConvProblems problems(call, call.OperandShape(0));
   problems.conv.may_transform = problems.Flag("winograd");
-  const Arrays x = problems.Operand("x", problems.InputShape());
-  const Arrays dy = problems.Operand("dy", problems.OutputShape());
-  const Arrays dkernel = problems.Result("the kernel", problems.KernelShape());
-  problems.Run([&](Workers& workers, int64_t i) {
-    KernelGradient(workers, problems.conv, x[i], dy[i], dkernel[i]);
+  const Arrays x = problems.Image("x", problems.InputShape());
+  const Arrays dy = problems.Image("dy", problems.OutputShape());
+  const Arrays dkernel = problems.Sum("the kernel", problems.KernelShape());
+  problems.Run([&](Workers& workers, const Examples& i) {
+    KernelGradient(workers, problems[i], x[i], dy[i], dkernel[i]);
   });
 }
 
 void HandleMaxPool(Call& call) {
   ConvProblems problems(call, call.OperandShape(0));
   problems.RequirePooling();
-  const Arrays x = problems.Operand("x", problems.InputShape());
+  const Arrays x = problems.Image("x", problems.InputShape());
   const Arrays y = problems.Result("y", problems.OutputShape());
   const Epilogues epilogue(problems, problems.OutputShape(), problems.conv.outputs,
                            InVersion1(call, {}));
-  problems.Run([&](Workers& workers, int64_t i) {
-    MaxPool(workers, problems.conv, x[i], epilogue[i], y[i]);
+  problems.Run([&](Workers& workers, const Examples& i) {
+    MaxPool(workers, problems[i], x[i], epilogue[i], y[i]);
   });
 }
 
 void HandleMaxPoolGradient(Call& call) {
   ConvProblems problems(call, call.OperandShape(0));
   problems.RequirePooling();
-  const Arrays x = problems.Operand("x", problems.InputShape());
-  const Arrays dy = problems.Operand("dy", problems.OutputShape());
+  const Arrays x = problems.Image("x", problems.InputShape());
+  const Arrays dy = problems.Image("dy", problems.OutputShape());
   const Arrays dx = problems.Result("dx", problems.InputShape());
-  problems.Run([&](Workers& workers, int64_t i) {
-    MaxPoolGradient(workers, problems.conv, x[i], dy[i], dx[i]);
+  problems.Run([&](Workers& workers, const Examples& i) {
+    MaxPoolGradient(workers, problems[i], x[i], dy[i], dx[i]);
   });
 }
 
@@ -241,7 +255,7 @@ void HandleChain(Call& call) {
   OwnShape shape = DescribedConv(problems.examples(), first,
                                  Ints(fields.data + 4, 2 * kWindowFields), Ints(fields.data + 1, 3))
                        .InputShape();
-  const Arrays x = problems.Operand("x", shape);
+  const Arrays x = problems.Image("x", shape);
   std::vector<StageArrays> stages;
   for (const int64_t* own = fields.begin(); own != fields.end(); own += kStageFields) {
     if (!stages.empty()) {
@@ -253,7 +267,7 @@ void HandleChain(Call& call) {
                 .described.OutputShape();
   }
   const Arrays y = problems.Result("y", shape);
-  problems.Run([&](Workers& workers, int64_t i) {
+  problems.Run([&](Workers& workers, const Examples& i) {
     std::vector<Stage> own;
     for (const StageArrays& stage : stages) own.push_back(stage[i]);
     RunChain(workers, std::move(own), x[i], y[i]);
@@ -280,10 +294,11 @@ void HandleResample(Call& call) {
           "counts or sources has too many entries for the result");
   from.push_back(kLanes);
   to.push_back(kLanes);
-  const Arrays x = problems.Operand("x", from), y = problems.Result("y", to);
+  const Arrays x = problems.Image("x", from), y = problems.Result("y", to);
   const Epilogues epilogue(problems, to, channels);
-  problems.Run(
-      [&](Workers& workers, int64_t i) { Resample(workers, resampling, x[i], epilogue[i], y[i]); });
+  problems.Run([&](Workers& workers, const Examples& i) {
+    Resample(workers, resampling, x[i], epilogue[i], y[i]);
+  });
 }
 
 }  // namespace jb

@@ -5,13 +5,15 @@
 namespace jb {
 namespace {
 
-enum CheckKind { kAxisSize, kElementCount, kMergedExample };
+enum CheckKind { kAxisSize, kElementCount, kMergedExample, kOperandSize };
 
 int32_t* Int32s(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buffer.data); }
 
 [[noreturn]] void RefuseSize(int64_t kind, int64_t axis, int32_t value, int32_t low, int32_t high,
                              int32_t divisor) {
   const bool in_range = low <= value && value <= high;
+  Require(divisor != 0 || (!in_range && kind == kAxisSize), "the check of the run-time size ",
+          value, " along axis ", axis, " failed for another example");
   if (kind == kElementCount) {
     Require(in_range, "the ", value, " elements present are outside the ", low, "..", high,
             " that the target shape holds");
@@ -20,7 +22,10 @@ int32_t* Int32s(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buffer
   }
   Require(in_range || kind != kMergedExample, "examples that the result merges have the sizes ",
           value, " and ", value < low ? low : high, " along axis ", axis, ", which must agree");
-  Require(in_range, "size ", value, " of axis ", axis, " is outside ", low, "..", high);
+  Require(in_range || kind != kOperandSize, "the operands have the sizes ", low, " and ", value,
+          " along axis ", axis, ", which must agree");
+  Require(in_range, "size ", value, " of axis ", axis, " is outside ", low, "..", high,
+          "; to clamp it, give with_sizes mode=\"clip\"");
   Refuse("size ", value, " of axis ", axis, " is not divisible by ", divisor);
 }
 
@@ -92,7 +97,7 @@ int64_t Sizes::ElementsOfExample(const View& whole, int64_t example) const {
 
 void CheckSizes(int64_t kind, int64_t axis, const Buffer& value, const Buffer& low,
                 const Buffer& high, const Buffer& divisor, const Buffer& quotient) {
-  Require(kind >= kAxisSize && kind <= kMergedExample, "kind ", kind, " is outside 0..2");
+  Require(kind >= kAxisSize && kind <= kOperandSize, "kind ", kind, " is outside 0..3");
   for (const Buffer* other : {&low, &high, &divisor, &quotient}) {
     Require(other->shape == value.shape, "the shapes ", value.shape, " and ", other->shape,
             " differ");

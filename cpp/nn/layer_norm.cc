@@ -17,8 +17,8 @@ class Tiles {
   Tiles(const Workers& workers, const LayerNorm& norm, const Epilogue& epilogue)
       : norm_(norm),
         epilogue_(epilogue, norm.planes.channels),
-        per_example_(CeilDiv(norm.planes.pixels, kLayerPixels)),
-        threads_(ThreadsFor(workers, 16. * norm.planes.examples * norm.planes.pixels *
+        per_example_(CeilDiv(norm.planes.area.Pixels(), kLayerPixels)),
+        threads_(ThreadsFor(workers, 16. * norm.planes.examples * norm.planes.area.Pixels() *
                                          Blocks(norm.planes.channels))),
         cut_(EvenCut::Into(norm.planes.examples * per_example_,
                            threads_ == 1 ? 1 : threads_ * ActiveTuning().sum_tasks_per_thread)) {}
@@ -32,9 +32,10 @@ class Tiles {
     ForEachPart(cut_[task], per_example_, [&](int64_t example, Range tiles) {
       for (int64_t pixel = tiles.begin * kLayerPixels; pixel < tiles.end * kLayerPixels;
            pixel += kLayerPixels) {
-        const int64_t offset = (example * Blocks(planes.channels) * planes.pixels + pixel) * kLanes;
-        visit(Layers{planes.channels, planes.pixels * kLanes,
-                     Min(kLayerPixels, planes.pixels - pixel), norm_.epsilon, norm_.centered,
+        const int64_t offset =
+            (example * Blocks(planes.channels) * planes.area.Pixels() + pixel) * kLanes;
+        visit(Layers{planes.channels, planes.area.Pixels() * kLanes,
+                     Min(kLayerPixels, planes.area.Pixels() - pixel), norm_.epsilon, norm_.centered,
                      epilogue_.At(0, offset)},
               offset);
       }

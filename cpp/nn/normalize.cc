@@ -38,32 +38,32 @@ template <class Pass>
 void ForEachChunk(Workers& workers, const Planes& planes, const Affine& affine, float* plain,
                   float* weighted, Pass pass) {
   const BlockedAffine parameters(affine, planes.channels);
-  const int64_t blocks = Blocks(planes.channels), all = planes.examples * blocks * planes.pixels;
+  const int64_t blocks = Blocks(planes.channels), pixels = planes.area.Pixels();
+  const int64_t all = planes.examples * blocks * pixels;
   const Tuning& tuning = ActiveTuning();
   const int64_t threads = ThreadsFor(workers, all * kLanes), size = blocks * 2 * kLanes;
   // Each task's totals cost as much as a pass over a few dozen pixels.
-  const int64_t most = CeilDiv(planes.examples * planes.pixels, threads * tuning.float_sum_terms);
+  const int64_t most = CeilDiv(planes.examples * pixels, threads * tuning.float_sum_terms);
   const EvenCut cut =
       EvenCut::Into(all, threads == 1 ? 1 : threads * Min(most, tuning.sum_tasks_per_thread));
   const int64_t tasks = cut.pieces();
   std::vector<double> totals(plain ? Max(tasks, 1) * size : 0);
   ParallelFor(workers, {threads, tasks}, [&](int64_t task) {
-    int64_t at = cut[task].begin;
-    int64_t block = at / planes.pixels % blocks, pixel = at % planes.pixels;
-    for (const int64_t end = cut[task].end; at < end;) {
-      const int64_t count = std::min({tuning.float_sum_terms, planes.pixels - pixel, end - at});
-      float sums[2 * kLanes] = {};
-      pass(parameters.At(block, at * kLanes), at * kLanes, count, sums);
-      if (plain) {
-        double* total = &totals[task * size + block * 2 * kLanes];
-        for (int64_t i = 0; i < 2 * kLanes; ++i) total[i] += sums[i];
+    ForEachPart(cut[task], pixels, [&](int64_t plane, Range own) {
+      const int64_t block = plane % blocks;
+      while (own.size() > 0) {
+        const Range run = planes.area.RunFrom(own.begin);
+        const int64_t count = std::min({tuning.float_sum_terms, run.size(), own.size()});
+        const int64_t at = (plane * planes.area.StoredPixels() + run.begin) * kLanes;
+        float sums[2 * kLanes] = {};
+        pass(parameters.At(block, at), at, count, sums);
+        if (plain) {
+          double* total = &totals[task * size + block * 2 * kLanes];
+          for (int64_t i = 0; i < 2 * kLanes; ++i) total[i] += sums[i];
+        }
+        own.begin += count;
       }
-      at += count;
-      if ((pixel += count) == planes.pixels) {
-        pixel = 0;
-        block = block + 1 == blocks ? 0 : block + 1;
-      }
-    }
+    });
   });
   if (!plain) return;
   for (int64_t task = 1; task < tasks; ++task) {

@@ -3,12 +3,14 @@
 #pragma once
 
 #include "base/parallel.h"
+#include "nn/area.h"
 #include "nn/epilogue.h"
 
 namespace jb::nn {
 
 struct Planes {
-  int64_t examples, channels, pixels;
+  int64_t examples, channels;
+  Area area;
 };
 
 // The epilogue of x - center. A null center is 0.

@@ -38,7 +38,8 @@ void RouteThroughTotals(Workers& workers, const StencilPlan& plan, const float* 
 
 void MaxPool(Workers& workers, Conv windows, const float* x, const Epilogue& epilogue, float* y) {
   const Kernels& kernels = ActiveKernels();
-  windows.window = WithLongRows(windows.window);
+  if (windows.window.OutPixels() == 0) return;
+  windows.window = WithLongRows(WithSomeInput(windows.window));
   const StencilPlan plan(windows);
   const BlockedEpilogue blocked(epilogue, windows.outputs);
   plan.ForEachBand(workers, x, [&](int64_t block, const Band& band, int64_t offset) {
@@ -58,6 +59,8 @@ RowWriter MaxPoolRows(const Conv& windows, const Epilogue& epilogue) {
 
 void MaxPoolGradient(Workers& workers, Conv windows, const float* x, const float* dy, float* dx) {
   const Kernels& kernels = ActiveKernels();
+  if (windows.window.InPixels() == 0 || windows.window.OutPixels() == 0)
+    return void(std::fill_n(dx, windows.examples * windows.InputExampleFloats(), 0.f));
   windows.window = WithLongRows(windows.window);
   const StencilPlan plan(windows);
   const Stencil& stencil = plan.stencil();

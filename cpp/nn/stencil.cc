@@ -68,10 +68,10 @@ Band StencilPlan::MakeBand(const float* source, int64_t plane, int64_t depth, Ra
                            Range cols, Room& room) const {
   const Steps& steps = window_[kDepth].steps;
   const Taps taps = TapsOfPosition(window_[kDepth], depth);
-  const int64_t line = stencil_.cols.source_extent * kLanes;
+  const int64_t line = stencil_.cols.source_room * kLanes;
   room.slabs.resize(taps.count * conv_.GroupInputs());
   for (int64_t k = 0; k < taps.count; ++k) {
-    room.slabs[k] = {(taps.source + k * steps.source_step) * stencil_.rows.source_extent * line,
+    room.slabs[k] = {(taps.source + k * steps.source_step) * stencil_.rows.source_room * line,
                      (taps.first + k * steps.tap_step) * stencil_.rows.taps * stencil_.cols.taps};
   }
   const int64_t block = plane % Blocks(conv_.outputs), example = plane / Blocks(conv_.outputs);

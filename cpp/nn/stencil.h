@@ -26,7 +26,7 @@ class StencilPlan {
   int64_t Strips() const {
     return conv_.window[kDepth].out * cols_.pieces() * stencil_.rows.extent;
   }
-  int64_t SourceFloats() const { return conv_.window.InPixels() * kLanes; }
+  int64_t SourceFloats() const { return conv_.InputPlaneFloats(); }
   int64_t Threads(const Workers& workers) const;
 
   // What a thread's bands point to.
@@ -39,7 +39,8 @@ class StencilPlan {
   template <class Body>
   void ForBands(const float* source, int64_t plane, Range strips, Room& room,
                 const Body& body) const {
-    const int64_t height = stencil_.rows.extent, slice = height * stencil_.cols.extent * kLanes;
+    const int64_t height = stencil_.rows.extent,
+                  slice = stencil_.rows.room * stencil_.cols.room * kLanes;
     const int64_t blocks = Blocks(conv_.outputs);
     const int64_t target =
         plane / blocks * conv_.OutputExampleFloats() + plane % blocks * conv_.OutputPlaneFloats();

@@ -9,6 +9,8 @@
 namespace jb::nn {
 namespace {
 
+constexpr int64_t kWindowLimit = int64_t{1} << 28;  // No product of two, times a block, overflows.
+
 int64_t Modulo(int64_t value, int64_t divisor) { return (value % divisor + divisor) % divisor; }
 
 // Euclid's algorithm, for a value that shares no factor with the divisor.
@@ -22,25 +24,34 @@ int64_t InverseModulo(int64_t value, int64_t divisor) {
 
 bool IsIdentity(const WindowAxis& axis) {
   return axis.taps == 1 && axis.pad == 0 && axis.in == axis.out &&
-         (axis.stride == axis.spread || axis.in == 1);
+         axis.in_gap + axis.out_gap == 0 && (axis.stride == axis.spread || axis.in == 1);
 }
 
 }  // namespace
 
 WindowAxis MakeWindowAxis(int64_t in, int64_t taps, int64_t stride, int64_t dilation,
                           int64_t spread, int64_t low, int64_t high) {
-  constexpr int64_t kLimit = int64_t{1} << 28;  // No product of two, times a block, overflows.
   for (int64_t value : {in, taps, stride, dilation, spread}) {
-    Require(value >= 1 && value <= kLimit, "an extent, window size, stride or dilation is ", value,
-            ", outside 1..", kLimit);
+    Require(value >= 1 && value <= kWindowLimit, "an extent, window size, stride or dilation is ",
+            value, ", outside 1..", kWindowLimit);
   }
   for (int64_t value : {low, high}) {
-    Require(value >= -kLimit && value <= kLimit, "a padding is ", value, ", outside ", -kLimit,
-            "..", kLimit);
+    Require(value >= -kWindowLimit && value <= kWindowLimit, "a padding is ", value, ", outside ",
+            -kWindowLimit, "..", kWindowLimit);
   }
   const int64_t reach = (taps - 1) * dilation + 1, padded = low + (in - 1) * spread + 1 + high;
   Require(reach <= padded, "a window of ", reach, " exceeds the padded extent ", padded);
   return {in, (padded - reach) / stride + 1, taps, stride, dilation, spread, low};
+}
+
+void Crop(WindowAxis& axis, int64_t in, int64_t out, int64_t pad) {
+  Require(Within(in, axis.in + 1) && Within(out, axis.out + 1), "run-time sizes of ", in, " and ",
+          out, " do not fit images of ", axis.in, " and ", axis.out);
+  Require(pad >= -kWindowLimit && pad <= kWindowLimit, "a run-time padding is ", pad, ", outside ",
+          -kWindowLimit, "..", kWindowLimit);
+  axis.in_gap = std::exchange(axis.in, in) - in;
+  axis.out_gap = std::exchange(axis.out, out) - out;
+  axis.pad = pad;
 }
 
 int64_t InputAt(const WindowAxis& axis, int64_t out, int64_t tap) {
@@ -52,6 +63,7 @@ int64_t InputAt(const WindowAxis& axis, int64_t out, int64_t tap) {
 Window Adjoint(Window window) {
   for (WindowAxis& axis : window.axes) {
     std::swap(axis.in, axis.out);
+    std::swap(axis.in_gap, axis.out_gap);
     std::swap(axis.stride, axis.spread);
     axis.pad = (axis.taps - 1) * axis.dilation - axis.pad;
   }
@@ -69,11 +81,25 @@ Window WithLongRows(Window window) {
   return window;
 }
 
+Window WithSomeInput(Window window) {
+  for (WindowAxis& axis : window.axes) {
+    if (axis.in == 0) axis.in = 1, --axis.in_gap, axis.pad = -1;
+  }
+  return window;
+}
+
 PhasedAxis::PhasedAxis(const WindowAxis& axis) {
-  const auto [in, out, taps, stride, dilation, spread, pad] = axis;
+  const auto [in, out, taps, stride, dilation, spread, pad, in_gap, out_gap] = axis;
   const int64_t by_output = std::gcd(stride, spread), by_tap = std::gcd(dilation, spread);
-  steps = {
-      out, in, taps, spread / by_output, stride / by_output, spread / by_tap, dilation / by_tap};
+  steps = {out,
+           in,
+           out + out_gap,
+           in + in_gap,
+           taps,
+           spread / by_output,
+           stride / by_output,
+           spread / by_tap,
+           dilation / by_tap};
   const int64_t inverse = InverseModulo(steps.source_step, steps.tap_step);
   for (int64_t first = 0; first < Min(steps.step, out); ++first) {
     // The first tap that lands on a multiple of the spread, if any can.

@@ -43,7 +43,7 @@ class BlockedArray:
     """
 
     __module__ = "jax_blocked"
-    __slots__ = ("_data", "_signature", "_sizes")
+    __slots__ = ("_data", "_signature", "_sizes", "_unswept")
 
     # NumPy defers to our operators instead of densifying.
     __array_ufunc__ = None
@@ -51,6 +51,7 @@ class BlockedArray:
     _data: Any
     _sizes: Any  # int32 (*batch, bounded axes), or None.
     _signature: Signature
+    _unswept: Any  # `_data` before zeros were written beyond the sizes, or None. It is no leaf.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Make a BlockedArray with to_blocked, from_buffer or with_sizes")
@@ -133,6 +134,7 @@ class BlockedArray:
     if TYPE_CHECKING:  # The operations add these with @method, each beside its own code.
 
         def to_dense(self, *, dtype: Any = None) -> jax.Array: ...
+        def mask(self) -> jax.Array: ...
         def tobytes(self) -> bytes: ...
         def reshape(
             self, *shape: Any, allowzero: bool = False, layout: Layout | str | None = None
@@ -142,16 +144,12 @@ class BlockedArray:
         def map(self, fn: Callable[[jax.Array], Any]) -> BlockedArray: ...
         def sum(
             self, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None, out: None = None
-        ) -> jax.Array: ...
+        ) -> Any: ...
         def mean(
             self, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None, out: None = None
-        ) -> jax.Array: ...
-        def max(
-            self, axis: Axes = None, keepdims: bool = False, *, out: None = None
-        ) -> jax.Array: ...
-        def min(
-            self, axis: Axes = None, keepdims: bool = False, *, out: None = None
-        ) -> jax.Array: ...
+        ) -> Any: ...
+        def max(self, axis: Axes = None, keepdims: bool = False, *, out: None = None) -> Any: ...
+        def min(self, axis: Axes = None, keepdims: bool = False, *, out: None = None) -> Any: ...
         def __getitem__(self, index: Any) -> BlockedArray: ...
         def __neg__(self) -> BlockedArray: ...
         def __abs__(self) -> BlockedArray: ...
@@ -193,6 +191,7 @@ class BlockedArray:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._signature = Signature.from_json(state["signature"])
         self._data, self._sizes = state["data"], state["sizes"]
+        self._unswept = None
 
     def __repr__(self) -> str:
         try:
@@ -221,5 +220,5 @@ def from_leaves(signature: Signature, leaves: Iterable[Any]) -> BlockedArray:
     array._data, array._sizes = (*leaves, None)[:2]
     if isinstance(array._data, jax.ShapeDtypeStruct):  # As from jax.export.symbolic_args_specs.
         signature = signature.for_stored_shape(array._data.shape)
-    array._signature = signature
+    array._signature, array._unswept = signature, None
     return array

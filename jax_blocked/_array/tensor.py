@@ -18,6 +18,11 @@ class Tensor(NamedTuple):
     form: Form
     sizes: Any = None
 
+    @property
+    def at_full_extent(self) -> "Tensor":
+        """Without its sizes, so that whatever lies beyond them counts."""
+        return Tensor(self.data, self.form.at_full_extent)
+
 
 def unpack(x: Any, operation: str) -> Tensor:
     if not isinstance(x, BlockedArray):
@@ -38,7 +43,8 @@ def require_static(form: Form, operation: str) -> None:
     if form.bounded:
         raise ShapeError(
             f"{operation}: cannot honour the run-time sizes of shape {form.shape}. "
-            "Use to_dense for the full extent, with zeros beyond the sizes."
+            "For a function of each row, use jax_blocked.map_rows(fn, x). Or compute on "
+            "x.to_dense(), and keep its zeros beyond the sizes out by x.mask(), as with where=."
         )
 
 

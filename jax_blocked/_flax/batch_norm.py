@@ -1,5 +1,6 @@
 """The batch normalization layer."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,11 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jax_blocked._array.tensor import Tensor, accumulator, pack_like, unpack_static
+from jax_blocked._array.tensor import accumulator, pack_like, require_static, unpack
 from jax_blocked._flax.layer import Layer, refuse_unsupported
 from jax_blocked._layout.arguments import as_int
 from jax_blocked._layout.errors import ShapeError
-from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._moves.reorder import reorder
 from jax_blocked._nn.batch_norm import NormalizeBatch, statistics
@@ -21,12 +21,11 @@ from jax_blocked._nn.image import (
     as_image,
     floating_dtype,
     image_form,
-    in_layout,
-    stored,
     transposing_hint,
 )
 from jax_blocked._nn.normalize import Normalize
-from jax_blocked._nn.window import as_count
+from jax_blocked._nn.presence import Presence, for_kernel
+from jax_blocked._nn.window import Window, as_count
 from jax_blocked._xla.primitive import Arrays
 
 
@@ -41,10 +40,11 @@ class BatchNorm(Layer, nnx.BatchNorm):
         options: Flax's others. `promote_dtype` must keep its default.
 
     Returns:
-        When called: the normalized array, in the input's layout.
+        When called: the normalized array, in the input's layout. Its statistics count only what
+        is present.
 
     Raises:
-        ShapeError: If the input has other channels, or run-time sizes.
+        ShapeError: If the input has other channels, or a run-time number of them.
         LayoutError: If an image is blocked on a spatial axis.
         TypeError: If an option, or a call's `mask`, is not supported.
 
@@ -77,8 +77,10 @@ class BatchNorm(Layer, nnx.BatchNorm):
         """Normalizes `x`. In training it also updates the running statistics."""
         if mask is not None:
             raise TypeError("BatchNorm: mask is not supported; use flax.nnx.BatchNorm")
-        tensor = unpack_static(x, "BatchNorm")
+        tensor = unpack(x, "BatchNorm")
         form = tensor.form
+        if form.ndim - 1 in form.bounded:
+            require_static(form, "BatchNorm with a size on the channels")
         if form.shape[-1:] != (self.num_features,):
             first = [a for a in (1, 0) if form.shape[a : a + 1] == (self.num_features,)]
             raise ShapeError(
@@ -88,22 +90,28 @@ class BatchNorm(Layer, nnx.BatchNorm):
             )
         activation = as_activation(self.activation, "BatchNorm")
         rank = next((rank for rank, layout in LAYOUTS.items() if layout == form.layout), 2)
-        if form.ndim <= rank or form.is_row_major:
-            y = super().__call__(reorder(tensor, ROW_MAJOR).data, use_running_average)
-            dense = Tensor(activation(y), Form(ROW_MAJOR, form.shape))
-            return pack_like(x, in_layout(dense, form.layout))
+        has_ragged_batch = any(axis < form.ndim - 1 - rank for axis in form.bounded)
+        if form.ndim <= rank or form.is_row_major or has_ragged_batch:
+            dense = reorder(tensor, ROW_MAJOR)
+            y = super().__call__(
+                dense.data, use_running_average, mask=x.mask() if form.bounded else None
+            )
+            return pack_like(x, reorder(dense._replace(data=activation(y)), form.layout))
 
         if use_running_average is None:
             use_running_average = self.use_running_average
         if use_running_average is None:
             raise TypeError("BatchNorm: give use_running_average to the layer or to the call")
-        data = stored(as_image(x, "BatchNorm", rank, self.num_features), rank)
-        normalize = Normalize(image_form(form.shape[-1 - rank : -1], self.num_features), activation)
-        y = self._normalize(normalize, data, use_running_average)
-        return pack_like(x, in_layout(Tensor(y, Form(LAYOUTS[rank], form.shape)), form.layout))
+        image = as_image(x, "BatchNorm", rank, self.num_features)
+        size = form.extents[-1 - rank : -1]
+        presence = Presence.of(image, Window.pointwise(size))
+        normalize = Normalize(image_form(size, self.num_features), activation)
+        data = for_kernel(x, image, LAYOUTS[rank])
+        y = self._normalize(normalize, presence, data, use_running_average)
+        return presence.result(y, self.num_features, form.layout)
 
     def _normalize(
-        self, normalize: Normalize, x: jax.Array, use_running_average: bool
+        self, normalize: Normalize, presence: Presence, x: jax.Array, use_running_average: bool
     ) -> jax.Array:
         scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
         x, mean, var, scale, bias = self.promote_dtype(
@@ -114,7 +122,11 @@ class BatchNorm(Layer, nnx.BatchNorm):
         x = x.astype(wide)
         if not use_running_average:
             mean, var = statistics(
-                x, normalize.form, two_passes=not self.use_fast_variance, pooled=self._pooled
+                x,
+                normalize.form,
+                two_passes=not self.use_fast_variance,
+                pooled=functools.partial(self._pooled, presence),
+                apply=presence.run,
             )
             for running, new in ((self.mean, mean), (self.var, var)):
                 new = lax.stop_gradient(new).astype(running[...].dtype)
@@ -122,13 +134,20 @@ class BatchNorm(Layer, nnx.BatchNorm):
         mean, var = mean.astype(wide), var.astype(wide)
         scale = jnp.ones_like(mean) if scale is None else scale.astype(wide)
         bias = jnp.zeros_like(mean) if bias is None else bias.astype(wide)
-        if use_running_average or self.axis_name is not None:
-            [y] = normalize(x, mean, scale * lax.rsqrt(var + self.epsilon), bias)
+        if use_running_average or self.axis_name is not None or presence.table is not None:
+            [y] = presence.run(normalize, x, mean, scale * lax.rsqrt(var + self.epsilon), bias)
         else:
             [y] = NormalizeBatch(normalize, float(self.epsilon))(x, mean, var, scale, bias)
         return y.astype(dtype)
 
-    def _pooled(self, means: Arrays) -> Arrays:
+    def _pooled(self, presence: Presence, means: Arrays) -> Arrays:
+        """`means` count absent pixels as zeros."""
+        if presence.table is None:
+            return self._across_devices(means)
+        share, *means = self._across_devices([presence.share(means[0].dtype), *means])
+        return [mean / share for mean in means]
+
+    def _across_devices(self, means: Arrays) -> Arrays:
         if self.axis_name is None:
             return means
         return lax.pmean(means, self.axis_name, axis_index_groups=self.axis_index_groups)

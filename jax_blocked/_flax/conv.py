@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_blocked._array.array import BlockedArray
-from jax_blocked._array.tensor import Tensor, pack, pack_like, unpack
+from jax_blocked._array.tensor import Tensor, pack, pack_like, require_static, unpack
 from jax_blocked._flax.layer import Layer, refuse_unsupported
 from jax_blocked._layout.errors import LayoutError, ShapeError
 from jax_blocked._nn.conv import as_precision, conv
@@ -138,10 +138,9 @@ class Conv(Layer, nnx.Conv):
             (image.data, self.kernel[...], bias), dtype=self.dtype
         )
         if residual is not None and self.dtype is not None:
-            added = unpack(residual, "Conv: residual")
-            residual = pack_like(residual, added._replace(data=added.data.astype(self.dtype)))
+            residual = _as_type(residual, self.dtype, "Conv: residual")
         y = conv(
-            pack_like(inputs, image._replace(data=data)),
+            _as_type(inputs, data.dtype, "Conv"),
             kernel,
             bias,
             strides=self.strides or 1,
@@ -166,6 +165,7 @@ class Conv(Layer, nnx.Conv):
         if not isinstance(self.padding, str) or self.padding not in _COPYING_MODES:
             return inputs, self.padding
         image = as_image(inputs, "Conv", rank, self.in_features)
+        require_static(image.form, f"Conv with padding={self.padding!r}")
         data, form, _ = image if image.form.is_row_major else in_layout(image, LAYOUTS[rank])
         widths = [((extent - 1) // 2, extent // 2) for extent in reach]
         # The spatial axes come just before the last, whether it holds channels or lanes.
@@ -179,12 +179,19 @@ class Conv(Layer, nnx.Conv):
         return pack_like(inputs, Tensor(data, form)), "VALID"
 
 
+def _as_type(x: Any, dtype: Any, operation: str) -> Any:
+    tensor = unpack(x, operation)
+    if tensor.data.dtype == dtype:
+        return x  # A new array would not know that a kernel may skip its zeros.
+    return pack_like(x, tensor._replace(data=tensor.data.astype(dtype)))
+
+
 def _reach(kernel_size: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]:
     return tuple((taps - 1) * step + 1 for taps, step in zip(kernel_size, dilation))
 
 
 def _resharded(y: BlockedArray, sharding: Any) -> BlockedArray:
-    data, form, _ = unpack(y, "Conv")
+    data, form, sizes = unpack(y, "Conv")
     spec = getattr(sharding, "spec", sharding)
     if not isinstance(spec, jax.P):
         raise TypeError(
@@ -195,4 +202,5 @@ def _resharded(y: BlockedArray, sharding: Any) -> BlockedArray:
             f"Conv: out_sharding={spec} splits an axis that the layout of the result "
             f"{form.shape} owns. Shard only the batch axes, or reshard its .to_dense()."
         )
-    return pack(jax.sharding.reshard(data, sharding), form)
+    data, sizes = jax.sharding.reshard((data, sizes), sharding)
+    return pack(data, form, sizes)

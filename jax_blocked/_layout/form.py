@@ -85,6 +85,10 @@ class Form:
             ceil_div(size, block) * block for size, block in zip(self.extents, self.blocks)
         )
 
+    @property
+    def at_full_extent(self) -> Form:
+        return Form(self.layout, self.extents) if self.bounded else self
+
     def trailing(self, first: int) -> Form:
         """The form of the axes from `first` on."""
         return Form(self.layout, self.shape[first:])

@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 
 from jax_blocked._array.array import BlockedArray, method
-from jax_blocked._array.tensor import Tensor, as_array, pack, unpack, unpack_static
+from jax_blocked._array.tensor import Tensor, as_array, pack, unpack
 from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
+from jax_blocked._moves.agreement import broadcast_shapes, common_sizes
 from jax_blocked._moves.padding import clear_padding, fill_padding
 from jax_blocked._moves.reorder import reorder
 from jax_blocked._xla.sharding import vary_together
@@ -47,29 +48,42 @@ def _map(self: BlockedArray, fn: Callable[[jax.Array], Any]) -> BlockedArray:
         fn: Takes one scalar and returns one.
 
     Returns:
-        The results, in the same layout.
+        The results, in the same layout and with the same sizes.
 
     Raises:
         TypeError: If `fn` needs an axis, as `softmax` does, or returns more than a scalar.
-        ShapeError: If the array has run-time sizes.
 
     Example:
         >>> import jax, jax.numpy as jnp, jax_blocked as jb
         >>> jb.to_blocked(jnp.arange(-1.0, 2.0), "A4a").map(jax.nn.relu).to_dense().tolist()
         [0.0, 0.0, 1.0]
     """
-    data, form, _ = unpack_static(self, "map")
+    data, form, sizes = unpack(self, "map")
     if not callable(fn):
         raise TypeError(f"map: expected a function from a scalar to a scalar, got {fn!r}")
     # No constant is safe for every `fn`, and an infinite derivative in the padding would put NaN
     # into the gradient of whatever `fn` closes over. The example's first element is safe.
     first = (slice(None),) * form.batch_ndim + (slice(1),) * (data.ndim - form.batch_ndim)
-    cleared = clear_padding(data, form, ends_chain=True)
-    filled = fill_padding(cleared, form, lambda: lax.stop_gradient(data[first]))
-    mapped = _on_scalars(fn)
-    for _ in range(data.ndim):
+    cleared = clear_padding(data, form, sizes, ends_chain=True)
+    filled = fill_padding(cleared, form, lambda: lax.stop_gradient(data[first]), sizes)
+    mapped: Callable[..., jax.Array] = _on_scalars(fn)
+    for _ in range(data.ndim - form.batch_ndim):
         mapped = jax.vmap(mapped)
-    return pack(clear_padding(mapped(filled), form, ends_chain=True), form)
+    if form.bounded:
+        mapped = _unless_empty(mapped)
+    for _ in range(form.batch_ndim):
+        mapped = jax.vmap(mapped)
+    results = mapped(filled, sizes) if form.bounded else mapped(filled)
+    return pack(clear_padding(results, form, sizes, ends_chain=True), form, sizes)
+
+
+def _unless_empty(fn: Callable[[jax.Array], jax.Array]) -> Callable[..., jax.Array]:
+    """An empty example has no safe element. A `cond` keeps it out of all gradients."""
+
+    def of_example(x: jax.Array, sizes: jax.Array) -> jax.Array:
+        return lax.cond(sizes.min() > 0, fn, lambda x: lax.stop_gradient(fn(x)), x)
+
+    return of_example
 
 
 def _on_scalars(fn: Callable[[jax.Array], Any]) -> Callable[[jax.Array], jax.Array]:
@@ -91,8 +105,8 @@ def _on_scalars(fn: Callable[[jax.Array], Any]) -> Callable[[jax.Array], jax.Arr
 
 @method("__neg__")
 def _negate(self: BlockedArray) -> BlockedArray:
-    data, form, _ = unpack_static(self, "-")
-    return pack(clear_padding(-data, form), form)
+    data, form, sizes = unpack(self, "-")
+    return pack(clear_padding(-data, form, sizes), form, sizes)
 
 
 @method("__abs__")
@@ -113,9 +127,9 @@ def _reflected_power(self: BlockedArray, other: Any) -> BlockedArray:
 
 
 def _unary(symbol: str, function: Callable[[jax.Array], Any], x: BlockedArray) -> BlockedArray:
-    data, form, _ = unpack_static(x, symbol)
-    safe = _with_ones_in_padding(clear_padding(data, form), form)
-    return pack(clear_padding(function(safe), form), form)
+    data, form, sizes = unpack(x, symbol)
+    safe = _with_ones_in_padding(clear_padding(data, form, sizes), form, sizes)
+    return pack(clear_padding(function(safe), form, sizes), form, sizes)
 
 
 def _add_operator(name: str, symbol: str, function: Callable[[Any, Any], jax.Array]) -> None:
@@ -133,29 +147,28 @@ def _combine(
     symbol: str, function: Callable[[Any, Any], jax.Array], left: Any, right: Any
 ) -> BlockedArray:
     """`left symbol right` with NumPy's broadcasting, in the first blocked operand's layout."""
-    operands = [unpack_static(x, symbol) for x in (left, right)]
+    operands = [unpack(x, symbol) for x in (left, right)]
     shapes = [tensor.form.shape for tensor in operands]
-    try:
-        shape = jnp.broadcast_shapes(*shapes)
-    except ValueError:
+    if (shape := broadcast_shapes(*shapes)) is None:
         raise ShapeError(
             f"{symbol}: the logical shapes {shapes[0]} and {shapes[1]} do not broadcast"
-        ) from None
+        )
     form = Form((left if isinstance(left, BlockedArray) else right).layout, shape)
-    a, b = (_broadcastable(tensor, form) for tensor in operands)
+    sizes = common_sizes(operands, form)
+    a, b = (_broadcastable(tensor.at_full_extent, form.at_full_extent) for tensor in operands)
     traced = any(isinstance(x, jax.core.Tracer) for x in (a, b))
     if symbol in ("*", "/", "**") and (form.has_padding or traced):
         # Each factor's padding would reach the other's gradient, if only as 0 * NaN.
-        a, b = (clear_padding(x, form) for x in jnp.broadcast_arrays(*vary_together([a, b])))
+        a, b = (clear_padding(x, form, sizes) for x in jnp.broadcast_arrays(*vary_together([a, b])))
     if symbol == "/":
-        b = _with_ones_in_padding(b, form)
+        b = _with_ones_in_padding(b, form, sizes)
     if symbol == "**":
-        a = _with_ones_in_padding(a, form)
-    return pack(clear_padding(function(a, b), form), form)
+        a = _with_ones_in_padding(a, form, sizes)
+    return pack(clear_padding(function(a, b), form, sizes), form, sizes)
 
 
-def _with_ones_in_padding(data: jax.Array, form: Form) -> jax.Array:
-    return fill_padding(data, form, lambda: lax.full_like(data, 1, shape=()))
+def _with_ones_in_padding(data: jax.Array, form: Form, sizes: jax.Array | None) -> jax.Array:
+    return fill_padding(data, form, lambda: lax.full_like(data, 1, shape=()), sizes)
 
 
 def _broadcastable(tensor: Tensor, form: Form) -> jax.Array:

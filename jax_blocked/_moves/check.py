@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_blocked._layout.limits import MAX_SIZE
 from jax_blocked._xla.custom_call import custom_call
 from jax_blocked._xla.portable import is_portable
 from jax_blocked._xla.primitive import Arrays, Site, define_primitive, mapped_axis_first
@@ -19,6 +20,7 @@ class Checked(enum.IntEnum):
     SIZE = 0
     COUNT = 1
     SHARED_SIZE = 2
+    OPERAND_SIZE = 3
 
 
 def check(
@@ -47,6 +49,8 @@ def _lower(site: Site, operands: Arrays, **attributes: int) -> Arrays:
     value, low, high, divisor = operands
     if not site.native or 0 in value.shape:
         return [jnp.clip(value, low, high) // divisor]
+    if site.devices > 1 and value.ndim:
+        operands = _failing_together(*operands)
     # XLA partitions a call only if its buffers have an axis beyond the batch.
     columns = [operand[..., None] for operand in operands]
     columns[-1] = _never_inline(columns[-1], columns[0])
@@ -56,8 +60,22 @@ def _lower(site: Site, operands: Arrays, **attributes: int) -> Arrays:
     return [quotient[..., 0]]
 
 
+def _failing_together(
+    value: jax.Array, low: jax.Array, high: jax.Array, divisor: jax.Array
+) -> Arrays:
+    """Where any value is bad, the good ones become that, with a divisor of 0.
+
+    A device that did not fail would wait for the others at the program's next collective.
+    """
+    is_bad = (value < low) | (value > high) | (value % divisor != 0)
+    none = -MAX_SIZE - 1
+    offender = jnp.where(is_bad, jnp.maximum(value, -MAX_SIZE), none).max()
+    follows = (offender != none) & ~is_bad
+    return jnp.where(follows, offender, value), low, high, jnp.where(follows, 0, divisor)
+
+
 def _never_inline(divisor: jax.Array, value: jax.Array) -> jax.Array:
-    """The same positive `divisor`, behind a microsecond of work that XLA cannot fold away.
+    """The same `divisor`, never negative, behind a microsecond of work that XLA cannot fold.
 
     XLA runs a program of under 1,000 operations inline, and `jit` then reports its failure as a
     ValueError in place of a JaxRuntimeError.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -21,9 +22,12 @@ from jax_blocked._layout.limits import MAX_OWNED_AXES
 from jax_blocked._layout.shapes import Shape, require_countable
 from jax_blocked._layout.views import same_bytes
 from jax_blocked._xla.bits import is_under_a_byte, keeping_bits
+from jax_blocked._xla.blocking import zero_padding
 from jax_blocked._xla.portable import is_portable
 from jax_blocked._xla.primitive import Arrays, Site, define_primitive, mapped_axis_first
 from jax_blocked._xla.sharding import align, may_be_sharded, result_aval
+
+_TINY_EXAMPLE, _MANY_EXAMPLES = 512, 64
 
 
 class Movement(abc.ABC):
@@ -85,6 +89,10 @@ class Movement(abc.ABC):
 
         Gives the new move and the axis's position in the results, or None to move the axis first.
         """
+        return None
+
+    def at_full_extent(self) -> Movement | None:
+        """The move without run-time sizes, if it puts each element where this one does."""
         return None
 
     def batch_shape(self, x: Any) -> Shape:
@@ -149,6 +157,10 @@ class SameRank(OneToOne):
         fields = {"source": source, "target": target, **self.fields_with_leading((size, *batch))}
         return dataclasses.replace(self, **fields), 0  # type: ignore[type-var]
 
+    def at_full_extent(self) -> Movement:
+        forms = {"source": self.source.at_full_extent, "target": self.target.at_full_extent}
+        return dataclasses.replace(self, **forms)  # type: ignore[type-var]
+
 
 class Copy(Movement):
     """A move that keeps every element's bits, and has a custom call."""
@@ -160,16 +172,18 @@ class Copy(Movement):
     def portable(self, xs: Arrays, sizes: Arrays) -> Arrays: ...
 
     def checked(self, sizes: Arrays) -> Arrays:
-        """`sizes` behind the checks that the handler would make, for where it cannot run."""
+        """`sizes` behind the checks that the handler would make, for where it cannot run, or
+        would fail on one device alone."""
         return sizes
 
     def lower(self, site: Site, xs: Arrays, sizes: Arrays) -> Arrays:
         if self.passes == 0:
             return [lax.reshape(xs[0], self.results(xs[0])[0].shape)]
-        if site.native and self._has_kernels(xs[0].dtype):
-            return self.native(xs, sizes)
-        if site.native:
+        has_kernels = site.native and self._has_kernels(xs[0].dtype)
+        if site.native and (site.devices > 1 or not has_kernels):
             sizes = self.checked(sizes)
+        if has_kernels:
+            return self.native(xs, sizes)
         return keeping_bits(lambda xs: self.portable(xs, sizes), xs, site.on_cpu)
 
     def _has_kernels(self, dtype: Any) -> bool:
@@ -274,4 +288,20 @@ def lower(site: Site, operands: Arrays, *, move: Movement) -> Arrays:
     results = move.results(xs[0])
     if all(0 in x.shape for x in xs) or all(0 in result.shape for result in results):
         return [jnp.zeros(result.shape, result.dtype) for result in results]
-    return move.lower(site, xs, sizes)
+    if not (_has_many_tiny_examples(move, xs[0]) and (whole := move.at_full_extent())):
+        return move.lower(site, xs, sizes)
+
+    def cropped(y: jax.Array, form: Form) -> jax.Array:
+        return keeping_bits(lambda ys: [zero_padding(ys[0], form, sizes[-1])], [y], site.on_cpu)[0]
+
+    return list(map(cropped, whole.lower(site, xs, sizes[:-1]), move.targets))
+
+
+def _has_many_tiny_examples(move: Movement, x: jax.Array) -> bool:
+    """A handler plans each ragged example's move, which takes as long as moving a few hundred
+    elements does."""
+    if not move.sources[0].bounded:
+        return False
+    examples, elements = math.prod(move.batch_shape(x)), sum(form.count for form in move.sources)
+    is_tiny = isinstance(elements, int) and elements <= _TINY_EXAMPLE
+    return is_tiny and not (isinstance(examples, int) and examples < _MANY_EXAMPLES)

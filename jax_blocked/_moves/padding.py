@@ -34,13 +34,16 @@ def clear_padding(
     return move(data, *([] if sizes is None else [sizes]))[0]
 
 
-def fill_padding(data: jax.Array, form: Form, fill: Callable[[], jax.Array]) -> jax.Array:
-    """The stored array of a static `form`, with `fill()` broadcast into any padding."""
+def fill_padding(
+    data: jax.Array, form: Form, fill: Callable[[], jax.Array], sizes: jax.Array | None = None
+) -> jax.Array:
+    """The stored array with `fill()` broadcast into any padding."""
     if not form.has_padding:
         return data
-    owned = form.trailing(form.batch_ndim)
-    present = clear_padding(jnp.ones((1,) * form.batch_ndim + owned.stored_shape, bool), form)
-    return jnp.where(present, data, fill())
+    owned = form.trailing(form.batch_ndim).stored_shape
+    shape = (1,) * form.batch_ndim + owned
+    ones = jnp.ones_like(data, bool) if form.bounded else jnp.ones(shape, bool)
+    return jnp.where(clear_padding(ones, form, sizes), data, fill())
 
 
 @dataclasses.dataclass(frozen=True)

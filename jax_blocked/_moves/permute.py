@@ -15,14 +15,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_blocked._array.array import BlockedArray
-from jax_blocked._array.tensor import Tensor, pack, pack_like, require_static, unpack, unpack_static
+from jax_blocked._array.tensor import Tensor, pack, pack_like, require_static, unpack
 from jax_blocked._layout.arguments import as_axis, as_flag, as_int, as_items
 from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.limits import MAX_PARTS
-from jax_blocked._layout.shapes import SYMBOLIC_HINT, Shape, as_dim
+from jax_blocked._layout.shapes import SYMBOLIC_HINT, Bounded, Shape, as_dim
+from jax_blocked._moves.agreement import common_dim, common_sizes
 from jax_blocked._moves.movement import Copy, define_move
+from jax_blocked._moves.padding import clear_padding
 from jax_blocked._moves.reorder import reorder
+from jax_blocked._moves.sizes import with_sizes
 from jax_blocked._xla.blocking import block, unblock, zero_padding
 from jax_blocked._xla.custom_call import (
     MAX_PARTITIONED_RESULTS,
@@ -58,17 +61,15 @@ def shuffle(x: Any, groups: int, *, axis: int, inverse: bool = False) -> Any:
     tensor = unpack(x, "shuffle")
     form = tensor.form
     axis, inverse = as_axis(axis, form.ndim, "shuffle"), as_flag(inverse, "shuffle: inverse")
-    if axis in form.bounded:
-        require_static(form, f"shuffle along axis {axis}")
+    _require_static_axis(form, axis, "shuffle")
     size = form.shape[axis]
     groups = _as_groups(groups, size, axis, "shuffle")
-    if not form.bounded or axis >= form.batch_ndim:
-        return pack_like(x, permute([tensor], axis, (size,), groups, inverse)[0])
+    return pack_like(x, permute([tensor], axis, (size,), groups, inverse)[0])
 
-    # Whole examples change places, and their sizes go with them.
-    cleaned = Tensor(reorder(tensor, form.layout).data, Form(form.layout, form.extents))
-    [moved] = permute([cleaned], axis, (size,), groups, inverse)
-    return pack(moved.data, form, shuffle(tensor.sizes, groups, axis=axis, inverse=inverse))
+
+def _require_static_axis(form: Form, axis: int, operation: str) -> None:
+    if axis in form.bounded:
+        require_static(form, f"{operation} along axis {axis}")
 
 
 def shuffle_parts(xs: Sequence[Any], groups: int, *, axis: int) -> tuple[Any, ...]:
@@ -83,7 +84,7 @@ def shuffle_parts(xs: Sequence[Any], groups: int, *, axis: int) -> tuple[Any, ..
         An array for each of `xs`, in the layout of the first blocked one.
 
     Raises:
-        ShapeError: If the shapes do not fit or are bounded, or `groups` does not divide the total.
+        ShapeError: If the shapes do not fit, `axis` is bounded, or `groups` does not divide it.
 
     Example:
         >>> import jax.numpy as jnp, jax_blocked as jb
@@ -108,7 +109,7 @@ def concatenate(xs: Sequence[Any], axis: int) -> Any:
         One array, in the layout of the first blocked input.
 
     Raises:
-        ShapeError: If the shapes do not fit or are bounded, or there are none or over 4096.
+        ShapeError: If the shapes do not fit, `axis` is bounded, or there are none or over 4096.
         TypeError: If `xs` is no list or tuple.
 
     Example:
@@ -133,15 +134,16 @@ def split(x: Any, indices_or_sections: Any, axis: int) -> tuple[Any, ...]:
         The parts, in the layout of `x`.
 
     Raises:
-        ShapeError: If the sections are not equal or are over 4096, or `x` is bounded.
+        ShapeError: If the sections are not equal or are over 4096, or `axis` is bounded.
 
     Example:
         >>> import jax.numpy as jnp, jax_blocked as jb
         >>> [part.shape for part in jb.split(jb.to_blocked(jnp.ones(6), "A4a"), [1], 0)]
         [(1,), (5,)]
     """
-    tensor = unpack_static(x, "split")
+    tensor = unpack(x, "split")
     axis = as_axis(axis, tensor.form.ndim, "split")
+    _require_static_axis(tensor.form, axis, "split")
     size = tensor.form.shape[axis]
     spans = list(itertools.pairwise((0, *_cuts(indices_or_sections, size, axis), size)))
     lengths = tuple(end - start for start, end in spans)
@@ -197,11 +199,15 @@ def _in_one_layout(xs: Any, axis: Any, operation: str) -> tuple[Any, list[Tensor
         raise TypeError(f"{operation}: expected a list or tuple of arrays, got {type(xs).__name__}")
     if not 1 <= len(xs) <= MAX_PARTS:
         raise ShapeError(f"{operation}: needs 1 to {MAX_PARTS} arrays, got {len(xs)}")
-    parts = [unpack_static(x, operation) for x in xs]
+    parts = [unpack(x, operation) for x in xs]
     first = parts[0].form
     axis = as_axis(axis, first.ndim, operation)
     for _, form, _ in parts:
-        if form.ndim != first.ndim or form.resized(axis, 0).shape != first.resized(axis, 0).shape:
+        _require_static_axis(form, axis, operation)
+        if (
+            form.ndim != first.ndim
+            or form.resized(axis, 0).extents != first.resized(axis, 0).extents
+        ):
             raise ShapeError(
                 f"{operation}: shapes may differ only along axis {axis}, "
                 f"got {first.shape} and {form.shape}"
@@ -212,13 +218,47 @@ def _in_one_layout(xs: Any, axis: Any, operation: str) -> tuple[Any, list[Tensor
     if len({part.data.dtype for part in parts}) > 1:
         dtype = jnp.result_type(*(part.data for part in parts))
         parts = [part._replace(data=part.data.astype(dtype)) for part in parts]
-    return xs[leader], [p if p.form.layout == layout else reorder(p, layout) for p in parts], axis
+    parts = [part if part.form.layout == layout else reorder(part, layout) for part in parts]
+    if any(part.form.bounded for part in parts):
+        parts = _bounded_alike(parts, axis)
+    return xs[leader], parts, axis
+
+
+def _bounded_alike(parts: list[Tensor], axis: int) -> list[Tensor]:
+    """Parts of one example share its sizes. Whole examples keep their own."""
+    shapes = [part.form.resized(axis, 1).shape for part in parts]
+    common = Form(parts[0].form.layout, tuple(map(common_dim, zip(*shapes))))
+    if axis >= common.batch_ndim:
+        sizes = common_sizes(parts, common)
+        return [
+            Tensor(data, common.resized(axis, form.shape[axis]), sizes) for data, form, _ in parts
+        ]
+    # An example is whole along an axis where only other parts have sizes.
+    alike = []
+    for part in parts:
+        whole = {a: common.extents[a] for a in common.bounded if a not in part.form.bounded}
+        data, form, sizes = unpack(with_sizes(pack(*part), whole, mode="clip"), "concatenate")
+        for a in common.bounded:
+            low = min(shape[a].min for shape in shapes if isinstance(shape[a], Bounded))
+            form = form.resized(a, Bounded(low, common.extents[a]))
+        alike.append(Tensor(data, form, sizes))
+    return alike
 
 
 def permute(
     parts: list[Tensor], axis: int, sizes: Shape, groups: int = 1, inverse: bool = False
 ) -> list[Tensor]:
     _, form, bounds = parts[0]
+    if form.bounded and axis < form.batch_ndim:
+        # Whole examples change places, and their sizes go with them.
+        options = axis, sizes, groups, inverse
+        moved = permute([part.at_full_extent for part in parts], *options)
+        leaves = permute([unpack(part.sizes, "sizes") for part in parts], *options)
+        wholes = (
+            Tensor(y.data, form.resized(axis, size), leaf.data)
+            for y, size, leaf in zip(moved, sizes, leaves)
+        )
+        return [whole._replace(data=clear_padding(*whole)) for whole in wholes]
     sources = tuple(part.form.shape[axis] for part in parts)
     move, forms = _plan(form, axis, sources, sizes, groups, inverse)
     results = move(*(part.data for part in parts), *([bounds] if form.bounded else []))
@@ -270,6 +310,9 @@ class Permute(Copy):
             target_sizes=self.source_sizes,
             inverse=not self.inverse,
         )
+
+    def at_full_extent(self) -> Permute:
+        return dataclasses.replace(self, form=self.form.at_full_extent)
 
     def lower(self, site: Site, xs: Arrays, sizes: Arrays) -> Arrays:
         count = len(self.target_sizes)

@@ -59,11 +59,13 @@ def repack(x: jax.Array, source: Form, target: Form, sizes: Sequence[jax.Array])
 
 
 def _example_of(position: jax.Array, ends: jax.Array) -> jax.Array:
-    if isinstance(ends.shape[0], int):
-        example = jnp.searchsorted(ends, position, side="right", method="scan_unrolled")
-    else:  # A binary search needs to know the number of examples.
-        example = jnp.sum(position[..., None] >= lax.expand_dims(ends, range(position.ndim)), -1)
-    return jnp.minimum(example, ends.shape[0] - 1).astype(jnp.int32)
+    """A binary search, as `searchsorted` is, which takes no symbolic number of examples."""
+    count = ends.shape[0]
+    example, last = jnp.zeros_like(position), jnp.asarray(count - 1, jnp.int32)
+    for bit in reversed(range((count - 1).bit_length() if isinstance(count, int) else 30)):
+        further = jnp.minimum(example + (1 << bit), last)
+        example = jnp.where(ends[jnp.maximum(further - 1, 0)] <= position, further, example)
+    return example
 
 
 def _static_tail(form: Form) -> Dim:

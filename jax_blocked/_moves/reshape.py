@@ -202,7 +202,9 @@ def _plan_like(source: Form, result: Form) -> Reshape:
     if not static:
         require_int32_counts(first, source, result)
     is_view = static and same_bytes(source, result)
-    return Reshape(source.trailing(first), result.shape[first:], result.layout, is_view)
+    return Reshape(
+        source.trailing(first), result.shape[first:], result.layout, is_view, None, not static
+    )
 
 
 def _plan(
@@ -218,7 +220,10 @@ def _plan(
     first = min(resolution.kept, result.batch_ndim)
     if source.bounded:
         require_int32_counts(first, source)
-    move = Reshape(source.trailing(first), target[first:], result.layout, is_view, allowzero)
+    may_differ = bool(resolution.feeding) and resolution.inferred_axis not in result.bounded
+    move = Reshape(
+        source.trailing(first), target[first:], result.layout, is_view, allowzero, may_differ
+    )
     return _Plan(move, result, resolution)
 
 
@@ -250,6 +255,7 @@ class Reshape(OneToOne, Copy):
     layout: Layout
     is_view: bool
     allowzero: bool | None = None
+    may_differ: bool = False  # Whether the sides' run-time counts are not known to be equal.
 
     @cached_property
     def target(self) -> Form:  # type: ignore[override]
@@ -319,7 +325,7 @@ class Reshape(OneToOne, Copy):
         return [block(lax.reshape(dense, batch + self.target.extents), self.target)]
 
     def checked(self, sizes: Arrays) -> Arrays:
-        return with_counts_checked(self.source, self.target, sizes) if sizes else sizes
+        return with_counts_checked(self.source, self.target, sizes) if self.may_differ else sizes
 
     def absorbing(self, batch: Shape, position: int, size: int) -> tuple[Reshape, int] | None:
         if self.is_view:

@@ -48,7 +48,9 @@ def _size_after(tensor: Tensor, result: Form, resolution: Resolution, axis: int)
 
     counts = functools.reduce(jnp.multiply, map(column, resolution.feeding))
     total = jnp.sum(counts, tuple(range(kept, counts.ndim)), jnp.int32) * resolution.scale
-    size = check(Checked.COUNT, axis, total, 0, MAX_SIZE, resolution.divisor)
+    size = total
+    if resolution.divisor != 1:  # On several devices, a check costs a collective.
+        size = check(Checked.COUNT, axis, total, 0, MAX_SIZE, resolution.divisor)
     # Where the check only rounds down, it may still exceed the tightest bound.
     return broadcast_sizes(jnp.minimum(size, result.extents[axis]).astype(jnp.int32), batch)
 

@@ -1,6 +1,6 @@
 """Run-time sizes: attaching them, and carrying them to another batch shape."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,19 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_blocked._array.array import BlockedArray
+from jax_blocked._array.array import BlockedArray, method
 from jax_blocked._array.tensor import Tensor, pack, unpack
 from jax_blocked._layout.arguments import as_axis
 from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
+from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._layout.limits import MAX_SIZE
 from jax_blocked._layout.shapes import Bounded, Shape, as_dim
 from jax_blocked._moves.check import Checked, check
+from jax_blocked._xla.blocking import presence
 from jax_blocked._xla.sharding import align, partitions
 
 
 def with_sizes(
-    x: Any, sizes: Mapping[int, Any], *, minimum: Mapping[int, int] | None = None
+    x: Any,
+    sizes: Mapping[int, Any],
+    *,
+    minimum: Mapping[int, int] | None = None,
+    mode: str = "raise",
 ) -> BlockedArray:
     """Marks only the first `sizes[axis]` entries along each axis as present. Moves no data.
 
@@ -28,9 +34,11 @@ def with_sizes(
 
     Args:
         x: A `BlockedArray`, or a JAX or NumPy array.
-        sizes: For each axis a scalar, or an array of the batch shape: that of the axes before the
-            first owned or bounded one. An axis that is bounded already may only shrink.
+        sizes: For each axis a scalar, or an array that has the batch's rank and broadcasts to it.
+            The batch is the axes before the first owned or bounded one. An axis that is bounded
+            already may only shrink.
         minimum: Lower bounds, for some of those axes.
+        mode: `"raise"` checks the sizes on CPU. `"clip"` clamps them, on every platform.
 
     Returns:
         A `BlockedArray` whose shape has a `Bounded` for each of those axes.
@@ -38,6 +46,7 @@ def with_sizes(
     Raises:
         ShapeError: If an axis is out of range, or a size has another shape.
         TypeError: If a size is no integer.
+        ValueError: If `mode` is unknown.
         jax.errors.JaxRuntimeError: On CPU, if a size is out of range. Elsewhere it is clamped.
 
     Example:
@@ -47,7 +56,9 @@ def with_sizes(
         ((2, Bounded(0, 3)), [[1, 0, 0], [1, 1, 1]])
     """
     tensor = unpack(x, "with_sizes")
-    old = tensor.form
+    old, clean_mode = tensor.form, mode.strip().lower() if isinstance(mode, str) else None
+    if clean_mode not in ("raise", "clip"):
+        raise ValueError(f"with_sizes: mode must be 'raise' or 'clip', got {mode!r}")
     given = _by_axis(sizes, old.ndim, "sizes")
     lows = _by_axis({} if minimum is None else minimum, old.ndim, "minimum")
     if unused := sorted(lows.keys() - given.keys()):
@@ -66,35 +77,73 @@ def with_sizes(
     for axis, size in given.items():
         # An axis that is bounded already may only shrink: the rest is padding.
         low, high = form.shape[axis].min, columns.get(axis, old.extents[axis])
-        columns[axis] = check(Checked.SIZE, axis, _as_size(size, axis, form), low, high)
+        size = _as_size(size, axis, form)
+        if axis in old.bounded:
+            size = broadcast_sizes(size, form.batch_shape)
+        if clean_mode == "clip":
+            size = jnp.clip(size, low, high).astype(jnp.int32)
+        else:
+            size = check(Checked.SIZE, axis, size, low, high)
+        columns[axis] = broadcast_sizes(size, form.batch_shape)
     return pack(tensor.data, form, stack_sizes([columns[a] for a in form.bounded], tensor.data))
 
 
-def stack_sizes(columns: list[jax.Array], data: jax.Array) -> jax.Array | None:
-    """The sizes leaf, sharded as the batch axes of `data` are."""
+@method("mask")
+def _mask(self: BlockedArray) -> jax.Array:
+    """Tells which elements are present.
+
+    Returns:
+        A dense boolean array of the full extent. Without run-time sizes, all of it is true.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_blocked as jb
+        >>> jb.with_sizes(jnp.ones((2, 2)), {1: [1, 2]}).mask().tolist()
+        [[True, False], [True, True]]
+    """
+    _, form, sizes = unpack(self, "mask")
+    return jnp.broadcast_to(
+        presence(form.extents, Form(ROW_MAJOR, form.shape), sizes), form.extents
+    )
+
+
+def stack_sizes(columns: list[jax.Array], *data: jax.Array) -> jax.Array | None:
+    """The sizes leaf, sharded as the batch axes of any `data` are."""
     if not columns:
         return None
-    batch_ndim = columns[0].ndim
-    return jnp.stack(align([data, *columns], batch_ndim)[1:], axis=-1)
+    return jnp.stack(align([*data, *columns], columns[0].ndim)[len(data) :], axis=-1)
 
 
 def size_along(tensor: Tensor, axis: int, batch: Shape, kept: int | None = None) -> jax.Array:
-    """The sizes of a bounded axis for another `batch`, of which `kept` leading axes are the same.
+    """The sizes of a bounded axis for another `batch`, whose first `kept` axes are the same."""
+    return carried(tensor, axis, range(len(batch) if kept is None else kept), batch)
 
-    Examples that differ only along the other batch axes have to agree.
+
+def carried(tensor: Tensor, axis: int, origins: Sequence[int | None], batch: Shape) -> jax.Array:
+    """The sizes of a bounded axis for a `batch` whose axes are, in order, the tensor's `origins`.
+
+    Examples that differ only along the tensor's other batch axes have to agree.
     """
     size = tensor.sizes[..., tensor.form.bounded.index(axis)]
-    kept = min(size.ndim, len(batch)) if kept is None else kept
-    if merged := tuple(range(kept, size.ndim)):
-        extent = tensor.form.extents[axis]
-        shared = jnp.min(size, merged, keepdims=True, initial=MAX_SIZE)
-        size = check(Checked.SHARED_SIZE, axis, size, shared, shared)
-        size = jnp.minimum(jnp.min(size, merged, initial=MAX_SIZE), extent)
-    return broadcast_sizes(size, batch)
+    kept = [origins.index(own) for own in range(size.ndim) if own in origins]
+    if merged := tuple(own for own in range(size.ndim) if own not in origins):
+        if any(size.shape[own] != 1 for own in merged):
+            shared = jnp.min(size, merged, keepdims=True, initial=MAX_SIZE)
+            size = check(Checked.SHARED_SIZE, axis, size, shared, shared)
+        size = jnp.minimum(jnp.min(size, merged, initial=MAX_SIZE), tensor.form.extents[axis])
+    return lax.broadcast_in_dim(size, batch, kept)
+
+
+def with_axes(tensor: Tensor, origins: Sequence[int | None], data: jax.Array, form: Form) -> Tensor:
+    """A result whose axes are the tensor's `origins`. The bounded ones keep their sizes."""
+    batch = origins[: form.batch_ndim]
+    columns = [
+        carried(tensor, origins[axis] or 0, batch, form.batch_shape) for axis in form.bounded
+    ]
+    return Tensor(data, form, stack_sizes(columns, data))
 
 
 def broadcast_sizes(size: jax.Array, batch: Shape) -> jax.Array:
-    """Repeats sizes along further, trailing batch axes."""
+    """Repeats sizes along their axes of size 1, and along further, trailing batch axes."""
     return size if size.shape == batch else lax.broadcast_in_dim(size, batch, range(size.ndim))
 
 
@@ -140,14 +189,17 @@ def _as_size(size: Any, axis: int, form: Form) -> jax.Array:
             f"with_sizes: the size of axis {axis} must be an integer of at most 64 bits, "
             f"got {size.dtype}"
         )
-    if size.shape not in ((), form.batch_shape):
+    batch = form.batch_shape
+    if size.ndim and (
+        size.ndim != len(batch) or any(n not in (1, b) for n, b in zip(size.shape, batch))
+    ):
         raise ShapeError(
             f"with_sizes: the size of axis {axis} has shape {size.shape}, but must be a scalar or "
-            f"have the batch shape {form.batch_shape}: that of the axes before the first one that "
-            "is bounded or that the layout owns"
+            f"have the batch shape {batch}, or 1 in place of some of its entries. The batch is the "
+            "axes before the first one that is bounded or that the layout owns."
         )
     limits = jnp.iinfo(size.dtype)
     if limits.max > MAX_SIZE:  # Saturate, because wrapping could land in range.
         low, high = (size.dtype.type(end) for end in (max(limits.min, -MAX_SIZE), MAX_SIZE))
         size = size.clip(low, high)
-    return jnp.broadcast_to(size.astype(np.int32), form.batch_shape)
+    return jnp.asarray(size.astype(np.int32))

@@ -12,14 +12,16 @@ import numpy as np
 from jax import lax
 
 from jax_blocked._array.array import BlockedArray, method
-from jax_blocked._array.tensor import Tensor, pack, pack_like, unpack_static
+from jax_blocked._array.tensor import Tensor, pack, pack_like, require_static, unpack, unpack_static
 from jax_blocked._layout.arguments import as_axis, as_items
 from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.indexing import Range, read_index, rearranged
 from jax_blocked._layout.shapes import Dim, Shape, as_dim, require_countable
 from jax_blocked._moves.movement import Copy, SameRank, define_move, is_view
-from jax_blocked._xla.blocking import block, unblock, with_zeros
+from jax_blocked._moves.padding import clear_padding
+from jax_blocked._moves.sizes import with_axes
+from jax_blocked._xla.blocking import block, unblock, with_zeros, zero_padding
 from jax_blocked._xla.custom_call import custom_call, descriptor
 from jax_blocked._xla.primitive import Arrays
 
@@ -89,16 +91,38 @@ def _as_widths(widths: Any, ndim: int) -> list[tuple[Dim, Dim]]:
 def _getitem(self: BlockedArray, index: Any) -> BlockedArray:
     if index is Ellipsis:  # Flax reads any variable as `variable[...]`.
         return self
-    data, source, _ = unpack_static(self, "indexing")
-    ranges, kept = read_index(index, source.shape)
-    dropped = [axis for axis in range(source.ndim) if axis not in kept]
-    target = Form(source.layout, tuple(r.length for r in ranges)).collapsed(dropped)
-    [data] = plan_slice(source, target, ranges)(data)
+    tensor = unpack(self, "indexing")
+    ranges, kept = read_index(index, tensor.form.extents)
+    for axis in tensor.form.bounded:
+        if axis not in kept or ranges[axis] != Range(tensor.form.extents[axis]):
+            require_static(tensor.form, f"indexing along axis {axis}")
+    dropped = [axis for axis in range(len(ranges)) if axis not in kept]
+    data, target, _ = cut = _cut(tensor, ranges, dropped)
 
     result = rearranged(target, kept)
     data = lax.squeeze(data, [target.digits(axis)[0] for axis in dropped])
     added = [result.digits(axis)[0] for axis, origin in enumerate(kept) if origin is None]
-    return pack(lax.expand_dims(data, added), result)
+    return pack(*with_axes(cut, kept, lax.expand_dims(data, added), result))
+
+
+def _cut(tensor: Tensor, ranges: tuple[Range, ...], dropped: list[int]) -> Tensor:
+    data, source, sizes = tensor
+    shape = (dim if a in source.bounded else ranges[a].length for a, dim in enumerate(source.shape))
+    target = Form(source.layout, tuple(shape)).collapsed(dropped)
+    if not source.bounded:
+        return Tensor(plan_slice(source, target, ranges)(data)[0], target)
+    batch = ranges[: source.batch_ndim]
+    keeps_examples = batch == tuple(map(Range, source.batch_shape))
+    if keeps_examples:
+        [data] = plan_slice(source, target, ranges)(data, sizes)
+    else:  # Whole examples are chosen, and their sizes go with them.
+        [data] = plan_slice(source.at_full_extent, target.at_full_extent, ranges)(data)
+        sizes = _cut(unpack(sizes, "indexing"), (*batch, Range(len(source.bounded))), []).data
+    # The result may have more batch axes, if a blocked one was dropped.
+    sizes = lax.broadcast_in_dim(
+        sizes, (*target.batch_shape, sizes.shape[-1]), (*range(len(batch)), target.batch_ndim)
+    )
+    return Tensor(data if keeps_examples else clear_padding(data, target, sizes), target, sizes)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -110,7 +134,7 @@ def plan_slice(source: Form, target: Form, ranges: tuple[Range, ...]) -> Slice:
 
 @dataclasses.dataclass(frozen=True)
 class Slice(SameRank, Copy):
-    """Copies a range of each axis. The rest of the target is zeros."""
+    """Copies a range of each axis. The rest of the target is zeros. Bounded axes are whole."""
 
     primitive = define_move("blocked_slice")
 
@@ -121,12 +145,12 @@ class Slice(SameRank, Copy):
     @cached_property
     def cut_axes(self) -> list[int]:
         """The axes that are not copied whole."""
-        sides = enumerate(zip(self.ranges, self.source.shape, self.target.shape))
+        sides = enumerate(zip(self.ranges, self.source.extents, self.target.extents))
         return [axis for axis, (r, old, new) in sides if old != new or r != Range(old)]
 
     @property
     def name(self) -> str:
-        return "slice" if self.target.shape == tuple(r.length for r in self.ranges) else "pad"
+        return "slice" if self.target.extents == tuple(r.length for r in self.ranges) else "pad"
 
     @cached_property
     def passes(self) -> int:
@@ -144,10 +168,14 @@ class Slice(SameRank, Copy):
         return {"ranges": (*map(Range, shape), *self.ranges)}
 
     def native(self, xs: Arrays, sizes: Arrays) -> Arrays:
-        ranges = (r if isinstance(r.length, int) else Range(_WHOLE_AXIS) for r in self.ranges)
+        whole = [
+            a in self.source.bounded or not isinstance(r.length, int)
+            for a, r in enumerate(self.ranges)
+        ]
+        ranges = (Range(_WHOLE_AXIS) if flag else r for flag, r in zip(whole, self.ranges))
         return custom_call(
             "jax_blocked_slice_v1",
-            xs,
+            [*xs, *sizes],
             self.results(xs[0]),
             batch_ndim=len(self.batch_shape(xs[0])),
             source=descriptor(self.source),
@@ -160,6 +188,7 @@ class Slice(SameRank, Copy):
         ranges = [*map(Range, self.batch_shape(xs[0])), *self.ranges]
         x = lax.slice(x, *zip(*(r.source_span() for r in ranges))) if ranges else x
         x = lax.rev(x, [a for a, r in enumerate(ranges) if r.source_step * r.target_step < 0])
-        spans = zip((r.swapped().source_span() for r in self.ranges), self.target.shape)
+        spans = zip((r.swapped().source_span() for r in self.ranges), self.target.extents)
         widths = [(low, size - high, step - 1) for (low, high, step), size in spans]
-        return [block(with_zeros(x, widths), self.target)]
+        result = block(with_zeros(x, widths), self.target)
+        return [zero_padding(result, self.target, *sizes) if sizes else result]

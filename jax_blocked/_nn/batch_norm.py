@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,12 +28,17 @@ from jax_blocked._xla.primitive import Arrays
 
 
 def statistics(
-    x: jax.Array, form: Form, *, two_passes: bool, pooled: Callable[[Arrays], Arrays]
+    x: jax.Array,
+    form: Form,
+    *,
+    two_passes: bool,
+    pooled: Callable[[Arrays], Arrays],
+    apply: Apply = operator.call,
 ) -> tuple[jax.Array, jax.Array]:
     """Each channel's mean and variance. `pooled` averages over whatever else shares them."""
 
     def means(center: jax.Array) -> Arrays:
-        return pooled([_per_pixel(total, x, form) for total in Moments(form)(x, center)])
+        return pooled([_per_pixel(total, x, form) for total in apply(Moments(form), x, center)])
 
     center = jnp.zeros(form.shape[-1], x.dtype)
     offset, square = means(center)

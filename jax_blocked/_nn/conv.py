@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +10,15 @@ import jax
 from jax import lax
 
 from jax_blocked._array.array import BlockedArray
-from jax_blocked._array.tensor import pack, unpack_static
+from jax_blocked._array.tensor import Tensor, unpack, unpack_static
 from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.shapes import Shape
+from jax_blocked._moves.agreement import common_sizes
+from jax_blocked._moves.padding import clear_padding
 from jax_blocked._moves.reorder import to_dense
 from jax_blocked._nn.conv_operations import Conv
-from jax_blocked._nn.epilogue import as_activation
+from jax_blocked._nn.epilogue import Epilogue, as_activation
 from jax_blocked._nn.image import (
     LANES,
     LAYOUTS,
@@ -24,9 +27,9 @@ from jax_blocked._nn.image import (
     image_axes,
     image_form,
     in_layout,
-    stored,
     transposing_hint,
 )
+from jax_blocked._nn.presence import Presence, for_kernel
 from jax_blocked._nn.window import as_count, as_window
 
 
@@ -65,10 +68,12 @@ def conv(
 
     Returns:
         A `BlockedArray` of shape `(..., *spatial', outputs)`, with its channels in blocks of 16.
-        With two spatial axes, that is `LAYOUT`.
+        With two spatial axes, that is `LAYOUT`. With run-time sizes, each example's result is that
+        of the cropped example.
 
     Raises:
-        ShapeError: If the shapes do not fit, an option is out of range, or an array is bounded.
+        ShapeError: If the shapes do not fit, an option is out of range, or anything but a spatial
+            axis has a run-time size.
         LayoutError: If `x` is blocked on a spatial axis.
         TypeError: If the arrays are not floating-point, or the activation or precision is unknown.
 
@@ -92,27 +97,25 @@ def conv(
     inputs, outputs = form.shape[-1], kernel.shape[-1]
     steps = {"strides": strides, "dilation": dilation, "input_dilation": input_dilation}
     window = as_window(form, kernel.shape[:rank], "conv", padding=padding, **steps)
-    result = image_form(window.result_size, outputs, form.shape[: -1 - rank])
+    presence = Presence.of(image, window, padding)
     added = {}
     if bias is not None:
         added["bias"] = _as_bias(bias, kernel.shape)
     if residual is not None:
-        added["residual"] = _as_residual(residual, result)
+        presence, added["residual"] = _as_residual(residual, presence, outputs)
     dtype = floating_dtype("conv", image.data, kernel, *added.values())
 
     # Blocking an image's three channels would make it five times as large.
     few = groups == 1 and isinstance(inputs, int) and inputs < LANES
     dense = few and form.is_row_major and set(window.input_dilation) == {1}
-    data = lax.expand_dims(image.data, [form.ndim - 1 - rank]) if dense else stored(image, rank)
+    data = for_kernel(x, image, form.layout if dense else LAYOUTS[rank])
+    data = lax.expand_dims(data, [form.ndim - 1 - rank]) if dense else data
     # By lowering, the context of the default precision may have ended.
     precision = as_precision(precision, "conv") or jax.default_matmul_precision.value
-    y = Conv(window, inputs, outputs, groups, dense, precision).finished(
-        data.astype(dtype),
-        kernel.astype(dtype),
-        activation=as_activation(activation, "conv"),
-        **added,
-    )
-    return pack(y, result)
+    epilogue, parts = Epilogue.of(activation=as_activation(activation, "conv"), **added)
+    op = Conv(window, inputs, outputs, groups, dense, precision).fused(epilogue)
+    [y] = presence.run(op, *(operand.astype(dtype) for operand in (data, kernel, *parts)))
+    return presence.result(y, outputs)
 
 
 def as_precision(precision: Any, operation: str) -> tuple[lax.Precision, ...] | None:
@@ -145,15 +148,23 @@ def _as_bias(bias: Any, kernel_shape: Shape) -> jax.Array:
     return bias
 
 
-def _as_residual(residual: Any, result: Form) -> jax.Array:
-    tensor = unpack_static(residual, "conv: residual")
-    if tensor.form.shape != result.shape:
+def _as_residual(residual: Any, presence: Presence, outputs: int) -> tuple[Presence, jax.Array]:
+    """The presence then depends on the check that their sizes agree."""
+    tensor = unpack(residual, "conv: residual")
+    result = image_form(presence.result_size, outputs, presence.batch)
+    if tensor.form.extents != result.extents or not set(tensor.form.bounded) <= set(result.bounded):
         raise ShapeError(
             f"conv: the residual must have the result's shape {result.shape}, got "
             f"{tensor.form.shape}. Give a value for each channel as the bias, or broadcast with + "
             "and then apply the activation with .map(fn)."
         )
-    return in_layout(tensor, result.layout).data
+    if result.bounded:
+        sizes = common_sizes([Tensor(tensor.data, result, presence.sizes), tensor], result)
+        presence = dataclasses.replace(presence, sizes=sizes)
+        if tensor.form.bounded != result.bounded:
+            stored = in_layout(tensor, result.layout).data
+            return presence, clear_padding(stored, result, sizes)
+    return presence, for_kernel(residual, tensor, result.layout)
 
 
 def _check_channels(form: Form, shape: Shape, groups: int) -> None:

@@ -69,6 +69,7 @@ class Conv(Fusible):
             if self.dense_input
             else image_slot(self.source)
         )
+        x = x._replace(before_window=True)
         rows = *self.window.shape, self.inputs // self.groups
         if self.blocked_kernel:
             return x, Slot((ceil_div(self.outputs, LANES), *rows, LANES))

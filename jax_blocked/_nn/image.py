@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_blocked._array.tensor import Tensor, unpack_static
+from jax_blocked._array.tensor import Tensor, require_static, unpack
 from jax_blocked._layout.errors import LayoutError, ShapeError
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import Layout, describe
@@ -29,13 +29,15 @@ def image_axes(rank: int) -> str:
 
 def as_image(x: Any, operation: str, rank: int, channels: Dim = None) -> Tensor:
     """`channels`, where the operation knows them, tell a channels-first input apart."""
-    tensor = unpack_static(x, operation)
+    tensor = unpack(x, operation)
     form, first, letters = tensor.form, -1 - rank, _SPATIAL_LETTERS[rank]
     if form.ndim <= rank:
         raise ShapeError(
             f"{operation}: a {rank}-D window needs an input of shape {image_axes(rank)}, "
             f"got {form.shape}. Give the window an entry for each spatial axis, and no more."
         )
+    if others := [axis for axis in form.bounded if not first <= axis - form.ndim < -1]:
+        require_static(form, f"{operation} with a size on axis {others[0]}, which is not spatial")
     if set(form.blocks[first:-1]) == {1}:
         return tensor
     ways_out = []
@@ -84,11 +86,6 @@ def image_slot(form: Form) -> Slot:
 
 def channel_slot(form: Form) -> Slot:
     return Slot(form.shape[-1:])
-
-
-def stored(tensor: Tensor, rank: int) -> jax.Array:
-    """The data of an image with `rank` spatial axes, whatever its padding holds."""
-    return in_layout(tensor, LAYOUTS[rank]).data
 
 
 def in_layout(tensor: Tensor, layout: Layout) -> Tensor:

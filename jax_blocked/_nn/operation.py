@@ -43,12 +43,14 @@ class Slot(NamedTuple):
     shape: Shape
     is_activation: bool = False
     form: Form | None = None  # Of the image that it stores.
+    before_window: bool = False  # Whether that image is one that a window slides over.
 
 
 class Operation(abc.ABC):
     """Subclasses are frozen dataclasses. The first operand is an activation."""
 
     target: str | None = None
+    shared_by_steps = 0  # How many of the last operands both of its `steps` take.
 
     @property
     @abc.abstractmethod
@@ -84,6 +86,10 @@ class Operation(abc.ABC):
         """Two operations to differentiate in its place. The second takes the first's result, and
         then the operands that are left."""
         return None
+
+    def padding_value(self, dtype: Any) -> Any:
+        """What its window sees around the image."""
+        return 0
 
     @property
     def is_multilinear(self) -> bool:
@@ -207,13 +213,14 @@ def _abstract_eval(avals: Sequence[Any], *, op: Operation, batch_ndim: int) -> l
 def _jvp(primals: Arrays, tangents: Any, *, op: Operation, **params: Any) -> tuple[Arrays, Any]:
     if op.steps:
         first, second = op.steps
-        count = len(first.operands)
-        between, changes = _jvp(primals[:count], tangents[:count], op=first, **params)
+        count, shared = len(first.operands) - op.shared_by_steps, len(primals) - op.shared_by_steps
+        own = ([*given[:count], *given[shared:]] for given in (primals, tangents))
+        between, changes = _jvp(next(own), next(own), op=first, **params)
         return _jvp(
             [*between, *primals[count:]], [*changes, *tangents[count:]], op=second, **params
         )
     results = _bind(op, *primals, **params)
-    moving = tuple(type(tangent) is not ad.Zero for tangent in tangents)
+    moving = tuple(type(t) is not ad.Zero and t.dtype != jax.dtypes.float0 for t in tangents)
     if not any(moving):
         return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     saved = (*primals, *results) if op.keeps_results else primals
@@ -326,6 +333,8 @@ def _lower_native(operands: Arrays, op: Operation, batch_ndim: int, devices: int
         )
 
     def converted(x: jax.Array, slot: Slot, dtype: Any) -> jax.Array:
+        if x.dtype == jnp.int32:  # Sizes.
+            return x
         if x.dtype == dtype or len(slot.shape) == 1:
             return x.astype(dtype)
         # XLA's own conversion of an image takes longer than most kernels do.
@@ -359,7 +368,8 @@ def _has_kernel(op: Operation, operands: Arrays) -> bool:
     """The handlers take arrays that f32 holds, unless empty, and no symbolic attributes."""
     return (
         op.target is not None
-        and all(x.dtype in KERNEL_DTYPES and 0 not in x.shape for x in operands)
+        and operands[0].dtype in KERNEL_DTYPES
+        and all(x.dtype in (*KERNEL_DTYPES, jnp.int32) and 0 not in x.shape for x in operands)
         and all(0 not in slot.shape for slot in op.results)
         and all(isinstance(value, int) for value in jax.tree.leaves(op.attributes))
     )

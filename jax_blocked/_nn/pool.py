@@ -11,18 +11,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_blocked._array.tensor import Tensor, accumulator, divided_by_count, pack_like
+from jax_blocked._array.array import BlockedArray
+from jax_blocked._array.tensor import accumulator, divided_by_count
 from jax_blocked._layout.arguments import as_flag
 from jax_blocked._layout.form import Form
+from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._layout.shapes import Shape
 from jax_blocked._moves.padding import clear_padding
 from jax_blocked._nn import portable_pool
 from jax_blocked._nn.conv_operations import Conv, InputGradient
 from jax_blocked._nn.epilogue import Epilogue
 from jax_blocked._nn.fused import Fusible
-from jax_blocked._nn.image import as_image, floating_dtype, image_form, in_layout, stored
+from jax_blocked._nn.image import LAYOUTS, as_image, floating_dtype
 from jax_blocked._nn.normalize import Sums
 from jax_blocked._nn.operation import Apply, Operation, Slot, mapped, reference_pullback
+from jax_blocked._nn.presence import Presence, for_kernel
+from jax_blocked._nn.ragged import IN, LOW
 from jax_blocked._nn.window import Window, as_window, as_window_shape
 from jax_blocked._xla.blocking import unblock, zero_padding
 from jax_blocked._xla.primitive import Arrays
@@ -50,7 +54,8 @@ def max_pool(
         An array of shape `(..., *spatial', C)`, in the layout of `x`.
 
     Raises:
-        ShapeError: If an option is out of range, or `x` has too few axes or is bounded.
+        ShapeError: If an option is out of range, `x` has too few axes, or an axis that is not
+            spatial has a run-time size.
         LayoutError: If `x` is blocked on a spatial axis.
         TypeError: If `x` is neither integer nor floating-point.
 
@@ -59,16 +64,16 @@ def max_pool(
         >>> jb.nn.max_pool(jnp.arange(8.0).reshape(2, 4, 1), 2, strides=2).tolist()
         [[[5.0], [7.0]]]
     """
-    image, windows = _windows(
+    data, windows, presence = _windows(
         x, window_shape, "max_pool", strides=strides, padding=padding, dilation=dilation
     )
-    data = stored(image, windows.window.rank)
+    dtype = data.dtype
     if not jnp.issubdtype(data.dtype, jnp.integer):
         floating_dtype("max_pool", data)
         if data.dtype.itemsize == 1:  # Most 8-bit floats have no -inf to start from.
             data = data.astype(jnp.float32)
-    [y] = MaxPool(windows)(data)
-    return _like(x, image, windows, y.astype(image.data.dtype))
+    [y] = presence.run(MaxPool(windows), data)
+    return _like(x, presence, windows, y.astype(dtype))
 
 
 def avg_pool(
@@ -95,7 +100,8 @@ def avg_pool(
         An array of shape `(..., *spatial', C)`, in the layout of `x`.
 
     Raises:
-        ShapeError: If an option is out of range, or `x` has too few axes or is bounded.
+        ShapeError: If an option is out of range, `x` has too few axes, or an axis that is not
+            spatial has a run-time size.
         LayoutError: If `x` is blocked on a spatial axis.
         TypeError: If `x` is not floating-point.
 
@@ -104,28 +110,23 @@ def avg_pool(
         >>> jb.nn.avg_pool(jnp.arange(8.0).reshape(2, 4, 1), 2, strides=2).tolist()
         [[[2.5], [4.5]]]
     """
-    image, windows = _windows(
+    data, windows, presence = _windows(
         x, window_shape, "avg_pool", strides=strides, padding=padding, dilation=dilation
     )
-    dtype, window = floating_dtype("avg_pool", image.data), windows.window
-    data = stored(image, window.rank).astype(accumulator(dtype))
-    if (
-        as_flag(count_include_pad, "avg_pool: count_include_pad")
-        or window.padding == ((0, 0),) * window.rank
+    dtype, window = floating_dtype("avg_pool", data), windows.window
+    data = data.astype(accumulator(dtype))
+    if as_flag(count_include_pad, "avg_pool: count_include_pad") or (
+        window.padding == ((0, 0),) * window.rank and not any(presence.shifts)
     ):
-        [y] = SumPool(windows, math.prod(window.shape))(data)
+        [y] = presence.run(SumPool(windows, math.prod(window.shape)), data)
     else:
-        [sums] = SumPool(windows, 1)(data)
-        first = sums.ndim - 1 - window.rank
-        inside = (
-            lax.expand_dims(
-                _taps_inside(window, axis).astype(sums.dtype),
-                [a for a in range(sums.ndim) if a != first + axis],
-            )
-            for axis in range(window.rank)
+        [sums] = presence.run(SumPool(windows, 1), data)
+        inside = (_taps_inside(window, presence, axis) for axis in range(window.rank))
+        y = clear_padding(
+            sums / math.prod(n.astype(sums.dtype) for n in inside),
+            Form(windows.result.layout, presence.batch + windows.result.shape),
         )
-        y = clear_padding(sums / math.prod(inside), windows.result)
-    return _like(x, image, windows, y.astype(dtype))
+    return _like(x, presence, windows, y.astype(dtype))
 
 
 def global_mean(x: jax.Array, form: Form) -> jax.Array:
@@ -142,28 +143,43 @@ def global_max(x: jax.Array, form: Form) -> jax.Array:
     return unblock(op(x)[0], op.result).squeeze(range(-form.ndim, -1))
 
 
-def _taps_inside(window: Window, axis: int) -> jax.Array:
-    """For each window along `axis`, how many of its taps meet the image."""
-    starts = jnp.arange(window.result_size[axis]) * window.strides[axis] - window.padding[axis][0]
+def _taps_inside(window: Window, presence: Presence, axis: int) -> jax.Array:
+    """For each window along `axis`, how many of its taps meet the image. It broadcasts to that."""
+    size, low = window.size[axis], window.padding[axis][0]
+    ndim = len(presence.batch) + window.rank + 2
+    if presence.table is not None:
+        own = range(len(presence.batch), ndim)
+        size, low = (
+            lax.expand_dims(presence.table[..., axis, column], own) for column in (IN, LOW)
+        )
+    place = ndim - 1 - window.rank + axis
+    shape = [window.result_size[axis] if a == place else 1 for a in range(ndim)]
+    starts = lax.broadcasted_iota(jnp.int32, shape, place) * window.strides[axis] - low
 
     def taps_before(position: Any) -> jax.Array:
         return jnp.clip(-((starts - position) // window.dilation[axis]), 0, window.shape[axis])
 
-    return taps_before(window.size[axis]) - taps_before(0)
+    return taps_before(size) - taps_before(0)
 
 
-def _windows(x: Any, shape: Any, operation: str, **options: Any) -> tuple[Tensor, Conv]:
-    """The image, and the depthwise convolution that has the same windows."""
+def _windows(
+    x: Any, shape: Any, operation: str, **options: Any
+) -> tuple[jax.Array, Conv, Presence]:
+    """The stored image, a depthwise convolution with the same windows, and what is present."""
     shape = as_window_shape(shape, f"{operation}: window_shape", rank_of_int=2)
     image = as_image(x, operation, len(shape))
     window, channels = as_window(image.form, shape, operation, **options), image.form.shape[-1]
-    return image, Conv(window, channels, channels, channels if channels != 0 else 1)
+    return (
+        for_kernel(x, image, LAYOUTS[window.rank]),
+        Conv(window, channels, channels, channels if channels != 0 else 1),
+        Presence.of(image, window, options["padding"]),
+    )
 
 
-def _like(x: Any, image: Tensor, windows: Conv, y: jax.Array) -> Any:
-    window = windows.window
-    form = image_form(window.result_size, windows.outputs, image.form.shape[: -1 - window.rank])
-    return pack_like(x, in_layout(Tensor(y, form), image.form.layout))
+def _like(x: Any, presence: Presence, windows: Conv, y: jax.Array) -> Any:
+    if isinstance(x, BlockedArray):
+        return presence.result(y, windows.outputs, x.layout)
+    return presence.result(y, windows.outputs, ROW_MAJOR).data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,6 +199,9 @@ class MaxPool(Fusible):
     @property
     def own_attributes(self) -> dict[str, Any]:
         return self.windows.geometry
+
+    def padding_value(self, dtype: Any) -> Any:
+        return portable_pool.lowest(dtype)
 
     def reference(self, *operands: Any) -> Arrays:
         x = zero_padding(operands[0], self.windows.source)
@@ -213,6 +232,9 @@ class MaxPoolGradient(Operation):
     @property
     def attributes(self) -> dict[str, Any]:
         return self.of.own_attributes
+
+    def padding_value(self, dtype: Any) -> Any:
+        return self.of.padding_value(dtype)
 
     def reference(self, *operands: Any) -> Arrays:
         return reference_pullback(self.of, operands[:1], operands[1:], (True,))

@@ -14,9 +14,12 @@ from jax_blocked._nn.window import Window
 _LONGEST_PLAIN_SUM = 128
 
 
+def lowest(dtype: Any) -> Any:
+    return jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf
+
+
 def maxima(x: jax.Array, window: Window) -> jax.Array:
-    lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -np.inf
-    return _reduce(x, lowest, lax.max, window)
+    return _reduce(x, lowest(x.dtype), lax.max, window)
 
 
 def sums(x: jax.Array, window: Window) -> jax.Array:

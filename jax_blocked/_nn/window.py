@@ -143,6 +143,18 @@ class Window:
             self.result_size, self.shape, self.input_dilation, self.dilation, self.strides, padding
         )
 
+    def keeps_size(self, axis: int) -> bool:
+        plain = self.strides[axis] == self.input_dilation[axis] == 1
+        return plain and sum(self.padding[axis]) == self.reach[axis] - 1
+
+    def cropped(self, axis: int, size: Any, padding: Any, maximum: Any) -> tuple[Any, Any]:
+        """The result's size and the low padding, were the input of this size along `axis`."""
+        (low, high), reach, stride = self.padding[axis], self.reach[axis], self.strides[axis]
+        if stride > 1 and isinstance(padding, str) and padding.strip().upper() != "VALID":
+            low, high = _same_padding(size, reach, stride, padding.strip().upper(), maximum)
+        spread = maximum((size - 1) * self.input_dilation[axis] + 1, 0)
+        return maximum((spread + low + high - reach) // stride + 1, 0), low
+
     @property
     def encoded(self) -> tuple[Any, ...]:
         fields = self.shape, self.strides, self.dilation, self.input_dilation, *zip(*self.padding)
@@ -161,7 +173,7 @@ def as_window(
 ) -> Window:
     rank = len(shape)
     window = Window(
-        form.shape[-1 - rank : -1],
+        form.extents[-1 - rank : -1],
         shape,
         as_steps(strides, rank, f"{operation}: strides"),
         as_steps(dilation, rank, f"{operation}: dilation"),
@@ -173,8 +185,8 @@ def as_window(
         require_explicit_padding(padding, window.reach, window.input_dilation, operation)
         if padding == "VALID":
             return window
-        pairs = map(_same_padding, window.size, window.reach, window.strides)
-        padding = tuple(pair[::-1] if padding == "SAME_LOWER" else pair for pair in pairs)
+        axes = zip(window.size, window.reach, window.strides)
+        padding = tuple(_same_padding(*axis, padding, jax.core.max_dim) for axis in axes)
     return dataclasses.replace(window, padding=padding)
 
 
@@ -196,6 +208,7 @@ def require_explicit_padding(
     )
 
 
-def _same_padding(size: Dim, reach: int, stride: int) -> tuple[Any, Any]:
-    total = jax.core.max_dim((ceil_div(size, stride) - 1) * stride + reach - size, 0)
-    return total // 2, total - total // 2
+def _same_padding(size: Dim, reach: int, stride: int, name: Any, maximum: Any) -> tuple[Any, Any]:
+    total = maximum(((size + stride - 1) // stride - 1) * stride + reach - size, 0)
+    less, more = total // 2, total - total // 2
+    return (more, less) if name == "SAME_LOWER" else (less, more)

@@ -14,6 +14,7 @@ from jax_blocked._nn.normalize import Observed
 from jax_blocked._nn.operation import Operation
 from jax_blocked._nn.per_example import PerExample
 from jax_blocked._nn.pool import SumPool, SumPoolGradient
+from jax_blocked._nn.ragged import Ragged
 from jax_blocked._nn.resize import Resample
 from jax_blocked._nn.series import Series
 
@@ -45,12 +46,12 @@ def layer_rows(op: Operation, first_shape: Shape) -> list[LayerRow]:
     ends, origins = set(itertools.accumulate(series.lengths)), iter(series.origins)
     rows, start, stop = [], 0, 1
     for count, whole in enumerate(series.stages, 1):
-        stage = whole.of if isinstance(whole, PerExample) else whole
+        stage = whole.of if isinstance(whole, PerExample | Ragged) else whole
         core = core_of(stage)
         name = _NAMES.get(type(core)) or re.sub("(?<=.)(?=[A-Z])", "_", type(core).__name__).lower()
         source, *results = (_form(slot, leading) for slot in (stage.operands[0], *stage.results))
         results = results[isinstance(core, Observed) :]
-        stop += len(stage.operands) - 1
+        stop += len(whole.operands) - 1
         place = slice(start, stop), next(origins, None), count in ends
         rows.append(LayerRow(name, _fused(stage, core), source, results, *place))
         start = stop

@@ -40,11 +40,15 @@ def with_zeros(x: jax.Array, widths: list[tuple[int, int, int]]) -> jax.Array:
 
 def zero_padding(x: jax.Array, form: Form, sizes: jax.Array | None = None) -> jax.Array:
     """The stored array `x` with zeros in all its padding, beyond run-time sizes too."""
+    present = presence(x.shape, form, sizes)
+    return x if present is True else zero_unless(present, x)
+
+
+def presence(shape: Shape, form: Form, sizes: jax.Array | None) -> Any:
+    """Whether each element of a stored array of `shape` is no padding. It broadcasts to that."""
     axes = [a for a in range(form.ndim) if a in form.bounded or form.shape[a] % form.blocks[a] != 0]
-    if not axes:
-        return x
-    present = functools.reduce(jnp.logical_and, (_present(x, form, a, sizes) for a in axes))
-    return zero_unless(present, x)
+    masks = [_present(shape, form, axis, sizes) for axis in axes]
+    return functools.reduce(jnp.logical_and, masks) if masks else True
 
 
 def zero_unless(present: jax.Array, x: jax.Array) -> jax.Array:
@@ -65,20 +69,20 @@ def _zero(dtype: Any) -> Any:
     return (jnp if jnp.issubdtype(dtype, jax.dtypes.extended) else np).zeros((), dtype)
 
 
-def _present(x: jax.Array, form: Form, axis: int, sizes: jax.Array | None) -> jax.Array:
+def _present(stored: Shape, form: Form, axis: int, sizes: jax.Array | None) -> jax.Array:
     """Whether each stored element lies within `axis`, in a shape that broadcasts."""
-    first, padded = x.ndim - len(form.stored_shape), form.padded_extents[axis]
+    first, padded = len(stored) - len(form.stored_shape), form.padded_extents[axis]
     dtype = jnp.int64 if isinstance(padded, int) and padded > MAX_SIZE else jnp.int32
     index = jnp.zeros((), dtype)
     for digit in form.digits(axis):
-        shape = [size if i == first + digit else 1 for i, size in enumerate(x.shape)]
+        shape = [size if i == first + digit else 1 for i, size in enumerate(stored)]
         within = lax.broadcasted_iota(dtype, shape, first + digit)
         index = index * jnp.asarray(form.stored_shape[digit], dtype) + within
     if axis not in form.bounded:
         return index < jnp.asarray(form.shape[axis], dtype)
     assert sizes is not None
     size = sizes[..., form.bounded.index(axis)]
-    return index < lax.expand_dims(size, range(size.ndim, x.ndim))
+    return index < lax.expand_dims(size, range(size.ndim, len(stored)))
 
 
 def _digits_in_logical_order(form: Form) -> list[int]:

@@ -97,7 +97,7 @@ def _lowering_rule(
     def plain(avals: Sequence[Any]) -> list[Any]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
-    site = Site(on_cpu, on_cpu and not portable, _device_count(ctx.module_context.axis_context))
+    site = Site(on_cpu, on_cpu and not portable, device_count(ctx.module_context.axis_context))
     with _fixed_settings([*ctx.avals_in, *ctx.avals_out]):
         ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
         rule = mlir.lower_fun(lambda *xs: lower(site, xs, **params), multiple_results=True)
@@ -122,7 +122,7 @@ def _needs_64_bits(aval: Any) -> bool:
     return long or aval.dtype.name in ("int64", "uint64", "float64", "complex128")
 
 
-def _device_count(context: Any) -> int:
+def device_count(context: Any) -> int:
     """Inside `shard_map`, only the devices along its other axes count."""
     if hasattr(context, "manual_axes"):
         sizes = context.mesh.shape

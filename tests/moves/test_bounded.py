@@ -6,38 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from bounded_support import bounded_arrays, elements, present, ragged
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from oracle import assert_same_bits, counting
-from support import assert_stores, custom_calls, dirty, divisors, results, shapes, tags
+from support import assert_stores, custom_calls, divisors, results, tags
 
 import jax_blocked as jb
 from jax_blocked import Bounded as B
 
 LENGTHS = np.array([2, 0, 5, 3], np.int32)
-
-
-def present(shape, sizes):
-    """A mask of the elements within `sizes`, which map axes to scalars or batch-shaped arrays."""
-    mask = np.ones(shape, bool)
-    for axis, size in sizes.items():
-        size = np.reshape(np.asarray(size), np.shape(size) + (1,) * (len(shape) - np.ndim(size)))
-        mask &= np.indices(shape)[axis] < size
-    return mask
-
-
-def ragged(x, sizes, tag=None):
-    """`x` with run-time sizes, and NaN in every kind of padding."""
-    poisoned = np.where(present(x.shape, sizes), x, np.float32("nan"))
-    return jax.jit(lambda x: jb.with_sizes(x, sizes))(dirty(poisoned, tag) if tag else poisoned)
-
-
-def elements(xb):
-    """The present elements in order, after checking that to_dense has zeros for the rest."""
-    dense, sizes = jax.tree.map(np.asarray, jax.jit(lambda xb: (xb.to_dense(), xb.sizes))(xb))
-    mask = present(dense.shape, dict(enumerate(sizes)))
-    assert not dense[~mask].any()
-    return dense[mask]
 
 
 def test_shape_and_sizes():
@@ -124,20 +102,6 @@ def test_layouts_that_own_more_or_fewer_axes(lowering):
     assert_same_bits(elements(flat), x[:, :, :3].ravel())
 
 
-@st.composite
-def bounded_arrays(draw):
-    shape = draw(shapes(min_ndim=2))
-    axes = draw(st.sets(st.integers(0, len(shape) - 1), min_size=1, max_size=2))
-    batch_ndim = draw(st.integers(0, min(axes)))
-    tag = draw(tags(len(shape), batch_ndim))
-    batch = jax.eval_shape(
-        lambda: jb.with_sizes(dirty(counting(*shape), tag), dict.fromkeys(axes, 0)).sizes[min(axes)]
-    )
-    rng = np.random.default_rng(draw(st.integers(0, 99)))
-    sizes = {axis: rng.integers(0, shape[axis] + 1, batch.shape, np.int32) for axis in axes}
-    return counting(*shape), sizes, tag, batch.ndim
-
-
 @pytest.mark.slow
 @given(st.data(), bounded_arrays())
 def test_reorder_shuffle_and_transpose(data, case):
@@ -180,6 +144,33 @@ def test_flatten_and_its_gradient(data, case):
     for flat, back in results(moves, oracle.store(np.where(mask, x, np.nan), tag, np.nan)):
         assert_same_bits(flat, expected)
         assert_same_bits(back, oracle.store(x * mask, tag))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_many_tiny_examples_move_at_their_full_extent(on_cpu, dtype):
+    x, sizes = counting(100, 3, 6) % 100, {1: np.arange(100) % 4}
+    xb, cropped = ragged(x, sizes).astype(dtype), (x * present(x.shape, sizes)).astype(dtype)
+    assert custom_calls(jb.to_dense, xb) == []
+    assert_stores(jb.to_blocked(xb, "aCb4c"), cropped)
+    assert_stores(jb.shuffle(xb, 2, axis=2), oracle.shuffle(cropped, 2, 2))
+    assert_stores(jb.split(xb, [1], 2)[1], cropped[..., 1:])
+    assert_stores(xb[..., ::-2], cropped[..., ::-2])
+    assert_stores(jb.quantize(xb, 1.0, 0, dtype=np.int8), cropped.astype(np.int8))
+
+
+def test_a_portable_pack_with_a_symbolic_batch_takes_linear_memory():
+    def pack(x, lengths):
+        return jb.reshape(jb.with_sizes(x, {1: lengths}), (-1, 2)).data
+
+    x, lengths = counting(4000, 16, 2), np.arange(4000, dtype=np.int32) % 17
+    with jb.portable():
+        specs = jax.export.symbolic_args_specs((x, lengths), ("b, ...", "b"))
+        compiled = (
+            jax.jit(jax.export.export(jax.jit(pack))(*specs).call).lower(x, lengths).compile()
+        )
+    assert compiled.memory_analysis().temp_size_in_bytes < 20 * x.nbytes
+    expected = x[present(x.shape[:2], {1: lengths})]
+    assert_same_bits(compiled(x, lengths)[: len(expected)], expected)
 
 
 def test_vmap_and_scan_map_sizes_with_the_data(lowering):
@@ -248,9 +239,14 @@ def test_portable_clamps_and_rounds_down():
     ("call", "error", "message"),
     [
         (lambda xb: jb.shuffle(xb, 1, axis=1), jb.ShapeError, "run-time sizes"),
-        (lambda xb: jb.concatenate([xb, xb], 2), jb.ShapeError, "run-time sizes"),
-        (lambda xb: jb.shuffle_parts([xb, xb], 2, axis=2), jb.ShapeError, "run-time sizes"),
-        (lambda xb: jb.split(xb, 2, 2), jb.ShapeError, "run-time sizes"),
+        (lambda xb: jb.concatenate([xb, xb], 1), jb.ShapeError, "axis 1.*run-time sizes"),
+        (lambda xb: jb.shuffle_parts([xb, xb], 2, axis=1), jb.ShapeError, "run-time sizes"),
+        (lambda xb: jb.split(xb, [2], 1), jb.ShapeError, "run-time sizes"),
+        (lambda xb: xb[:, 0], jb.ShapeError, "axis 1.*run-time sizes"),
+        (lambda xb: xb[:, ::-1], jb.ShapeError, "run-time sizes"),
+        (lambda xb: jb.pad(xb, {2: 1}), jb.ShapeError, "run-time sizes"),
+        (lambda xb: jb.apply(jax.nn.softmax, xb), jb.ShapeError, r"map_rows.*mask\(\)"),
+        (lambda xb: jb.with_sizes(xb, {2: 1}, mode="wrap"), ValueError, "'raise' or 'clip'"),
         (lambda xb: jb.transpose(xb, (1, 0, 2)), jb.LayoutError, "batch axis"),
         (lambda xb: jb.reshape(xb, xb.shape), TypeError, "reshape_like"),
         (lambda xb: jb.reshape_like(xb, np.zeros(121)), jb.ShapeError, "different numbers"),

@@ -11,31 +11,23 @@ import numpy as np
 import pytest
 from flax import linen
 from jax import lax
-from nn_support import assert_close, dense_conv, dirty_image, integers, with_gradients
+from nn_support import (
+    ACTIVATIONS,
+    KINDS,
+    assert_close,
+    dense_conv,
+    dirty_image,
+    draw_channels,
+    draw_window,
+    integers,
+    seeds,
+    windows_of,
+    with_gradients,
+)
 from support import custom_calls, lowered_for
 
 import jax_blocked as jb
 from jax_blocked import nn
-
-ACTIVATIONS = [None, "relu", "relu6", "leaky_relu", "hard_swish", "sigmoid", "silu", "gelu"]
-KINDS = ["stem", "pointwise", "depthwise", "general", "grouped", "multiplier", "few outputs"]
-
-
-def draw_window(rng, rank, transposed=False):
-    def each(low, high, count=rank):
-        return tuple(rng.integers(low, high + 1, count).tolist())
-
-    options = {
-        "strides": each(1, 3),
-        "dilation": each(1, 2),
-        "padding": tuple(each(-1, 3, 2) for _ in range(rank)),
-    }
-    if transposed:
-        options["input_dilation"] = each(1, 3)
-        options["strides"] = options["strides"] if rng.integers(2) else (1,) * rank
-    elif rng.integers(2):
-        options["padding"] = ["SAME", "SAME_LOWER", "VALID"][rng.integers(3)]
-    return (*each(7, 9)[1:], int(rng.integers(7, 50 // rank))), each(1, 3), options
 
 
 @functools.cache
@@ -44,19 +36,9 @@ def conv_case(seed):
     rng, rank, kind = np.random.default_rng(seed), 1 + seed % 3, KINDS[seed % len(KINDS)]
     size, window, options = draw_window(rng, rank, transposed=seed % 2 and kind != "stem")
     options["activation"] = ACTIVATIONS[seed % len(ACTIVATIONS)]
-    inputs, outputs, groups = *rng.integers(1, 50, 2).tolist(), 1
-    if kind == "stem":
-        inputs = 3
-    elif kind == "pointwise":
+    inputs, outputs, groups = draw_channels(rng, kind)
+    if kind == "pointwise":
         window, options = (1,) * rank, {"activation": options["activation"]}
-    elif kind == "depthwise":
-        inputs, outputs, groups = 1, 1, inputs
-    elif kind == "grouped":
-        inputs, outputs, groups = inputs // 3 + 2, outputs // 3 + 1, int(rng.integers(2, 5))
-    elif kind == "multiplier":
-        inputs, outputs, groups = 1, 2, inputs // 2 + 1
-    elif kind == "few outputs":
-        inputs, outputs = inputs + 16, outputs // 10 + 1
     x = integers(2, *size, inputs * groups)
     weights = integers(*window, inputs, outputs * groups) / 4, integers(outputs * groups)
     dense = functools.partial(dense_conv, groups=groups, **options)
@@ -70,17 +52,6 @@ def conv_case(seed):
     dy, *residual = (dirty_image(image, rank) for image in (dy, *residual))
     image = x if kind == "stem" else dirty_image(x, rank)
     return functools.partial(with_gradients(ours), dy, image, *weights, *residual), expected
-
-
-def windows_of(x, fill, window_shape, strides, dilation, padding):
-    """Each window's elements in row-major order, along a new first axis."""
-    reach = [(taps - 1) * step + 1 for taps, step in zip(window_shape, dilation)]
-    if isinstance(padding, str):
-        padding = lax.padtype_to_pads(x.shape[1:-1], reach, strides, padding)
-    x = lax.pad(x, np.float32(fill), [(0, 0, 0), *[(*pair, 0) for pair in padding], (0, 0, 0)])
-    counts = [size - extent + 1 for size, extent in zip(x.shape[1:], reach)]
-    starts = np.array(list(np.ndindex(window_shape))) * dilation
-    return jnp.stack([x[:, *map(slice, start, start + counts, strides)] for start in starts])
 
 
 @functools.cache
@@ -108,13 +79,6 @@ def pool_case(seed):
     dy = integers(*jax.eval_shape(dense, x).shape)
     run = functools.partial(with_gradients(ours), dirty_image(dy, rank), dirty_image(x, rank))
     return run, with_gradients(dense)(dy, x)
-
-
-def seeds(case, quick, count):
-    return [
-        pytest.param(case, seed, marks=[pytest.mark.slow] * (seed >= quick))
-        for seed in range(count)
-    ]
 
 
 CASES = seeds(conv_case, 14, 42) + seeds(pool_case, 6, 12)

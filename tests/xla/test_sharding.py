@@ -159,7 +159,7 @@ def test_sharded_ragged_batch(lowering, mode, shared):
     spec = P() if shared else P("x")
 
     def flatten(x, lengths):
-        xb = jb.to_blocked(jb.with_sizes(x, {1: lengths}), "nChw8c")
+        xb = jb.to_blocked(jb.with_sizes(x, {1: lengths}, mode="clip"), "nChw8c")
         return jb.reshape(xb, (0, -1)).to_dense()
 
     def pack(x, lengths):
@@ -173,6 +173,23 @@ def test_sharded_ragged_batch(lowering, mode, shared):
     assert_same_bits(y, expected.reshape(8, -1))
     assert_same_bits(back, expected)
     assert_same_bits(np.trim_zeros(np.asarray(jax.jit(pack)(*args))), expected[expected > 0])
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("fun", "message"),
+    [
+        (lambda x, n: jb.with_sizes(x, {1: n + 10}), r"size 17 of axis 1 is outside 0\.\.16"),
+        (lambda x, n: jb.with_sizes(x, {1: n // 7 + 2}).reshape(0, 32), "48"),
+        (lambda x, n: jb.with_sizes(x, {1: n // 7 + 2}).reshape(0, -1, 32), "48"),
+        (lambda x, n: jb.with_sizes(x, {1: n // 7}) + jb.with_sizes(x, {1: 0}), "1"),
+    ],
+)
+def test_a_bad_size_on_one_shard_fails_them_all(kind, fun, message):
+    lengths = np.arange(8, dtype=np.int32)
+    args = jax.device_put((X, lengths), NamedSharding(mesh_of(kind), P("x")))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        jax.jit(lambda *args: fun(*args).sum())(*args).block_until_ready()
 
 
 def test_shard_map_maps_blocked_arrays_and_mixes_replicated_ones():

@@ -63,6 +63,8 @@ Conv Adjoint(Conv conv) {
 
 void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,
               const Epilogue& epilogue, float* y) {
+  if (conv.window.OutPixels() == 0) return;
+  conv.window = WithSomeInput(conv.window);
   const bool multiplies_zeros = MultipliesZeros(conv);
   if (SuitsWinograd(workers, conv) && ConvolveByWinograd(workers, conv, x, kernel, epilogue, y))
     return;
@@ -77,8 +79,7 @@ void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,
   convolve(workers, conv, x, kernel, {}, y);
   MendOutputs(workers, conv, multiplies_zeros, x, kernel, y);
   if (conv.dense_output) return;
-  Normalize(workers, {conv.examples, conv.outputs, conv.window.OutPixels()}, {nullptr, epilogue}, y,
-            y);
+  Normalize(workers, {conv.examples, conv.outputs, conv.window.Out()}, {nullptr, epilogue}, y, y);
 }
 
 RowWriter ConvolvedRows(const Conv& conv, const float* kernel, const Epilogue& epilogue) {
@@ -88,7 +89,9 @@ RowWriter ConvolvedRows(const Conv& conv, const float* kernel, const Epilogue& e
 }
 
 void KernelGradient(Workers& workers, Conv conv, const float* x, const float* dy, float* dkernel) {
-  if (conv.examples == 0) return void(std::fill_n(dkernel, conv.KernelFloats(), 0.f));
+  if (conv.examples * conv.window.OutPixels() == 0)
+    return void(std::fill_n(dkernel, conv.KernelFloats(), 0.f));
+  conv.window = WithSomeInput(conv.window);
   const bool multiplies_zeros = GradientMultipliesZeros(conv);
   if (GradientSuitsWinograd(conv) && KernelGradientByWinograd(workers, conv, x, dy, dkernel))
     return;

@@ -41,21 +41,22 @@ struct Conv {
   int64_t OutputPixelFloats() const { return dense_output ? outputs : kLanes; }
   // Between an image's blocks, and its examples.
   int64_t InputPlaneFloats() const {
-    return kept_input_plane ? kept_input_plane : window.InPixels() * kLanes;
+    return kept_input_plane ? kept_input_plane : window.In().StoredPixels() * kLanes;
   }
   int64_t OutputPlaneFloats() const {
     return dense_output        ? kLanes
            : kept_output_plane ? kept_output_plane
-                               : window.OutPixels() * kLanes;
+                               : window.Out().StoredPixels() * kLanes;
   }
   int64_t InputExampleFloats() const {
-    return kept_input_plane ? 0
-                            : window.InPixels() * (dense_input ? inputs : Blocks(inputs) * kLanes);
+    return kept_input_plane
+               ? 0
+               : window.In().StoredPixels() * (dense_input ? inputs : Blocks(inputs) * kLanes);
   }
   int64_t OutputExampleFloats() const {
     return kept_output_plane
                ? 0
-               : window.OutPixels() * (dense_output ? outputs : Blocks(outputs) * kLanes);
+               : window.Out().StoredPixels() * (dense_output ? outputs : Blocks(outputs) * kLanes);
   }
   KernelStrides Strides() const;
 
@@ -81,7 +82,7 @@ void Validate(const Conv& conv);
 // The convolution that takes the gradient of this one's output to that of its input.
 Conv Adjoint(Conv conv);
 
-// The results must not be empty.
+// The buffers of the results must not be empty. Absent pixels are neither read nor written.
 void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,
               const Epilogue& epilogue, float* y);
 void KernelGradient(Workers& workers, Conv conv, const float* x, const float* dy, float* dkernel);

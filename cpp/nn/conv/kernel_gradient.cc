@@ -60,7 +60,7 @@ void SumPiece(const Tuning& tuning, const Conv& conv, const Patches& patches,
   OuterProduct product{};
   product.rows = rows;
   product.rows_count = count;
-  product.gradient_plane = conv.window.OutPixels() * kLanes;
+  product.gradient_plane = conv.OutputPlaneFloats();
   product.gradient = dy + block * product.gradient_plane;
   product.source_bytes = patches.SourceBytes();
   product.gradient_floats = patches.TargetFloats();

@@ -12,17 +12,22 @@ namespace {
 
 using Position = std::array<int64_t, kAxes>;
 
-// Calls visit(position, row-major index) until it returns false.
+// Calls visit(position, where it is stored) until it returns false.
 template <class Visit>
-void ForEachPosition(const Window& window, int64_t WindowAxis::* extent, const Visit& visit) {
-  int64_t index = 0;
-  for (int64_t depth = 0; depth < window[kDepth].*extent; ++depth) {
-    for (int64_t row = 0; row < window[kHeight].*extent; ++row) {
-      for (int64_t col = 0; col < window[kWidth].*extent; ++col) {
-        if (!visit(Position{depth, row, col}, index++)) return;
+void ForEachPosition(const Area& area, const Visit& visit) {
+  for (int64_t depth = 0; depth < area.size[kDepth]; ++depth) {
+    for (int64_t row = 0; row < area.size[kHeight]; ++row) {
+      const int64_t first = (depth * area.room[kHeight] + row) * area.room[kWidth];
+      for (int64_t col = 0; col < area.size[kWidth]; ++col) {
+        if (!visit(Position{depth, row, col}, first + col)) return;
       }
     }
   }
+}
+
+Area TapsOf(const Window& window) {
+  const Position taps = {window[kDepth].taps, window[kHeight].taps, window[kWidth].taps};
+  return {taps, taps};
 }
 
 // The offset of a channel's first pixel in a blocked image.
@@ -53,16 +58,17 @@ class OutputChannel {
   double Sum(const float* x, int64_t example, const Position& out, bool multiplies_zeros) const {
     const Window& window = conv_.window;
     double sum = 0;
-    ForEachPosition(window, &WindowAxis::taps, [&](const Position& taps, int64_t tap) {
+    ForEachPosition(TapsOf(window), [&](const Position& taps, int64_t tap) {
       int64_t pixel = 0;
       for (int axis = 0; axis < kAxes && pixel >= 0; ++axis) {
         const int64_t in = InputAt(window[axis], out[axis], taps[axis]);
-        pixel = in < 0 ? -1 : pixel * window[axis].in + in;
+        pixel = in < 0 ? -1 : pixel * (window[axis].in + window[axis].in_gap) + in;
       }
       if (pixel < 0 && !multiplies_zeros) return true;
       for (int64_t input = 0; input < inputs_ && !std::isnan(sum); ++input) {
         const int64_t channel = group_ * inputs_ + input;
-        const int64_t start = ChannelStart(example, channel, conv_.inputs, window.InPixels());
+        const int64_t start =
+            ChannelStart(example, channel, conv_.inputs, window.In().StoredPixels());
         sum += (pixel < 0 ? 0. : x[start + pixel * kLanes]) * Weight(tap, input);
       }
       return !std::isnan(sum);
@@ -102,8 +108,9 @@ void MendChannel(const Conv& conv, const float* dy, int64_t channel, float* dker
   std::vector<char> poisoned[kAxes], meets_zero[kAxes];
   for (int axis = 0; axis < kAxes; ++axis) poisoned[axis].resize(window[axis].out);
   for (int64_t example = 0; example < conv.examples; ++example) {
-    const float* own = dy + ChannelStart(example, channel, conv.outputs, window.OutPixels());
-    ForEachPosition(window, &WindowAxis::out, [&](const Position& out, int64_t pixel) {
+    const float* own =
+        dy + ChannelStart(example, channel, conv.outputs, window.Out().StoredPixels());
+    ForEachPosition(window.Out(), [&](const Position& out, int64_t pixel) {
       if (std::isfinite(own[pixel * kLanes])) return true;
       for (int axis = 0; axis < kAxes; ++axis) poisoned[axis][out[axis]] = true;
       return true;
@@ -119,7 +126,7 @@ void MendChannel(const Conv& conv, const float* dy, int64_t channel, float* dker
   }
   const KernelStrides strides = conv.Strides();
   const int64_t group = channel / conv.GroupOutputs(), output = channel % conv.GroupOutputs();
-  ForEachPosition(window, &WindowAxis::taps, [&](const Position& taps, int64_t tap) {
+  ForEachPosition(TapsOf(window), [&](const Position& taps, int64_t tap) {
     for (int axis = 0; axis < kAxes; ++axis) {
       for (int64_t input = 0; meets_zero[axis][taps[axis]] && input < conv.GroupInputs(); ++input) {
         dkernel[strides.At(tap, group, input, output)] = NAN;
@@ -171,7 +178,7 @@ void MendOutputs(Workers& workers, const Conv& conv, bool multiplies_zeros, cons
           for (int64_t example = 0; example < conv.examples; ++example) {
             float* sums = y + example * conv.OutputExampleFloats() +
                           block * conv.OutputPlaneFloats() + channel % kLanes;
-            ForEachPosition(conv.window, &WindowAxis::out, [&](const Position& out, int64_t pixel) {
+            ForEachPosition(conv.window.Out(), [&](const Position& out, int64_t pixel) {
               sums[pixel * conv.OutputPixelFloats()] = own.Sum(x, example, out, multiplies_zeros);
               return true;
             });
@@ -185,14 +192,20 @@ void MendKernelGradient(Workers& workers, const Conv& conv, const float* dy, flo
   for (const WindowAxis& axis : conv.window.axes) zeros.Add(PhasedAxis(axis));
   if (!zeros.some) return;
   // A value of dy shows in the result if its window meets x at all, so either may be looked at.
-  const int64_t plane = conv.window.OutPixels() * kLanes, blocks = Blocks(conv.outputs);
-  const int64_t floats = conv.examples * blocks * plane;
+  const Area area = conv.window.Out();
+  const int64_t blocks = Blocks(conv.outputs),
+                floats = conv.examples * blocks * area.Pixels() * kLanes;
   if (!zeros.only && conv.KernelFloats() < floats && AllFinite(dkernel, conv.KernelFloats()))
     return;
   ForEachOutputBlock(workers, conv, floats / 4, [&](int64_t block, Range channels) {
     bool finite = true;
     for (int64_t example = 0; example < conv.examples && finite; ++example) {
-      finite = AllFinite(dy + (example * blocks + block) * plane, plane);
+      const float* const plane = dy + (example * blocks + block) * conv.OutputPlaneFloats();
+      for (int64_t pixel = 0; pixel < area.Pixels() && finite;) {
+        const Range run = area.RunFrom(pixel);
+        finite = AllFinite(plane + run.begin * kLanes, run.size() * kLanes);
+        pixel += run.size();
+      }
     }
     for (int64_t channel = channels.begin; !finite && channel < channels.end; ++channel) {
       MendChannel(conv, dy, channel, dkernel);

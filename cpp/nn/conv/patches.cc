@@ -41,7 +41,7 @@ Patches::Patches(const Conv& conv, const PhasedWindow& window, int64_t phase, co
     phases_[axis] = window[axis].phases[phase % count];
     phase /= count;
     source_bytes_[axis] = bytes;
-    bytes *= steps_[axis].source_extent;
+    bytes *= steps_[axis].source_room;
   }
 }
 
@@ -131,7 +131,7 @@ void Patches::FindChunk(Range pixels, Chunk& chunk) const {
     for (int axis = 0; axis < kAxes; ++axis) {
       const Steps& steps = steps_[axis];
       row.source += at[axis] * steps.advance * source_bytes_[axis];
-      row.target = row.target * steps.extent + phases_[axis].first + at[axis] * steps.step;
+      row.target = row.target * steps.room + phases_[axis].first + at[axis] * steps.step;
     }
     row.target = example * target_floats + row.target * pixel_floats;
     left -= row.cols.size();

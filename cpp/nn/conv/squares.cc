@@ -33,9 +33,10 @@ void SquareGrid::ForEach(Range squares, const Visit& visit) const {
 
 void SquareGrid::TransformInputs(Range squares, Range segments, const float* x,
                                  float* points) const {
-  const int64_t plane = conv_.window.InPixels() * kLanes, blocks = Blocks(conv_.inputs);
+  const int64_t plane = conv_.InputPlaneFloats(), blocks = Blocks(conv_.inputs);
+  const auto stored = conv_.window.In().room;
   Square room[kMostSquares];
-  const Squares all = {room, squares.size(), conv_.window[kWidth].in * kLanes,
+  const Squares all = {room, squares.size(), stored[kWidth] * kLanes,
                        PointFloats(segments.size() * squares.size()), plane};
   ForEachPart(segments, blocks, [&](int64_t tap, Range own) {
     ForEach(squares, [&](int64_t i, int64_t example, int64_t out, int64_t row, int64_t col) {
@@ -43,7 +44,8 @@ void SquareGrid::TransformInputs(Range squares, Range segments, const float* x,
       const int64_t depth = InputAt(window[kDepth], out, tap), height = window[kHeight].in,
                     width = window[kWidth].in;
       row -= window[kHeight].pad, col -= window[kWidth].pad;
-      room[i] = {example * blocks * plane + ((depth * height + row) * width + col) * kLanes,
+      room[i] = {example * blocks * plane +
+                     ((depth * stored[kHeight] + row) * stored[kWidth] + col) * kLanes,
                  StepsWithin(row, 1, depth < 0 ? 0 : kWinogradSpan, height),
                  StepsWithin(col, 1, kWinogradSpan, width)};
     });
@@ -55,13 +57,14 @@ void SquareGrid::TransformInputs(Range squares, Range segments, const float* x,
 
 Squares SquareGrid::Outputs(Range squares, int64_t blocks, Square* room) const {
   const int64_t height = conv_.window[kHeight].out, width = conv_.window[kWidth].out;
+  const auto stored = conv_.window.Out().room;
   ForEach(squares, [&](int64_t i, int64_t example, int64_t depth, int64_t row, int64_t col) {
-    room[i] = {
-        example * conv_.OutputExampleFloats() + ((depth * height + row) * width + col) * kLanes,
-        {0, Min(kWinogradSide, height - row)},
-        {0, Min(kWinogradSide, width - col)}};
+    room[i] = {example * conv_.OutputExampleFloats() +
+                   ((depth * stored[kHeight] + row) * stored[kWidth] + col) * kLanes,
+               {0, Min(kWinogradSide, height - row)},
+               {0, Min(kWinogradSide, width - col)}};
   });
-  return {room, squares.size(), width * kLanes, PointFloats(blocks * squares.size()),
+  return {room, squares.size(), stored[kWidth] * kLanes, PointFloats(blocks * squares.size()),
           2 * kWinogradSide * kLanes};
 }
 

@@ -27,7 +27,9 @@ struct Phase {
 
 // What the phases of an axis share.
 struct Steps {
-  int64_t extent, source_extent, taps;
+  int64_t extent, source_extent;
+  int64_t room, source_room;  // What is stored, which may be more.
+  int64_t taps;
   int64_t step, advance, tap_step, source_step;
 };
 

@@ -93,7 +93,7 @@ template <int kAdvance, class Finish>
       continue;
     }
     SlidingRow sliding{};
-    sliding.target = (row * s.cols.extent + own.cols.begin) * kLanes;
+    sliding.target = (row * s.cols.room + own.cols.begin) * kLanes;
     for (int k = 0; k < 3 && k < taps.count; ++k) {
       sliding.lines[k] = slab.source + (taps.source + k * s.rows.source_step) * own.line_floats;
       sliding.weights[k] =

@@ -23,7 +23,7 @@ struct Tile {
   int64_t row, col, count, lane;  // `col` is the first column's.
 
   JB_INLINE int64_t Offset(int i) const {
-    return (row * stencil.cols.extent + col + i * stencil.cols.step) * kLanes + lane;
+    return (row * stencil.cols.room + col + i * stencil.cols.step) * kLanes + lane;
   }
 
   // Calls visit(offset of a line of the source, the tap of its first column) in row-major order.
@@ -128,7 +128,7 @@ template <int kAdvance, class Body>
         uint64_t(rows.source + (rows.count - 1) * s.rows.source_step) * band.line_floats +
         last_slab + band.cols.begin * s.cols.advance * kLanes + kLeadFloats;
     int64_t target_ahead =
-        (row * s.cols.extent + band.cols.begin * s.cols.step) * kLanes + kLeadFloats;
+        (row * s.cols.room + band.cols.begin * s.cols.step) * kLanes + kLeadFloats;
     for (int64_t which = 0; which < s.phase_count; ++which) {
       const Phase phase = s.phases[which];
       for (int64_t j = band.cols.begin, end = Min(band.cols.end, phase.count); j < end;

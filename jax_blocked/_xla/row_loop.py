@@ -1,0 +1,268 @@
+"""A loop over chunks of the rows that are present.
+
+JAX cannot transpose a loop of run-time length. So this is a primitive whose derivatives are loops
+of the same kind, which compute each chunk's intermediate values again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from jax_blocked._layout.shapes import Shape, ceil_div
+from jax_blocked._xla.primitive import Arrays, device_count, mapped_axis_first
+from jax_blocked._xla.sharding import align, partitions, result_aval
+
+# Fewer rows would not pay for a product's pass over its weights. More chunks would waste less of
+# the last one.
+_LEAST_CHUNK_ROWS, _CHUNKS = 128, 32
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Body:
+    """Operands and results either have a part for each row, or are shared: results by summing."""
+
+    function: Callable[..., Arrays] = dataclasses.field(repr=False)  # Of `valid` and the operands.
+    takes_rows: tuple[bool, ...]
+    gives_rows: tuple[bool, ...]
+    avals: tuple[Any, ...]  # Of the results, or of one of their rows.
+    effects: Any
+    # If it gives tangents: of which body, by which of its operands.
+    tangent_of: tuple[_Body, tuple[bool, ...]] | None = None
+
+
+def for_present_rows(fn: Callable[[jax.Array], Any], present: jax.Array, x: jax.Array) -> jax.Array:
+    """`fn` of each row of `x` where `present`, which has its leading axes. The rest is zeros."""
+    x, present = align([x, present], 1)
+    traced = jax.make_jaxpr(fn)(_row_aval(jax.typeof(x), present.ndim))
+    jaxpr: Any = getattr(traced, "jaxpr", traced)
+
+    def function(_: jax.Array, rows: jax.Array, *shared: jax.Array) -> Arrays:
+        return jax.vmap(functools.partial(jax.core.eval_jaxpr, jaxpr, shared))(rows)
+
+    takes_rows = (True, *[False] * len(traced.consts))
+    body = _Body(function, takes_rows, (True,), tuple(traced.out_avals), traced.effects)
+    return _loop_p.bind(present, x, *traced.consts, body=body)[0]
+
+
+def _row_aval(aval: Any, leading: int) -> Any:
+    return result_aval(aval, aval.shape[leading:], 0)
+
+
+def _chosen(items: Sequence[Any], flags: Sequence[bool]) -> tuple[Any, ...]:
+    return tuple(item for item, flag in zip(items, flags) if flag)
+
+
+def _of_all_rows(present: Any, row: Any) -> Any:
+    aval = result_aval(present, present.shape + row.shape, present.ndim)
+    varying = present.mat.update(varying=present.mat.varying | row.mat.varying)
+    return aval.update(dtype=row.dtype, weak_type=False, manual_axis_type=varying)
+
+
+def _abstract_eval(present: Any, *_: Any, body: _Body) -> tuple[list[Any], Any]:
+    results = zip(body.avals, body.gives_rows)
+    return [_of_all_rows(present, aval) if rows else aval for aval, rows in results], body.effects
+
+
+def _floating_results(body: _Body) -> list[bool]:
+    return [jnp.issubdtype(aval.dtype, jnp.inexact) for aval in body.avals]
+
+
+def _varying(
+    body: _Body, flags: Sequence[bool], valid: jax.Array, operands: Arrays
+) -> Callable[..., Any]:
+    """Its floating results, as a function of the flagged operands."""
+
+    def function(*changed: jax.Array) -> Arrays:
+        rest = iter(changed)
+        results = body.function(valid, *(next(rest) if f else x for x, f in zip(operands, flags)))
+        return _chosen(results, _floating_results(body))
+
+    return function
+
+
+def _jvp(primals: Arrays, tangents: Any, *, body: _Body) -> tuple[Arrays, list[Any]]:
+    results, floating = _loop_p.bind(*primals, body=body), _floating_results(body)
+    moving = tuple(type(t) is not ad.Zero and t.dtype != jax.dtypes.float0 for t in tangents[1:])
+
+    def function(valid: jax.Array, *operands: jax.Array) -> Arrays:
+        own, changes = operands[: len(moving)], operands[len(moving) :]
+        return jax.jvp(_varying(body, moving, valid, own), _chosen(own, moving), changes)[1]
+
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    if not any(moving) or not any(floating):
+        return results, zeros
+    takes_rows = body.takes_rows + _chosen(body.takes_rows, moving)
+    gives = _chosen(body.gives_rows, floating), _chosen(body.avals, floating)
+    tangent = _Body(function, takes_rows, *gives, body.effects, (body, moving))
+    found = iter(_loop_p.bind(*primals, *_chosen(tangents[1:], moving), body=tangent))
+    return results, [next(found) if flag else zero for flag, zero in zip(floating, zeros)]
+
+
+def _transpose(cotangents: Any, present: jax.Array, *operands: Any, body: _Body) -> list[Any]:
+    unknown = tuple(map(ad.is_undefined_primal, operands))
+    if body.tangent_of:
+        of, moving = body.tangent_of
+        saved = operands[: len(moving)]
+        linear = iter(unknown[len(moving) :])
+        wanted = tuple(flag and next(linear) for flag in moving)
+    else:
+        of, wanted = body, unknown
+        saved = tuple(_zeros(x.aval) if flag else x for x, flag in zip(operands, unknown))
+
+    def function(valid: jax.Array, *both: jax.Array) -> Arrays:
+        own, given = both[: len(saved)], both[len(saved) :]
+        # Rows that only fill the chunk must add nothing to the sums.
+        given = tuple(_where(valid, c, 0) if rows else c for c, rows in zip(given, body.gives_rows))
+        results, pullback = jax.vjp(_varying(of, wanted, valid, own), *_chosen(own, wanted))
+        return pullback(tuple(map(_like, given, results)))
+
+    gives_rows = _chosen(of.takes_rows, wanted)
+    avals = (jax.typeof(x).to_tangent_aval() for x in _chosen(saved, wanted))
+    avals = (_row_aval(a, present.ndim) if rows else a for a, rows in zip(avals, gives_rows))
+    pulled = _Body(function, of.takes_rows + body.gives_rows, gives_rows, tuple(avals), of.effects)
+    found = iter(_loop_p.bind(present, *saved, *map(ad.instantiate_zeros, cotangents), body=pulled))
+    return [None, *(next(found) if flag else None for flag in unknown)]
+
+
+def _like(cotangent: jax.Array, result: jax.Array) -> jax.Array:
+    """A result that ignores its row is the same on all devices, and so is its cotangent."""
+    extra = jax.typeof(cotangent).mat.varying - jax.typeof(result).mat.varying
+    return lax.psum(cotangent, tuple(extra)) if extra else cotangent
+
+
+def _zeros(aval: Any) -> jax.Array:
+    return ad.instantiate_zeros(ad.Zero(aval))
+
+
+def _where(flags: jax.Array, rows: jax.Array, other: Any) -> jax.Array:
+    other = jnp.broadcast_to(jnp.asarray(other, rows.dtype), rows.shape)
+    return jnp.where(lax.expand_dims(flags, range(flags.ndim, rows.ndim)), rows, other)
+
+
+def _batch(axis_data: Any, operands: Arrays, axes: Any, *, body: _Body) -> tuple[Arrays, list[Any]]:
+    flags, count = (True, *body.takes_rows), len(body.avals)
+    if all(axis is None for axis in axes):
+        return _loop_p.bind(*operands, body=body), [None] * count
+    mapped = [axis is not None for axis in axes]
+    if all(body.gives_rows) and all(_chosen(flags, mapped)):
+        # More rows for the same shared operands. A sharded axis stays the first.
+        rows = [
+            mapped_axis_first(axis_data, x, a) for x, a in _chosen(list(zip(operands, axes)), flags)
+        ]
+        position = int(any(partitions(jax.typeof(rows[0]))[1:]))
+        aligned = iter(align([jnp.moveaxis(x, 0, position) for x in rows], 1))
+        given = (next(aligned) if flag else x for x, flag in zip(operands, flags))
+        return _loop_p.bind(*given, body=body), [position] * count
+
+    def one(own: Arrays) -> Arrays:
+        rest = iter(own)
+        return _loop_p.bind(*(next(rest) if f else x for x, f in zip(operands, mapped)), body=body)
+
+    first = [mapped_axis_first(axis_data, x, a) for x, a in zip(operands, axes) if a is not None]
+    return lax.map(one, [align([x], 0)[0] for x in first]), [0] * count
+
+
+def _lowering(ctx: mlir.LoweringRuleContext, *operands: Any, body: _Body) -> Any:
+    devices = device_count(ctx.module_context.axis_context)
+    run = functools.partial(_in_groups, body, ctx.avals_out, devices)
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+
+
+def _in_groups(body: _Body, avals: Any, devices: int, present: jax.Array, *operands: Any) -> Arrays:
+    """Each device's examples are a group, whose rows stay on it."""
+    if 0 in present.shape:
+        return list(map(_zeros, avals))
+    groups = math.gcd(present.shape[0], devices) if isinstance(present.shape[0], int) else 1
+    shape = groups, present.size // groups
+    grouped = (
+        _regrouped(x, shape + x.shape[present.ndim :]) if rows else x
+        for x, rows in zip((present, *operands), (True, *body.takes_rows))
+    )
+    results = zip(_run(body, *grouped), avals, body.gives_rows)
+    return [_regrouped(y, aval.shape) if rows else y.sum(0) for y, aval, rows in results]
+
+
+def _regrouped(x: jax.Array, shape: Shape) -> jax.Array:
+    """The first axis keeps its sharding."""
+    sharding = result_aval(jax.typeof(x), shape, 1).sharding
+    return lax.reshape(x, shape, out_sharding=sharding if any(sharding.spec) else None)
+
+
+def _run(body: _Body, present: jax.Array, *operands: Any) -> Arrays:
+    total, chunk = present.shape[1], _LEAST_CHUNK_ROWS
+    if isinstance(total, int):
+        chunk = min(max(ceil_div(total, _CHUNKS), chunk), total)
+    counts = present.sum(1, jnp.int32)
+    orders = jax.vmap(functools.partial(_indices, room=ceil_div(total, chunk) * chunk))(present)
+    spares = [
+        _some_row(x, orders, counts) if rows else None for x, rows in zip(operands, body.takes_rows)
+    ]
+
+    def step(index: jax.Array, results: Arrays, order: jax.Array, *operands: jax.Array) -> Arrays:
+        own = lax.dynamic_slice_in_dim(order, index * chunk, chunk)
+        valid = own < total
+        taken = (
+            x if row is None else _where(valid, x.at[own].get(mode="clip"), row)
+            for x, row in zip(operands, spares)
+        )
+        return [
+            result.at[own].set(y, mode="drop") if rows else result + y
+            for result, y, rows in zip(results, body.function(valid, *taken), body.gives_rows)
+        ]
+
+    def zeros(aval: Any, rows: bool) -> jax.Array:
+        if rows:
+            return _zeros(_of_all_rows(jax.typeof(present), aval))
+        grouped = jax.typeof(counts).sharding
+        spec = jax.P(*grouped.spec, *partitions(aval))
+        shape = (len(counts), *aval.shape)
+        return _zeros(aval.update(shape=shape, sharding=grouped.update(spec=spec)))
+
+    steps = jax.vmap(step, (None, 0, 0, *(0 if rows else None for rows in body.takes_rows)))
+    # All devices take equally many, since a step may hold a collective.
+    count = (_over_devices(lax.pmax, counts.max(), counts) + chunk - 1) // chunk
+    first = list(map(zeros, body.avals, body.gives_rows))
+    return lax.fori_loop(jnp.int32(0), count, lambda i, ys: steps(i, ys, orders, *operands), first)
+
+
+def _indices(present: jax.Array, room: Any) -> jax.Array:
+    """Of the rows that are present. The rest of the `room` is out of range."""
+    places = jnp.where(present, jnp.cumsum(present, dtype=jnp.int32) - 1, room)
+    absent = jnp.full_like(places, present.size, shape=(room,))
+    return absent.at[places].set(lax.iota(jnp.int32, places.size), mode="drop")
+
+
+def _some_row(rows: jax.Array, orders: jax.Array, counts: jax.Array) -> jax.Array:
+    """No constant is safe for every function, so a row that is present fills the last chunk."""
+    firsts = jax.vmap(lambda rows, order: rows.at[order[0]].get(mode="clip"))(rows, orders)
+    axes = tuple(jax.typeof(counts).mat.varying)
+    index = lax.iota(jnp.int32, len(counts)) + (len(counts) * lax.axis_index(axes) if axes else 0)
+    donor = _over_devices(lax.pmax, jnp.where(counts > 0, index, -1).max(), counts)
+    row = _where(index == donor, firsts, 0).sum(0)
+    return _over_devices(lax.psum, row, counts).astype(rows.dtype)
+
+
+def _over_devices(collective: Callable[..., Any], x: jax.Array, like: jax.Array) -> jax.Array:
+    """Inside `shard_map`, over those between which `like` varies."""
+    axes = tuple(jax.typeof(like).mat.varying)
+    return collective(x, axes) if axes else x
+
+
+_loop_p = Primitive("blocked_map_rows")
+_loop_p.multiple_results = True
+_loop_p.def_impl(functools.partial(xla.apply_primitive, _loop_p))
+_loop_p.def_effectful_abstract_eval(_abstract_eval)
+ad.primitive_jvps[_loop_p] = _jvp
+ad.primitive_transposes[_loop_p] = _transpose
+batching.fancy_primitive_batchers[_loop_p] = _batch
+mlir.register_lowering(_loop_p, _lowering)
