@@ -66,6 +66,16 @@ def test_sums_near_overflow_stay_finite():
     assert_close(jb.nn.conv(x, kernel), dense_conv(x, kernel))
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_window_of_zeros_gives_zero(seed, isa):
+    x, kernel, padding = drawn(seed)
+    x *= np.random.default_rng(seed).random(x.shape) < 1 / kernel[..., 0].size
+    (y, *_), (expected, *_) = compare(x, kernel, padding, seed)
+    assert_close(y, expected)
+    assert 0.1 < (expected == 0).mean() < 0.9
+    np.testing.assert_array_equal(y == 0, expected == 0)
+
+
 def test_the_highest_precision_rules_it_out():
     x, kernel = integers(1, 12, 12, 16), integers(3, 3, 16, 16)
     exact = dense_conv(x, kernel)

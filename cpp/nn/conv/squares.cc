@@ -68,4 +68,48 @@ Squares SquareGrid::Outputs(Range squares, int64_t blocks, Square* room) const {
           2 * kWinogradSide * kLanes};
 }
 
+bool SquareGrid::IsBlank(const float* image, int64_t depth, int64_t row, int64_t col) const {
+  const Window& window = conv_.window;
+  if (!Within(row, window[kHeight].in) || !Within(col, window[kWidth].in)) return true;
+  const auto stored = window.In().room;
+  for (int64_t tap = 0; tap < window[kDepth].taps; ++tap) {
+    const int64_t own = InputAt(window[kDepth], depth, tap);
+    for (int64_t block = 0; own >= 0 && block < Blocks(conv_.inputs); ++block) {
+      const float* const lanes = image + block * conv_.InputPlaneFloats() +
+                                 ((own * stored[kHeight] + row) * stored[kWidth] + col) * kLanes;
+      int any = 0;
+      for (int64_t i = 0, count = LanesOf(block, conv_.inputs); i < count; ++i)
+        any |= lanes[i] != 0;
+      if (any) return false;
+    }
+  }
+  return true;
+}
+
+void SquareGrid::FindBlanks(Range squares, const float* x, uint32_t* blanks) const {
+  const WindowAxis &down = conv_.window[kHeight], &across = conv_.window[kWidth];
+  const int64_t example_floats = Blocks(conv_.inputs) * conv_.InputPlaneFloats();
+  ForEach(squares, [&](int64_t i, int64_t example, int64_t depth, int64_t row, int64_t col) {
+    const auto is_blank = [&](int64_t r, int64_t c) {
+      return IsBlank(x + example * example_floats, depth, row + r - down.pad, col + c - across.pad);
+    };
+    // Each window holds one of these, so most squares need no other look.
+    const auto probes = [](int64_t outputs) {
+      return Range{Min(outputs, 2), outputs >= kWinogradSide ? 4 : Min(outputs, 2) + 1};
+    };
+    const Range rows = probes(down.out - row), cols = probes(across.out - col);
+    bool may_have_one = false;
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      for (int64_t c = cols.begin; c < cols.end; ++c) may_have_one |= is_blank(r, c);
+    }
+    blanks[i] = may_have_one ? 0xffff : 0;
+    for (int point = 0; point < kWinogradPoints && blanks[i]; ++point) {
+      const int r = point / kWinogradSpan, c = point % kWinogradSpan;
+      // The outputs that read it: three rows and three columns, which end at its own.
+      const uint32_t readers = (0x111u << 4 * r >> 8) * (7u << c >> 2 & 0xf);
+      if ((blanks[i] & readers) && !is_blank(r, c)) blanks[i] &= ~readers;
+    }
+  });
+}
+
 }  // namespace jb::nn

@@ -25,8 +25,12 @@ class SquareGrid {
   void TransformInputs(Range squares, Range segments, const float* x, float* points) const;
   // Fills `room` with the squares of the output's first block. At each point they have `blocks`.
   Squares Outputs(Range squares, int64_t blocks, Square* room) const;
+  // For each square, the outputs whose windows hold only zeros, as `Square::blank`.
+  void FindBlanks(Range squares, const float* x, uint32_t* blanks) const;
 
  private:
+  // Whether an input pixel has only zeros, in all that the output's `depth` reads.
+  bool IsBlank(const float* image, int64_t depth, int64_t row, int64_t col) const;
   int64_t TapOf(int64_t segment) const { return segment / Blocks(conv_.inputs); }
   int64_t BlockOf(int64_t segment) const { return segment % Blocks(conv_.inputs); }
   // Calls visit(index from the first, example, depth, first row, first column) of the output.

@@ -72,12 +72,16 @@ struct WinogradTask {
     float* const inputs =
         scratch.inputs.Room(kWinogradPoints * PointFloats(grid.Segments() * count));
     grid.TransformInputs(squares, {0, grid.Segments()}, x, inputs);
+    // These would get rounding errors of either sign, which a relu's slope or a root tells from 0.
+    uint32_t blanks[kMostSquares];
+    grid.FindBlanks(squares, x, blanks);
 
     const EvenCut panels = EvenCut::AtMost(own.size(), plan.panel_blocks);
     for (int64_t panel = 0; panel < panels.pieces(); ++panel) {
       const Range blocks = {own.begin + panels[panel].begin, own.begin + panels[panel].end};
       Square room[kMostSquares];
       const Squares outputs = grid.Outputs(squares, blocks.size(), room);
+      for (int64_t i = 0; i < count; ++i) room[i].blank = blanks[i];
       float* const sums = scratch.sums.Room(kWinogradPoints * outputs.point_floats);
       for (int64_t slice = 0; slice < plan.slices.pieces(); ++slice) {
         AddSlice(scratch, plan.slices[slice], blocks, inputs, outputs, sums);

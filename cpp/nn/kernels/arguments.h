@@ -124,8 +124,9 @@ inline constexpr int kWinogradSide = 4, kWinogradSpan = 6;
 inline constexpr int kWinogradPoints = kWinogradSpan * kWinogradSpan, kWinogradTaps = 9;
 
 struct Square {
-  int64_t offset;    // Of its first corner, which may lie outside the image.
-  Range rows, cols;  // Those that lie within.
+  int64_t offset;      // Of its first corner, which may lie outside the image.
+  Range rows, cols;    // Those that lie within.
+  uint32_t blank = 0;  // A bit for each output, in row-major order, whose sum is to be exactly 0.
 };
 
 // Squares of one block of an image. At each point, their blocks follow one another.

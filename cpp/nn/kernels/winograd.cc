@@ -183,13 +183,20 @@ bool UntransformOutputs(const Squares& given, const float* points, int64_t lanes
   for (const Square *square = s.all, *end = square + s.count; square != end;
        ++square, points += kLanes) {
     const int64_t height = square->rows.end, width = square->cols.end;
+    const uint32_t blank = square->blank;
     for (int lane = 0; lane < kLanes; lane += kVectorFloats) {
       const Finisher finish(epilogue, lane);
       const Mask own = FirstFloats(lanes - lane);
       LoadPoints<kSide>(
-          points + lane, s.point_floats, [&](int row, const Line<kSide>& sums) JB_INLINE_LAMBDA {
+          points + lane, s.point_floats, [&](int row, Line<kSide> sums) JB_INLINE_LAMBDA {
             if (row >= height) return;
             poison += Keep(own, (sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3])) * 0;
+            if (__builtin_expect(blank != 0, false)) {
+              JB_UNROLL
+              for (int col = 0; col < kSide; ++col) {
+                if (blank >> (row * kSide + col) & 1) sums.at[col] = Floats{};
+              }
+            }
             const int64_t first = square->offset + row * s.line_floats + lane;
             JB_UNROLL
             for (int col = 0; col < kSide; ++col) {
