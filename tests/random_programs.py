@@ -33,7 +33,8 @@ ACTIVATIONS = [
     lambda x: jnp.clip(x, -1, 1),
     lambda x: jnp.where(x > 0.1, x, 0.3 * x),
     lambda x: x * jax.nn.sigmoid(2 * x),
-    lambda x: jnp.log(x**2 + (x == 0) + 0.1),
+    # In bf16, one way to compute an activation may round to 0 where another does not.
+    lambda x: jnp.log(x**2 + (x == 0) * (x.dtype == np.float32) + 0.1),
 ]
 
 
@@ -494,18 +495,9 @@ def check(seed):
         actual, expected = (results(function, draw) for function in functions)
         assert list(map(jax.typeof, actual)) == list(map(jax.typeof, expected)), (seed, names)
         pairs = [(np.float32(a), np.float32(b)) for a, b in zip(actual, expected) if b.size]
-        # XLA may round the operand of an extreme in two ways, and then its own gradient is NaN.
-        pairs = [(a, b) for a, b in pairs if not np.isnan(b).any()]
-        return all(
-            np.allclose(
-                a,
-                b,
-                0,
-                tolerance * (1 + np.abs(np.nan_to_num(b, posinf=0, neginf=0)).max()),
-                equal_nan=True,
-            )
-            for a, b in pairs
-        )
+        # XLA may round the operand of an extreme in two ways, so that its gradient divides by 0.
+        pairs = [(a, b) for a, b in pairs if np.isfinite(b).all()]
+        return all(np.allclose(a, b, 0, tolerance * (1 + np.abs(b).max())) for a, b in pairs)
 
     # Images this small would get neither chains nor Winograd's algorithm.
     forced = {**EAGER_CHAINS, "strip_floats": 0, "winograd_percent": 0} if seed // 4 % 2 else {}

@@ -151,6 +151,7 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(kept_weights_squares, 1, kMostSquares),
     JB_FIELD(gradient_squares, 1, kMostSquares),
     JB_FIELD(strip_floats, 0, 1 << 28),
+    JB_FIELD(most_strip_floats, 0, kNever),
     JB_FIELD(chained_image_floats, 0, kNever),
     JB_FIELD(chained_image_percent, 0, kNever),
     JB_FIELD(chained_kernel_floats, 0, kNever),

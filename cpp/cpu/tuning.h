@@ -187,6 +187,8 @@ struct Tuning {
   // ---- Chains of layers: see nn/chain.h
   // What the rows that a thread keeps take of the second-level cache.
   int64_t strip_floats;
+  // `optimize` ends a chain before the rows that one row of its result needs exceed this.
+  int64_t most_strip_floats = 1 << 20;
   // `optimize` keeps an image in a chain if one example has so many floats, and this share of
   // those of the kernels before and after it.
   int64_t chained_image_floats = 8 << 10;

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_blocked._layout.form import Form
+from jax_blocked._layout.shapes import ceil_div
 from jax_blocked._nn.conv_operations import Conv
 from jax_blocked._nn.epilogue import Epilogue
 from jax_blocked._nn.fused import Finish, Fused, Fusible
+from jax_blocked._nn.image import LANES
 from jax_blocked._nn.operation import Apply, Operation, Slot
 from jax_blocked._nn.per_example import PerExample
 from jax_blocked._nn.pool import MaxPool
@@ -20,6 +22,7 @@ from jax_blocked._xla.extension import tuning
 from jax_blocked._xla.primitive import Arrays
 
 TARGET = "jax_blocked_chain_v1"
+_ENOUGH_ROWS = 16
 _CONV, _MAX_POOL, _SHUFFLE, _GATE = range(4)  # As in docs/format.md.
 
 
@@ -46,12 +49,8 @@ class Shuffle(Fusible):
 
     def reference(self, *operands: Any) -> Arrays:
         x = unblock(operands[0], self.form)
-        return [
-            block(
-                x.reshape(*x.shape[:-1], self.groups, -1).swapaxes(-1, -2).reshape(x.shape),
-                self.form,
-            )
-        ]
+        grid = x.reshape(*x.shape[:-1], self.groups, x.shape[-1] // self.groups)
+        return [block(grid.swapaxes(-1, -2).reshape(x.shape), self.form)]
 
     def pullback(
         self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...]
@@ -117,4 +116,17 @@ def gains_by_joining(stages: Sequence[Operation], stage: Operation) -> bool:
     floats, kernels = math.prod(last.results[0].shape), _kernel_floats(last) + _kernel_floats(stage)
     least = max(limits["chained_image_floats"], kernels * limits["chained_image_percent"] / 100)
     total = sum(map(_kernel_floats, [*stages, stage]))
-    return floats >= least and total <= limits["chained_kernel_floats"]
+    fits = total <= limits["chained_kernel_floats"] and _has_thin_strips([*stages, stage])
+    return floats >= least and fits
+
+
+def _has_thin_strips(stages: Sequence[Operation]) -> bool:
+    """Whether a thread can keep what one row of the result needs, and others can share the rows."""
+    convs = [described[1] for described in map(_described, stages) if described]
+    rows, floats = 1, 0
+    for conv in reversed(convs[1:]):
+        window = conv.window
+        rows = min((rows - 1) * window.strides[0] + window.reach[0], window.size[0])
+        floats += rows * window.size[1] * ceil_div(conv.inputs, LANES) * LANES
+    share = min(convs[-1].window.result_size[0] / _ENOUGH_ROWS, 1)
+    return floats <= share * tuning()["most_strip_floats"]

@@ -130,8 +130,11 @@ def _remade(apply: Apply, op: Operation, operands: Arrays, awaited: jax.Array) -
     if isinstance(op, Finish) and not vectors:
         op = Finish(op.form, dataclasses.replace(op.epilogue, scale=True))
         vectors = [jnp.ones(op.form.shape[-1], x.dtype)]
-    is_true = ((jnp.isnan(awaited).astype(jnp.uint8) | 2) != 0).all()
-    return apply(op, x, jnp.where(is_true, vectors[0], 0), *vectors[1:])[0]
+    # One flag for all examples would be a collective, before which XLA frees no cotangent.
+    is_true = (jnp.isnan(awaited).astype(jnp.uint8) | 2) != 0
+    first = jnp.where(is_true[..., None], vectors[0], 0)
+    others = (jnp.broadcast_to(vector, first.shape) for vector in vectors[1:])
+    return apply(op if isinstance(op, PerExample) else PerExample(op), x, first, *others)[0]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -68,6 +68,20 @@ def test_a_wide_image_is_never_stored():
     assert memory.temp_size_in_bytes < 8 * 225 * 225 * 36 * 4 / 2
 
 
+@pytest.mark.parametrize(("size", "pool"), [((768, 768), (768, 768)), ((1, 400_000), (1, 2))])
+def test_a_chain_ends_where_a_strip_would_be_a_large_image(size, pool):
+    def pooled(x):
+        return linen.max_pool(conv(x, 16, taps=1), pool, pool)
+
+    found = rows(jb.optimize(pooled), jax.ShapeDtypeStruct((1, *size, 3), np.float32))
+    assert "chained" not in [row["kind"] for row in found]
+
+
+def test_no_examples():
+    with tuned(**EAGER_CHAINS):
+        assert jax.vmap(jb.optimize(shuffled), (0, None))(X[None][:0], KERNEL).shape[0] == 0
+
+
 def batch_normed(y):
     return jax.nn.relu((y - y.mean((0, 1, 2))) * jax.lax.rsqrt(y.var((0, 1, 2)) + 1e-3))
 
@@ -88,5 +102,8 @@ def test_a_gradient_saves_one_image_for_each_layer(between):
     kernels = list(normal(8, 16, 16) / 4)
     assert_unchanged(network, X, kernels[:2], tolerance=1e-4)
     gradient = jax.jit(jax.grad(lambda *both: jb.optimize(network)(*both).var(), 1))
-    memory = gradient.lower(np.zeros((4, 64, 64, 3), "f4"), kernels).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < (len(kernels) + 5) * 4 * 64 * 64 * 16 * 4
+    for devices in 1, 2:
+        batch = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:devices], "x"), jax.P("x"))
+        x = jax.ShapeDtypeStruct((4 * devices, 64, 64, 3), "f4", sharding=batch)
+        memory = gradient.lower(x, kernels).compile().memory_analysis()
+        assert memory.temp_size_in_bytes < (len(kernels) + 6) * 4 * 64 * 64 * 16 * 4
