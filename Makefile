@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 RELEASES := 09dc24e
 CPP := $(shell find cpp tests benchmarks -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-slow bench bench-models bench-layers lint clean
+.PHONY: demo test test-slow bench bench-models bench-layers bench-bounded lint clean
 .SECONDARY:
 
 demo: $(VENV)/built
@@ -28,6 +28,9 @@ bench-models: $(if $(ARGS),,bench-layers) $(VENV)/extra-bench
 
 bench-layers: $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks.layers $(ARGS)
+
+bench-bounded: $(VENV)/extra-bench
+	$(BIN)/python -m benchmarks.bounded $(ARGS)
 
 lint: $(VENV)/extra-lint
 	$(BIN)/ruff check .

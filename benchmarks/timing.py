@@ -16,7 +16,7 @@ import numpy as np
 # AMD's last-level cache takes several calls to give up another rival's data. A turn of fixed length
 # would time the fast rivals warm and the slow ones cold.
 _WARMING_CALLS, _WARMING_SECONDS = 7, 0.005
-_TURN_SECONDS = 0.0015
+_TURN_SECONDS, _STEADY_TURN_SECONDS = 0.0015, 0.1
 _OPENMP_SPIN_SECONDS = 0.002
 # A rival that is this many times behind, and this slow, gets no more turns.
 _HOPELESS_RATIO, _HOPELESS_SECONDS = 8, 0.06
@@ -121,6 +121,17 @@ def race(rivals: Mapping[Any, Rival], rounds: int = 5) -> dict[Any, float]:
                 times[name] += _turn(rival)
         bar = max(_HOPELESS_RATIO * min(map(min, times.values())), _HOPELESS_SECONDS)
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def steady_turn(call: Callable[[], Any]) -> tuple[Any, list[float]]:
+    """A first call's result, and the times of further ones. For programs that run in a loop."""
+    time.sleep(0.03)  # The previous rival's threads stop spinning.
+    result, times = call(), []  # The caches, the threads and the freed pages are then its own.
+    end = time.perf_counter() + _STEADY_TURN_SECONDS
+    while (start := time.perf_counter()) < end:
+        call()
+        times.append(time.perf_counter() - start)
+    return result, times
 
 
 def blocking(form: str, function: Callable[..., Any], inputs: Sequence[Any]) -> Rival:

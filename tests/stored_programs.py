@@ -66,6 +66,13 @@ def mobile(x):
     return conv(conv(y * y.mean((2, 3), keepdims=True), 16, 1), 16, 3)
 
 
+def ragged_layers(x, kernel, lengths):
+    """With its gradient, this has the calls of windows with run-time sizes, and every check."""
+    y = jb.nn.conv(jb.with_sizes(x, {1: lengths}), kernel, strides=2, activation="relu")
+    y = jb.nn.max_pool(y, (2,), padding="SAME") + jb.with_sizes(y, {1: (lengths + 1) // 2})
+    return y[..., 1:].sum(1)
+
+
 def _contents():
     blocked = jb.to_blocked(counting(2, 6, 5), "aBc4b")
     ragged = jb.with_sizes(blocked, {1: [6, 2]}, minimum={1: 1})
@@ -79,6 +86,9 @@ def _contents():
             layers, spec("n, 5, 3"), spec("3, 3, 4"), spec("4")
         ).serialize(vjp_order=1),
         "mobile_v2.jaxexport": export(jb.optimize(mobile), spec("2, 3, 32, 32")).serialize(),
+        "ragged_v2.jaxexport": export(
+            ragged_layers, spec("3, 7, 3"), spec("3, 3, 4"), spec("3", np.int32)
+        ).serialize(vjp_order=1),
         "objects_v1.pickle": pickle.dumps((blocked.layout, jb.Bounded(1, 6), *arrays)),
     }
 

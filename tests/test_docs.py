@@ -56,8 +56,8 @@ def test_photos_example(capsys):
 @pytest.mark.slow
 @pytest.mark.any_jax
 def test_ragged_example_compiles_once():
-    output = run_python(ROOT / "examples" / "ragged.py", "--batches", 5)
-    assert re.search(r"jax_blocked +1 ", output) and re.search(r"exact shapes +5 ", output)
+    output = run_python(ROOT / "examples" / "ragged.py", "--batches", 3, "--width", 32)
+    assert re.search(r"jax_blocked +1 ", output) and re.search(r"recompiling +3 ", output)
 
 
 def test_guide_shows_what_explain_prints(capsys):

@@ -11,7 +11,7 @@ import pytest
 import stored_objects
 import stored_programs
 from flax import linen, nnx, serialization
-from nn_support import assert_close, integers
+from nn_support import assert_close, dense_conv, integers, with_gradients
 from oracle import counting
 from stored_programs import FIXTURES
 from support import assert_stores, run_python
@@ -60,6 +60,22 @@ def test_functions():
     stored, current = unpickled("functions"), stored_objects.public_functions()
     assert stored == {name: current[name] for name in stored}
     assert sum(map(inspect.isfunction, stored.values())) == 30
+
+
+def test_layers_with_run_time_sizes(on_cpu):
+    exported = jax.export.deserialize(bytearray((FIXTURES / "ragged_v2.jaxexport").read_bytes()))
+    x, kernel, lengths = counting(3, 7, 3), np.abs(integers(3, 3, 4)) + 1, np.int32([7, 1, 4])
+
+    def on_crops(x, kernel):
+        ys = (dense_conv(x[i : i + 1, :n], kernel, strides=(2,)) for i, n in enumerate(lengths))
+        sums = ((linen.max_pool(y, (2,), padding="SAME") + y)[..., 1:].sum(1) for y in ys)
+        return jax.numpy.concatenate(list(sums))
+
+    found, expected = (
+        with_gradients(function)(integers(3, 3), x, kernel)
+        for function in (lambda *both: exported.call(*both, lengths), on_crops)
+    )
+    assert_close(found, expected)
 
 
 def test_an_optimized_network(on_cpu):

@@ -14,14 +14,13 @@ from tqdm import tqdm
 
 import jax_blocked as jb
 from benchmarks import tuning
+from benchmarks.timing import steady_turn
 
-from .foreign import FOREIGN
+from .foreign import FOREIGN, PUBLISHED
 from .networks import NETWORKS
 from .report import Row, means, plot, table
 from .rivals import NAMES, OURS, THREADS, Case, Rival, prepare
 
-# A turn repeats a quick call.
-TURN_SECONDS = 0.1
 # A rival that is this many times behind, and this slow, gets no turns.
 HOPELESS_RATIO, HOPELESS_SECONDS = 3, 1.0
 MOST_SECONDS = 4
@@ -47,17 +46,16 @@ def compare(case: Case, rivals: dict[str, Rival]) -> None:
         )
         if not rival.error <= (1e-3 if case.training else 1e-4):
             raise SystemExit(f"{case}: {name} differs from {OURS} by {rival.error}")
+    top_fives = {np.argsort(y)[..., -5:].tobytes() for y in outputs.values()}
+    if case.network == PUBLISHED and len(top_fives) > 1:
+        raise SystemExit(f"{case}: the top five classes differ")
 
 
 def take_turn(rival: Rival) -> None:
-    time.sleep(0.03)  # The previous rival's threads stop spinning.
-    # As in a loop, the caches, the threads and the freed pages are then its own.
-    if not np.isfinite(rival.call()).all():
+    result, seconds = steady_turn(rival.call)
+    if not np.isfinite(result).all():
         raise SystemExit("training has diverged, and NaN takes other paths than numbers do")
-    end = time.perf_counter() + TURN_SECONDS
-    while (start := time.perf_counter()) < end:
-        rival.call()
-        rival.seconds.append(time.perf_counter() - start)
+    rival.seconds += seconds
 
 
 def measure(case: Case, names: list[str], turns: int) -> Row:

@@ -124,6 +124,7 @@ def linen_resnet50() -> Model:
     )
 
 
+PUBLISHED = "Linen ResNet-50"  # The others have random weights.
 FOREIGN: dict[str, Callable[[], Model]] = {
     **{
         f"Keras {name}": functools.partial(keras_model, name)
@@ -131,5 +132,5 @@ FOREIGN: dict[str, Callable[[], Model]] = {
     },
     "Haiku MobileNetV1": haiku_model,
     "Equinox": equinox_model,
-    "Linen ResNet-50": linen_resnet50,  # The download comes last.
+    PUBLISHED: linen_resnet50,  # The download comes last.
 }

@@ -34,6 +34,11 @@ def clear_padding(
     return move(data, *([] if sizes is None else [sizes]))[0]
 
 
+def clear_cotangent(data: jax.Array, form: Form, sizes: jax.Array) -> jax.Array:
+    """The same array at no cost, for a reader that skips its padding in both directions."""
+    return ClearCotangent(form.trailing(form.batch_ndim), False)(data, sizes)[0]
+
+
 def fill_padding(
     data: jax.Array, form: Form, fill: Callable[[], jax.Array], sizes: jax.Array | None = None
 ) -> jax.Array:
@@ -81,6 +86,15 @@ class ClearPadding(OneToOne):
         if not (site.on_cpu and separates) or x.ndim < 2 or is_under_a_byte(x.dtype):
             return [x]
         return [zero_unless(_opaque_truth(x.shape), x)]
+
+
+@dataclasses.dataclass(frozen=True)
+class ClearCotangent(ClearPadding):
+    def transposed(self) -> ClearPadding:
+        return ClearPadding(self.source, self.ends_chain)
+
+    def lower(self, site: Site, xs: Arrays, sizes: Arrays) -> Arrays:
+        return xs
 
 
 def _opaque_truth(shape: Shape) -> jax.Array:

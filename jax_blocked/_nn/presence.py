@@ -13,7 +13,7 @@ from jax_blocked._array.array import BlockedArray
 from jax_blocked._array.tensor import Tensor, pack
 from jax_blocked._layout.layout import Layout
 from jax_blocked._layout.shapes import Bounded, Shape
-from jax_blocked._moves.padding import clear_padding
+from jax_blocked._moves.padding import clear_cotangent, clear_padding
 from jax_blocked._moves.sizes import size_along, stack_sizes
 from jax_blocked._nn.image import image_form, in_layout
 from jax_blocked._nn.operation import Operation
@@ -80,4 +80,4 @@ def for_kernel(x: Any, tensor: Tensor, layout: Layout) -> jax.Array:
     """The data of `x`, which is `tensor`. What a kernel skips of its gradient reaches nothing."""
     if not tensor.form.bounded or tensor.form.layout != layout:
         return in_layout(tensor, layout).data
-    return clear_padding(*tensor) if x._unswept is None else x._unswept
+    return clear_cotangent(*tensor) if x._unswept is None else x._unswept

@@ -27,20 +27,29 @@ struct Values {
   double operator[](int64_t i) const { return all[i]; }
 
   Shape Size() const { return {shape.begin() + 1, shape.end() - 1}; }
-  Shape StoredShape() const {
-    return blocked ? Joined(Joined({shape[0], Blocks(shape.back())}, Size()), {kLanes}) : shape;
+  Shape Room() const {
+    Shape room = Size();
+    for (size_t i = 1; i <= gaps.size(); ++i) room[room.size() - i] += gaps[gaps.size() - i];
+    return room;
   }
-  std::vector<float> Stored(float padding) const {
-    if (!blocked) return {all.begin(), all.end()};
-    std::vector<float> stored(Product(StoredShape()), padding);
-    const int64_t pixels = Product(Size()), channels = shape.back(), blocks = Blocks(channels);
+  Shape StoredShape() const {
+    if (blocked) return Joined(Joined({shape[0], Blocks(shape.back())}, Room()), {kLanes});
+    return gaps.empty() ? shape : Joined(Joined({shape[0]}, Room()), {shape.back()});
+  }
+  std::vector<float> Stored(float padding, float absent) const {
+    if (!blocked && gaps.empty()) return {all.begin(), all.end()};
+    std::vector<float> stored(Product(StoredShape()), absent);
+    const Shape size = Size(), room = Room();
+    const int64_t pixels = Product(size), stored_pixels = Product(room), channels = shape.back();
+    const int64_t lanes = blocked ? kLanes : channels, blocks = blocked ? Blocks(channels) : 1;
     const double* from = all.data();
-    float* to = stored.data();
-    for (int64_t n = 0; n < shape[0]; ++n) {
-      for (int64_t p = 0; p < pixels; ++p) {
-        for (int64_t c = 0; c < channels; ++c) {
-          to[((n * blocks + c / kLanes) * pixels + p) * kLanes + c % kLanes] = *from++;
-        }
+    for (int64_t pixel = 0; pixel < shape[0] * pixels; ++pixel) {
+      int64_t n = pixel, at = 0, pitch = 1;
+      for (size_t axis = size.size(); axis-- > 0; pitch *= room[axis], n /= size[axis])
+        at += n % size[axis] * pitch;
+      for (int64_t c = 0; c < blocks * lanes; ++c) {
+        stored[((n * blocks + c / lanes) * stored_pixels + at) * lanes + c % lanes] =
+            c < channels ? *from++ : padding;
       }
     }
     return stored;
@@ -49,10 +58,13 @@ struct Values {
   Shape shape;
   std::vector<double> all;
   bool blocked;
+  Shape gaps;  // The absent positions that are stored along each spatial axis, if it is ragged.
 };
 
-inline Values ImageOf(int64_t examples, const Shape& size, int64_t channels) {
-  return Values(Joined(Joined({examples}, size), {channels}), true);
+inline Values ImageOf(int64_t examples, const Shape& size, int64_t channels, Shape gaps = {}) {
+  Values image(Joined(Joined({examples}, size), {channels}), true);
+  image.gaps = gaps;
+  return image;
 }
 
 inline Window WindowOf(std::vector<WindowAxis> axes) {
@@ -69,12 +81,14 @@ inline Shape Extents(const Window& window, int64_t WindowAxis::* extent) {
 }
 
 inline Values InputsOf(const Conv& conv) {
-  const Shape size = Extents(conv.window, &WindowAxis::in);
-  if (!conv.dense_input) return ImageOf(conv.examples, size, conv.inputs);
-  return Values(Joined(Joined({conv.examples, 1}, size), {conv.inputs}));
+  const Shape size = Joined(Shape(conv.dense_input, 1), Extents(conv.window, &WindowAxis::in));
+  Values x = ImageOf(conv.examples, size, conv.inputs, Extents(conv.window, &WindowAxis::in_gap));
+  x.blocked = !conv.dense_input;
+  return x;
 }
 inline Values OutputsOf(const Conv& conv) {
-  return ImageOf(conv.examples, Extents(conv.window, &WindowAxis::out), conv.outputs);
+  return ImageOf(conv.examples, Extents(conv.window, &WindowAxis::out), conv.outputs,
+                 Extents(conv.window, &WindowAxis::out_gap));
 }
 inline Values KernelOf(const Conv& conv) {
   return Values(
@@ -97,8 +111,10 @@ inline TestCall CallOf(const Conv& conv) {
   TestCall call;
   for (int axis = kAxes - conv.window.rank; axis < kAxes; ++axis) {
     const WindowAxis& a = conv.window[axis];
-    const int64_t high =
-        (a.out - 1) * a.stride + (a.taps - 1) * a.dilation - a.pad - (a.in - 1) * a.spread;
+    const int64_t high = (a.out + a.out_gap - 1) * a.stride + (a.taps - 1) * a.dilation - a.pad -
+                         (a.in + a.in_gap - 1) * a.spread;
+    call.sizes.insert(call.sizes.end(), {int32_t(a.in), int32_t(a.out), int32_t(a.pad)});
+    if (a.in_gap || a.out_gap) call.scalars["ragged"] = conv.window.rank;
     call.arrays["window"] =
         Joined(call.arrays["window"], {a.taps, a.stride, a.dilation, a.spread, a.pad, high});
   }
@@ -203,15 +219,25 @@ inline void ExpectResults(Workers& workers, const char* target, TestCall call,
     return TypedBuffer{{data, shapes.emplace_back(values.StoredShape()), sizeof(float)}, kF32};
   };
   for (const Values* values : operands) {
-    call.operands.push_back(buffer(*values, inputs.emplace_back(values->Stored(NAN))));
+    call.operands.push_back(buffer(*values, inputs.emplace_back(values->Stored(NAN, NAN))));
   }
+  std::vector<int32_t> sizes;
+  if (const auto rank = call.Scalar("ragged")) {
+    const Shape& shape = shapes.emplace_back(Shape{operands[0]->shape[0], *rank, 3});
+    for (int64_t n = 0; n < shape[0]; ++n)
+      sizes.insert(sizes.end(), call.sizes.begin(), call.sizes.end());
+    call.operands.push_back(
+        {{reinterpret_cast<char*>(sizes.data()), shape, sizeof(int32_t)}, kS32});
+  }
+  // No sum of the tests comes to this, and adding to it leaves it there.
+  constexpr float kUnwritten = 3e30f;
+  const float absent = std::string(target) == "max_pool_grad_v2" ? 0 : kUnwritten;
   for (const Values* values : results) {
-    call.results.push_back(
-        buffer(*values, outputs.emplace_back(expected.emplace_back(values->Stored(0)).size())));
+    const size_t size = expected.emplace_back(values->Stored(0, absent)).size();
+    call.results.push_back(buffer(*values, outputs.emplace_back(size)));
   }
   ForEachIsa([&] {
-    // No sum of the tests comes to this, and adding to it leaves it there.
-    for (std::vector<float>& output : outputs) std::fill(output.begin(), output.end(), 3e30f);
+    for (std::vector<float>& output : outputs) std::fill(output.begin(), output.end(), kUnwritten);
     const auto failure = call.Run(target, workers);
     Expect(!failure, failure ? failure->message : "");
     for (size_t result = 0; result < outputs.size(); ++result) {

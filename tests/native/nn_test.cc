@@ -1,4 +1,6 @@
 // Seeded sweeps of convolution and pooling against naive loops, under varied tunings.
+#include <utility>
+
 #include "nn_oracle.h"
 
 namespace jb::testing {
@@ -130,6 +132,18 @@ Window RandomWindow(int64_t width, int64_t width_taps, bool spreads) {
   return WindowOf(axes);
 }
 
+// Sometimes stores its images in larger ones, and sometimes then with an empty axis.
+Conv MaybeRagged(Conv conv) {
+  if (!generator.OneIn(3)) return conv;
+  for (int i = kAxes - conv.window.rank; i < kAxes; ++i) {
+    WindowAxis& axis = conv.window.axes[i];
+    axis.in_gap = generator.Of({0, 1, 5}), axis.out_gap = generator.Of({0, 1, 3});
+    if (generator.OneIn(20)) axis.in_gap += std::exchange(axis.in, 0);
+    if (generator.OneIn(20)) axis.out_gap += std::exchange(axis.out, 0);
+  }
+  return conv;
+}
+
 void CheckAll(Workers& workers, const Conv& conv) {
   CheckConv(workers, conv);
   if (conv.IsDepthwise() && conv.window.AllOnes(&WindowAxis::spread)) CheckMaxPool(workers, conv);
@@ -187,7 +201,7 @@ void CheckRandom(Workers& workers, Kind kind) {
     default:
       break;
   }
-  CheckAll(workers, conv);
+  CheckAll(workers, MaybeRagged(conv));
 }
 
 // Large enough for several threads, chunks, slices and pieces of channels with the usual tuning.
@@ -230,7 +244,7 @@ void CheckWinograd() {
     const int64_t most = axes.size() == 2 && generator.OneIn(5) ? 90 : 36;
     Conv conv{WindowOf(axes), Between(1, 2), Between(1, most), Between(1, most), 1};
     conv.may_transform = true;
-    CheckConv(pools[Between(0, 2)], conv);
+    CheckConv(pools[Between(0, 2)], MaybeRagged(conv));
   }
 }
 

@@ -27,10 +27,13 @@ void CheckAffine(Workers& workers, Random& random, const Values& image) {
     dscale[c] += passed * centered;
     dbias[c] += passed;
   }
-  const TestCall call = epilogue.On({});
+  TestCall plain;
+  if (!image.gaps.empty()) plain.scalars["ragged"] = image.gaps.size();
+  for (int32_t size : image.Size()) plain.sizes.insert(plain.sizes.end(), {0, size, 0});
+  const TestCall call = epilogue.On(plain);
   const double tolerance = epilogue.Tolerance();
   Operands operands = epilogue.After({&x, &dy, &center}), results = {&dx, &dscale, &dbias};
-  ExpectResults(workers, "moments", {}, {&x, &center}, {&sums, &squares});
+  ExpectResults(workers, "moments", plain, {&x, &center}, {&sums, &squares});
   ExpectResults(workers, "normalize_v2", call, epilogue.After({&x, &center}), {&y}, tolerance);
   ExpectResults(workers, "normalize_sums_v2", call, operands, {&dscale, &dbias}, 1000 * tolerance);
   operands.insert(operands.end(), {&slope, &offset});
@@ -117,6 +120,10 @@ void CheckNorms() {
         ImageOf(random.Between(0, 2), {random.Between(1, 3), random.Between(1, 200)},
                 random.Between(1, 36));
     CheckAffine(workers, random, image);
+    Shape size(random.Between(1, 3)), gaps(size.size());
+    for (int64_t& extent : size) extent = random.Between(0, 8);
+    for (int64_t& gap : gaps) gap = random.Between(0, 3);
+    CheckAffine(workers, random, ImageOf(random.Between(0, 2), size, random.Between(1, 36), gaps));
     CheckLayerNorm(workers, random, image);
     CheckResample(workers, random);
   }

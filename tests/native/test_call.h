@@ -44,6 +44,7 @@ struct TestCall final : Frame {
   std::map<std::string, int64_t> scalars;
   std::map<std::string, std::vector<int64_t>> arrays;
   std::vector<TypedBuffer> operands, results;
+  std::vector<int32_t> sizes;  // Of each example, if the call is ragged.
 };
 
 }  // namespace jb::testing
