@@ -60,7 +60,8 @@ Tuning TuningForThisCpu() {
   tuning.box_bytes = std::min(2 * caches.first, caches.second / 8);
   tuning.chunk_floats = caches.first / 2 / sizeof(float);
   tuning.mixed_floats = caches.second / 4 / sizeof(float);
-  tuning.strip_floats = caches.second / 3 / sizeof(float);
+  tuning.strip_floats =
+      std::max<int64_t>(caches.second, LastCacheIsFast() ? 1 << 20 : 0) / 3 / sizeof(float);
   tuning.task_pixels = std::min<int64_t>(caches.second / (8 * kLineBytes), 1024);
   tuning.repacking_task_pixels = tuning.task_pixels / 2;
   tuning.prefetch_bytes = caches.last / (LastCacheIsFast() ? 4 : 16);

@@ -185,7 +185,8 @@ struct Tuning {
   int64_t gradient_squares = 48;
 
   // ---- Chains of layers: see nn/chain.h
-  // What the rows that a thread keeps take of the second-level cache.
+  // What the rows that a thread keeps take of the second-level cache. They may spill into a fast
+  // last level, since thin strips copy the rows that they share many times.
   int64_t strip_floats;
   // `optimize` ends a chain before the rows that one row of its result needs exceed this.
   int64_t most_strip_floats = 1 << 20;

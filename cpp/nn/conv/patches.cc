@@ -76,14 +76,17 @@ void Patches::FindSegments(int64_t group, Range indices, Segment* segment) const
     segment->offset = 0;
     for (int axis = kAxes - 1; axis >= 0; --axis) {
       const Steps& steps = steps_[axis];
-      const int64_t count = Taps(axis) / (axis == kWidth ? joined : 1), k = block % count;
-      block /= count;
+      const int64_t count = axis == kWidth && joined > 1 ? Taps(axis) / joined : Taps(axis);
+      int64_t k = 0;
+      if (count > 1) k = block % count, block /= count;
       tap += (phases_[axis].taps.first + k * steps.tap_step) * taps;
       taps *= steps.taps;
       starts[axis] = phases_[axis].taps.source + k * steps.source_step;
       segment->offset += starts[axis] * source_bytes_[axis];
+      const bool repeats = count == 1 && index > indices.begin && !conv_.dense_input;
       segment->within[axis] =
-          StepsWithin(starts[axis], steps.advance, Count(axis), steps.source_extent);
+          repeats ? segment[-1].within[axis]
+                  : StepsWithin(starts[axis], steps.advance, Count(axis), steps.source_extent);
     }
     Range values;
     if (conv_.dense_input) {

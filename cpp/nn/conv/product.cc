@@ -47,7 +47,8 @@ struct ProductTask {
     product.lanes = {channels.begin - block * kLanes, channels.end - block * kLanes};
     product.dots = plan.dots;
     product.dense = conv.dense_output;
-    product.lead_bytes = patches.LeadBytes();
+    // What a chain keeps is in the cache already.
+    product.lead_bytes = conv.kept_input_plane ? 0 : patches.LeadBytes();
 
     Totals totals;
     const auto for_each_sum = [&](const auto& visit) {

@@ -71,7 +71,7 @@ struct Product {
   bool dense;                // The target has no room for other lanes.
   bool accumulates;          // Onto what the target holds.
   const Epilogue* epilogue;  // Null until the sums are complete.
-  int64_t lead_bytes;        // From a pixel's terms to those that are worth prefetching.
+  int64_t lead_bytes;        // From a pixel's terms to those worth prefetching, or 0 for none.
 };
 
 // Dots are taken for this many lanes at a time.

@@ -48,6 +48,9 @@ class Finisher {
   JB_INLINE Floats operator()(Floats sum, int64_t offset) const {
     return Clamped(Argument(sum, offset), low_, high_);
   }
+  JB_INLINE Floats WithoutResidual(Floats sum) const {
+    return Clamped(sum * scale_ + bias_, low_, high_);
+  }
 
  private:
   Floats scale_, bias_, low_, high_;

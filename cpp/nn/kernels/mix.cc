@@ -29,6 +29,26 @@ template <int kPixels>
   for (int p = 0; p < kPixels; ++p) Store(to + p * kLanes, mixed[p]);
 }
 
+// Loads each float by itself. For narrow vectors, that is quicker than three swizzles.
+void PickLanes(const Mixing& mixing, int lane) {
+  const float* sources[kVectorFloats];
+  for (int i = 0; i < kVectorFloats; ++i) {
+    const int32_t channel = mixing.channels[lane + i];
+    sources[i] = mixing.source + channel / kLanes * mixing.source_plane + channel % kLanes;
+  }
+  const int64_t rows = mixing.rows, line = mixing.cols * kLanes, source_line = mixing.source_line;
+  float* to = mixing.stage + lane;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t at = row * source_line, end = at + line; at < end; at += kLanes, to += kLanes) {
+      Floats mixed = Splat(sources[0][at]);
+      JB_UNROLL
+      for (int i = 1; i < kVectorFloats; ++i)
+        mixed = Indices() == i ? InRegister(Splat(sources[i][at])) : mixed;
+      Store(to, mixed);
+    }
+  }
+}
+
 }  // namespace
 
 void MixLanes(const Mixing& mixing) {
@@ -45,6 +65,10 @@ void MixLanes(const Mixing& mixing) {
       suppliers.sources[known] =
           mixing.source + first / kLanes * mixing.source_plane + first % kLanes;
       suppliers.count += known == suppliers.count;
+    }
+    if (kVectorFloats < kLanes && suppliers.count > 2) {
+      PickLanes(mixing, lane);
+      continue;
     }
     float* to = mixing.stage + lane;
     for (int64_t row = 0; row < rows; ++row, to += line) {

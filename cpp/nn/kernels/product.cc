@@ -118,40 +118,83 @@ JB_INLINE void PrefetchTargets(const Product& p, int64_t pixel, int64_t lane, in
   }
 }
 
+// A panel of the weights, whose tiles share out the prefetches of the next one. More would only
+// take the place of loads.
+struct Panel {
+  int64_t lane;
+  uintptr_t next;
+  uint32_t tile, rows_per_tile;
+};
+
+inline constexpr uint32_t kPanelPlanes = kRegisters > 16 ? kPanelVectors / kBlockVectors : 1;
+
 template <int kPixels, int kVectors>
-[[gnu::noinline]] void MultiplyTile(const Product& p, int64_t pixel, int64_t lane,
-                                    uintptr_t ahead) {
-  PrefetchTargets<kPixels>(p, pixel, lane, kVectors);
+[[gnu::noinline]] void MultiplyTiles(const Product& p, Range pixels, Panel& panel) {
+  const int64_t lane = panel.lane;
+  const bool leads = p.lead_bytes != 0 && lane <= p.lanes.begin;
+  // Most tiles store whole vectors, and then need none of Complete's choices.
+  const bool is_plain = !p.dense && !p.accumulates && p.epilogue && !p.epilogue->residual &&
+                        IsClamp(p.epilogue->activation.function) && lane >= p.lanes.begin &&
+                        lane + kVectors * kVectorFloats <= p.lanes.end;
+  Finisher finishers[kVectors] = {};
   const float* weights[kVectors];
+  float* planes[kVectors];
   JB_UNROLL
-  for (int v = 0; v < kVectors; ++v)
-    weights[v] = p.weights + OffsetOfLane(p.weights_plane, lane + v * kVectorFloats);
-  Floats sums[kPixels][kVectors] = {};
-  for (const Terms *terms = p.terms, *end = terms + p.terms_count; terms != end; ++terms) {
-    uintptr_t sources[kPixels], at = terms->offset;
-    JB_UNROLL
-    for (int i = 0; i < kPixels; ++i) {
-      sources[i] = terms->sources[pixel + i];
-      Prefetch<kSecondLevel>(sources[i] + (at + p.lead_bytes));
-    }
-    int64_t row = terms->weights;
-    const uintptr_t last = at + terms->count * sizeof(float);
-    do {
-      Floats vectors[kVectors];
-      JB_UNROLL
-      for (int v = 0; v < kVectors; ++v) vectors[v] = Load(weights[v] + row);
-      JB_UNROLL
-      for (int i = 0; i < kPixels; ++i) {
-        const Floats scalar = Splat(*FloatsAt(sources[i] + at));
-        JB_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[i][v] += scalar * vectors[v];
-      }
-      Prefetch<kSecondLevel>(ahead + row * sizeof(float));
-      row = Opaque(row + kLanes);
-      at = Opaque(at + sizeof(float));
-    } while (at != last);
+  for (int v = 0; v < kVectors; ++v) {
+    const int64_t own = lane + v * kVectorFloats;
+    if (is_plain) finishers[v] = Finisher(*p.epilogue, own);
+    weights[v] = p.weights + OffsetOfLane(p.weights_plane, own);
+    planes[v] = p.target + OffsetOfLane(p.target_plane, own);
   }
-  Complete(p, pixel, lane, p.lanes, sums);
+  for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += kPixels, ++panel.tile) {
+    // Narrow tiles write slowly enough for the hardware's prefetcher.
+    if constexpr (kVectorFloats == kLanes) PrefetchTargets<kPixels>(p, pixel, lane, kVectors);
+    const int64_t first_row = panel.tile / kPanelPlanes * panel.rows_per_tile;
+    const int64_t ahead_bytes = Min(panel.rows_per_tile, kLanes - first_row) * kLineBytes;
+    const uintptr_t ahead = panel.next + first_row * kLineBytes +
+                            panel.tile % kPanelPlanes * p.weights_plane * sizeof(float);
+    Floats sums[kPixels][kVectors] = {};
+    for (const Terms *terms = p.terms, *end = terms + p.terms_count; terms != end; ++terms) {
+      uintptr_t sources[kPixels], at = terms->offset;
+      const int64_t row = terms->weights;
+      for (int64_t i = 0; i < ahead_bytes; i = Opaque(i + kLineBytes))
+        Prefetch<kSecondLevel>(ahead + row * sizeof(float) + i);
+      JB_UNROLL
+      for (int i = 0; i < kPixels; ++i) sources[i] = terms->sources[pixel + i];
+      if (leads) {
+        JB_UNROLL
+        for (int i = 0; i < kPixels; ++i) Prefetch<kSecondLevel>(sources[i] + (at + p.lead_bytes));
+      }
+      const uintptr_t last = at + terms->count * sizeof(float);
+      uintptr_t first = Address(weights[0] + row);
+      do {
+        Floats vectors[kVectors];
+        JB_UNROLL
+        for (int v = 0; v < kVectors; ++v)
+          vectors[v] = Load(FloatsAt(first + (Address(weights[v]) - Address(weights[0]))));
+        JB_UNROLL
+        for (int i = 0; i < kPixels; ++i) {
+          const Floats scalar = Splat(*FloatsAt(sources[i] + at));
+          JB_UNROLL
+          for (int v = 0; v < kVectors; ++v) sums[i][v] += scalar * vectors[v];
+        }
+        first = Opaque(first + kLanes * sizeof(float));
+        at = Opaque(at + sizeof(float));
+      } while (at != last);
+    }
+    if (!is_plain) {
+      Complete(p, pixel, lane, p.lanes, sums);
+      continue;
+    }
+    const int64_t* const targets = p.targets + pixel;
+    JB_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Finisher finish = finishers[v];
+      JB_UNROLL
+      for (int i = 0; i < kPixels; ++i)
+        Store(planes[v] + targets[i], finish.WithoutResidual(sums[i][v]));
+    }
+  }
 }
 
 // Lane j of every granule gets the sum of all floats of dots[j].
@@ -203,15 +246,19 @@ void MultiplyVectors(const Product& p) {
   ForPanels(p.lanes, [&](int64_t lane, int64_t vectors) {
     WithConstant<kPanelVectors>(vectors, [&](auto panel) {
       constexpr int kVectors = decltype(panel)::value;
-      // Each of the first tiles prefetches a plane of the next panel.
+      constexpr int kMost = TileScalars(kVectors);
       const int64_t end = lane + kVectors * kVectorFloats;
-      int64_t ahead = end < p.lanes.end ? end / kLanes * p.weights_plane : p.next_weights,
-              left = CeilDiv(kPanelVectors, kBlockVectors);
-      ForTileSides<TileScalars(kVectors)>(p.pixels, [&](int64_t pixel, auto tile) {
-        MultiplyTile<decltype(tile)::value, kVectors>(p, pixel, lane,
-                                                      Address(p.weights) + ahead * sizeof(float));
-        ahead += --left > 0 ? p.weights_plane : 0;
-      });
+      const int64_t next = end < p.lanes.end ? end / kLanes * p.weights_plane : p.next_weights;
+      // Tiles have even sizes: a small last one would wait on the latency of its few sums.
+      const uint32_t pixels = p.pixels, tiles = CeilDiv(pixels, kMost), size = pixels / tiles;
+      const uint32_t sharing = Max(tiles / kPanelPlanes, 1), cut = size * (tiles - pixels % tiles);
+      Panel own = {lane, Address(p.weights) + next * sizeof(float), 0,
+                   (uint32_t{kLanes} + sharing - 1) / sharing};
+      for (Range part = {0, cut}; part.size() > 0; part = {part.end, pixels}) {
+        WithConstant<kMost>(size + (part.begin > 0), [&](auto tile) {
+          MultiplyTiles<decltype(tile)::value, kVectors>(p, part, own);
+        });
+      }
     });
   });
 }
