@@ -10,6 +10,11 @@ from jax_blocked._array.signature import dense_form, form_of, signature_of
 from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
 
+_WITH_A_MASK = (
+    "For a function of each row, use jax_blocked.map_rows(fn, x). Or compute on x.to_dense(), and "
+    "keep its zeros beyond x.sizes out by x.mask(), as with where=."
+)
+
 
 class Tensor(NamedTuple):
     """A stored array with its description."""
@@ -39,12 +44,10 @@ def unpack_static(x: Any, operation: str) -> Tensor:
     return tensor
 
 
-def require_static(form: Form, operation: str) -> None:
+def require_static(form: Form, operation: str, way_out: str = _WITH_A_MASK) -> None:
     if form.bounded:
         raise ShapeError(
-            f"{operation}: cannot honour the run-time sizes of shape {form.shape}. "
-            "For a function of each row, use jax_blocked.map_rows(fn, x). Or compute on "
-            "x.to_dense(), and keep its zeros beyond the sizes out by x.mask(), as with where=."
+            f"{operation}: cannot honour the run-time sizes of shape {form.shape}. {way_out}"
         )
 
 

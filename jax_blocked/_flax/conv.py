@@ -165,7 +165,8 @@ class Conv(Layer, nnx.Conv):
         if not isinstance(self.padding, str) or self.padding not in _COPYING_MODES:
             return inputs, self.padding
         image = as_image(inputs, "Conv", rank, self.in_features)
-        require_static(image.form, f"Conv with padding={self.padding!r}")
+        way_out = "Pad each example that way before with_sizes, and use padding='VALID'."
+        require_static(image.form, f"Conv with padding={self.padding!r}", way_out)
         data, form, _ = image if image.form.is_row_major else in_layout(image, LAYOUTS[rank])
         widths = [((extent - 1) // 2, extent // 2) for extent in reach]
         # The spatial axes come just before the last, whether it holds channels or lanes.

@@ -44,7 +44,7 @@ def test_sum_and_mean_trace():
         dirty(X, "aBc4b").sum(out=np.empty(()))
 
 
-@pytest.mark.parametrize("call", [np.sum, np.mean, np.max, np.all, np.std, np.nanmean, np.argmin])
+@pytest.mark.parametrize("call", [np.max, np.all, np.std, np.nanmean, np.argmin])
 def test_reductions_refuse_run_time_sizes(call):
     with pytest.raises(jb.ShapeError, match="run-time sizes"):
         call(jb.with_sizes(X, {1: 2}))

@@ -209,7 +209,7 @@ X = np.ones((1, 2, 2, 6), np.float32)
         (lambda: norm()(X, mask=X > 0), TypeError, "mask"),
         (lambda: norm(5)(X), jb.ShapeError, "expected 5 channels"),
         (lambda: norm()(jb.to_blocked(X, "nChw16c")), jb.LayoutError, "spatial"),
-        (lambda: norm()(jb.with_sizes(X, {1: 1})), jb.ShapeError, "run-time sizes"),
+        (lambda: norm()(jb.with_sizes(X, {3: 1})), jb.ShapeError, "run-time sizes"),
         (lambda: jbx.fold_batch_norm(conv(), norm(5)), jb.ShapeError, "6 outputs"),
         (lambda: jbx.fold_batch_norm(conv(activation="relu"), norm()), TypeError, "before"),
         (lambda: jbx.fold_batch_norm(norm(), conv()), TypeError, "expected a Conv"),

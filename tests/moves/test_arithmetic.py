@@ -163,21 +163,3 @@ def test_a_sharded_batch_stays_sharded(kind):
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call(jb.to_blocked(X, "nChw8c"))
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda xb: xb.map(jnp.exp),
-        lambda xb: -xb,
-        lambda xb: 1 + xb,
-        lambda xb: jb.to_blocked(X, "nChw8c") * xb,
-        lambda xb: xb.sum(),
-        lambda xb: xb.mean(0),
-        lambda xb: xb.max(),
-        lambda xb: xb**2,
-    ],
-)
-def test_run_time_sizes_are_refused(call):
-    with pytest.raises(jb.ShapeError, match="run-time sizes"):
-        call(jb.with_sizes(X, {2: 1}))

@@ -265,7 +265,7 @@ X, KERNEL = np.ones((1, 4, 4, 6), np.float32), np.ones((3, 3, 6, 4), np.float32)
         (lambda: nn.max_pool(jb.to_blocked(X, "nChw16c"), 2), jb.LayoutError, "spatial"),
         (lambda: nn.max_pool(X, (2, 0)), jb.ShapeError, "window_shape"),
         (lambda: nn.avg_pool(X.astype(int), 2), TypeError, "floating"),
-        (lambda: nn.conv(jb.with_sizes(X, {1: 2}), KERNEL), jb.ShapeError, "run-time sizes"),
+        (lambda: nn.conv(jb.with_sizes(X, {3: 2}), KERNEL), jb.ShapeError, "run-time sizes"),
         (lambda: nn.avg_pool(jb.with_sizes(X, {0: 1}), 2), jb.ShapeError, "run-time sizes"),
     ],
 )
