@@ -49,13 +49,14 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     series = {
         "stock": ("stock JAX", "C7"),
         "onnxruntime": ("ONNX Runtime", "C1"),
-        OURS: ("jb.optimize", "C0"),
+        "constant-weights": ("jb.optimize", "C0"),
+        OURS: ("the same, with weights as arguments", "lightsteelblue"),
     }
     rows = [row for row in rows if series.keys() <= row["rivals"].keys()]
     batches = sorted({row["batch"] for row in rows})
     if not batches:
         return
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    figure = Figure(figsize=(10, 4.8), layout="constrained")
     for batch, panel in zip(
         batches, figure.subplots(1, len(batches), sharex=True, squeeze=False)[0]
     ):
@@ -63,11 +64,11 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         for index, (name, (label, color)) in enumerate(series.items()):
             speeds = [_ratio(row, "stock", name) for row in own]
             panel.barh(
-                np.arange(len(own)) + 0.28 * (index - 1), speeds, 0.28, label=label, color=color
+                np.arange(len(own)) + 0.21 * (index - 1.5), speeds, 0.21, label=label, color=color
             )
         panel.set_yticks(range(len(own)), [row["network"] for row in own])
         panel.invert_yaxis()
         panel.set(title=f"batch {batch}", xlabel="speed over stock JAX's")
         panel.grid(axis="x", alpha=0.2)
-    figure.legend(*panel.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(path, dpi=90)
