@@ -1,6 +1,7 @@
 """Times whole networks under `optimize` against stock JAX, ONNX Runtime, OpenVINO and PyTorch."""
 
 import argparse
+import ctypes
 import json
 import re
 import statistics
@@ -34,6 +35,7 @@ def compare(case: Case, rivals: dict[str, Rival]) -> None:
     """Checks two calls' results. In training, the second loss depends on the gradients."""
     outputs = {}
     for name, rival in rivals.items():
+        ctypes.CDLL(None).malloc_trim(0)  # Or it would reuse what an earlier rival has freed.
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = resident_bytes("VmRSS")
         first, start = rival.call(), time.perf_counter()

@@ -76,7 +76,10 @@ class BatchNorm(Layer, nnx.BatchNorm):
     def __call__(self, x: Any, use_running_average: bool | None = None, *, mask: Any = None) -> Any:
         """Normalizes `x`. In training it also updates the running statistics."""
         if mask is not None:
-            raise TypeError("BatchNorm: mask is not supported; use flax.nnx.BatchNorm")
+            raise TypeError(
+                "BatchNorm: mask is not supported. Give the input its sizes by with_sizes, or call "
+                "flax.nnx.BatchNorm on a dense array."
+            )
         tensor = unpack(x, "BatchNorm")
         form = tensor.form
         if form.ndim - 1 in form.bounded:
@@ -90,12 +93,14 @@ class BatchNorm(Layer, nnx.BatchNorm):
             )
         activation = as_activation(self.activation, "BatchNorm")
         rank = next((rank for rank, layout in LAYOUTS.items() if layout == form.layout), 2)
-        has_ragged_batch = any(axis < form.ndim - 1 - rank for axis in form.bounded)
-        if form.ndim <= rank or form.is_row_major or has_ragged_batch:
+        if form.bounded:
+            # The axes whose examples have sizes of their own must stay the batch.
+            rank = max(form.ndim - 1 - form.bounded[0], rank * (form.layout in LAYOUTS.values()))
+            if rank not in LAYOUTS:
+                require_static(form, f"BatchNorm over {rank} axes from the first bounded one")
+        elif form.ndim <= rank or form.is_row_major:
             dense = reorder(tensor, ROW_MAJOR)
-            y = super().__call__(
-                dense.data, use_running_average, mask=x.mask() if form.bounded else None
-            )
+            y = super().__call__(dense.data, use_running_average)
             return pack_like(x, reorder(dense._replace(data=activation(y)), form.layout))
 
         if use_running_average is None:
@@ -121,16 +126,21 @@ class BatchNorm(Layer, nnx.BatchNorm):
         wide = accumulator(dtype)
         x = x.astype(wide)
         if not use_running_average:
+            share = None
+            if presence.table is not None:
+                [share] = self._across_devices([presence.share(wide)])
             mean, var = statistics(
                 x,
                 normalize.form,
                 two_passes=not self.use_fast_variance,
-                pooled=functools.partial(self._pooled, presence),
+                pooled=functools.partial(self._pooled, share),
                 apply=presence.run,
             )
             for running, new in ((self.mean, mean), (self.var, var)):
-                new = lax.stop_gradient(new).astype(running[...].dtype)
-                running[...] = self.momentum * running[...] + (1 - self.momentum) * new
+                old = running[...]
+                new = lax.stop_gradient(new).astype(old.dtype)
+                new = self.momentum * old + (1 - self.momentum) * new
+                running[...] = new if share is None else jnp.where(share > 0, new, old)
         mean, var = mean.astype(wide), var.astype(wide)
         scale = jnp.ones_like(mean) if scale is None else scale.astype(wide)
         bias = jnp.zeros_like(mean) if bias is None else bias.astype(wide)
@@ -140,12 +150,10 @@ class BatchNorm(Layer, nnx.BatchNorm):
             [y] = NormalizeBatch(normalize, float(self.epsilon))(x, mean, var, scale, bias)
         return y.astype(dtype)
 
-    def _pooled(self, presence: Presence, means: Arrays) -> Arrays:
-        """`means` count absent pixels as zeros."""
-        if presence.table is None:
-            return self._across_devices(means)
-        share, *means = self._across_devices([presence.share(means[0].dtype), *means])
-        return [mean / share for mean in means]
+    def _pooled(self, share: jax.Array | None, means: Arrays) -> Arrays:
+        """`means` count absent pixels as zeros. `share` is that of the others."""
+        means = self._across_devices(means)
+        return means if share is None else [mean / jnp.where(share > 0, share, 1) for mean in means]
 
     def _across_devices(self, means: Arrays) -> Arrays:
         if self.axis_name is None:

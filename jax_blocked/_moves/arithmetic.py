@@ -1,5 +1,6 @@
 """Elementwise work on the stored array: `astype`, `map` and the operators."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
 from jax_blocked._moves.agreement import broadcast_shapes, common_sizes
 from jax_blocked._moves.padding import clear_padding, fill_padding
+from jax_blocked._moves.reduce import weakest
 from jax_blocked._moves.reorder import reorder
 from jax_blocked._xla.sharding import vary_together
 
@@ -61,29 +63,26 @@ def _map(self: BlockedArray, fn: Callable[[jax.Array], Any]) -> BlockedArray:
     data, form, sizes = unpack(self, "map")
     if not callable(fn):
         raise TypeError(f"map: expected a function from a scalar to a scalar, got {fn!r}")
-    # No constant is safe for every `fn`, and an infinite derivative in the padding would put NaN
-    # into the gradient of whatever `fn` closes over. The example's first element is safe.
-    first = (slice(None),) * form.batch_ndim + (slice(1),) * (data.ndim - form.batch_ndim)
     cleared = clear_padding(data, form, sizes, ends_chain=True)
-    filled = fill_padding(cleared, form, lambda: lax.stop_gradient(data[first]), sizes)
-    mapped: Callable[..., jax.Array] = _on_scalars(fn)
-    for _ in range(data.ndim - form.batch_ndim):
+    safe = functools.partial(_safe_elements, data, form, sizes)
+    mapped = _on_scalars(fn)
+    for _ in range(data.ndim):
         mapped = jax.vmap(mapped)
-    if form.bounded:
-        mapped = _unless_empty(mapped)
-    for _ in range(form.batch_ndim):
-        mapped = jax.vmap(mapped)
-    results = mapped(filled, sizes) if form.bounded else mapped(filled)
+    results = mapped(fill_padding(cleared, form, safe, sizes))
     return pack(clear_padding(results, form, sizes, ends_chain=True), form, sizes)
 
 
-def _unless_empty(fn: Callable[[jax.Array], jax.Array]) -> Callable[..., jax.Array]:
-    """An empty example has no safe element. A `cond` keeps it out of all gradients."""
-
-    def of_example(x: jax.Array, sizes: jax.Array) -> jax.Array:
-        return lax.cond(sizes.min() > 0, fn, lambda x: lax.stop_gradient(fn(x)), x)
-
-    return of_example
+def _safe_elements(data: jax.Array, form: Form, sizes: jax.Array | None) -> jax.Array:
+    """Each example's first. No constant is safe for every function, and an infinite derivative in
+    the padding would put NaN into the gradient of whatever that closes over."""
+    first = (slice(None),) * form.batch_ndim + (slice(1),) * (data.ndim - form.batch_ndim)
+    firsts = lax.stop_gradient(data[first])
+    if sizes is None or 0 in data.shape:
+        return firsts
+    has_one = lax.expand_dims(sizes.min(-1) > 0, range(form.batch_ndim, data.ndim))
+    borrowed = jnp.where(has_one, firsts, weakest(jnp.max, data.dtype))
+    spare = jnp.where(has_one.any(), borrowed.max(), jnp.ones((), data.dtype))
+    return jnp.where(has_one, firsts, spare)
 
 
 def _on_scalars(fn: Callable[[jax.Array], Any]) -> Callable[[jax.Array], jax.Array]:
@@ -94,7 +93,8 @@ def _on_scalars(fn: Callable[[jax.Array], Any]) -> Callable[[jax.Array], jax.Arr
             result = fn(value)
         except (IndexError, ValueError) as error:
             raise TypeError(
-                f"{rule}, but raised {error!r}. Use jax_blocked.apply to see an axis."
+                f"{rule}, but raised {error!r}. To see an axis, use jax_blocked.apply, or map_rows "
+                "with run-time sizes."
             ) from error
         if isinstance(result, tuple | list) or as_array(result, "map").shape:
             raise TypeError(f"{rule}, but returned {jax.tree.map(jax.typeof, result)}")

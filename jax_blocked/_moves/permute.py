@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_blocked._array.array import BlockedArray
-from jax_blocked._array.tensor import Tensor, pack, pack_like, require_static, unpack
+from jax_blocked._array.tensor import AT_OWN_ENDS, Tensor, pack, pack_like, require_static, unpack
 from jax_blocked._layout.arguments import as_axis, as_flag, as_int, as_items
 from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
@@ -69,7 +69,7 @@ def shuffle(x: Any, groups: int, *, axis: int, inverse: bool = False) -> Any:
 
 def _require_static_axis(form: Form, axis: int, operation: str) -> None:
     if axis in form.bounded:
-        require_static(form, f"{operation} along axis {axis}")
+        require_static(form, f"{operation} along axis {axis}", AT_OWN_ENDS)
 
 
 def shuffle_parts(xs: Sequence[Any], groups: int, *, axis: int) -> tuple[Any, ...]:

@@ -174,11 +174,11 @@ def _extreme(
         ends = (1 if a in padded else n for a, n in zip(form.digit_axes, data.shape))
         return lax.slice(data, (0,) * data.ndim, tuple(ends))
 
-    fill = (lambda: _weakest(function, data.dtype)) if form.bounded else first
+    fill = (lambda: weakest(function, data.dtype)) if form.bounded else first
     return function(fill_padding(data, form, fill, sizes), _digits(form, axes), keepdims=True)
 
 
-def _weakest(function: Any, dtype: Any) -> jax.Array:
+def weakest(function: Any, dtype: Any) -> jax.Array:
     """The value that loses to all others."""
     if dtype == jnp.bool_:
         ends: Any = False, True

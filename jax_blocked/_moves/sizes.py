@@ -71,6 +71,8 @@ def with_sizes(
             raise ShapeError(f"with_sizes: minimum {low} of axis {axis} is outside 0..{extent}")
         if isinstance(extent, int) and extent > MAX_SIZE:
             raise ShapeError(f"with_sizes: axis {axis} of {extent} is past the limit of {MAX_SIZE}")
+        if clean_mode == "clip" and axis in old.bounded:  # Clamping cannot add elements.
+            low = jax.core.min_dim(low, old.shape[axis].min)
         form = form.resized(axis, Bounded(low, extent))
 
     columns = {axis: size_along(tensor, axis, form.batch_shape) for axis in old.bounded}

@@ -12,7 +12,14 @@ import numpy as np
 from jax import lax
 
 from jax_blocked._array.array import BlockedArray, method
-from jax_blocked._array.tensor import Tensor, pack, pack_like, require_static, unpack, unpack_static
+from jax_blocked._array.tensor import (
+    AT_OWN_ENDS,
+    Tensor,
+    pack,
+    pack_like,
+    require_static,
+    unpack,
+)
 from jax_blocked._layout.arguments import as_axis, as_items
 from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
@@ -48,7 +55,8 @@ def pad(x: Any, widths: Any) -> Any:
         >>> jb.pad(jb.to_blocked(jnp.arange(1, 4), "A4a"), (2, 1)).data.tolist()
         [[0, 0, 1, 2], [3, 0, 0, 0]]
     """
-    tensor = unpack_static(x, "pad")
+    tensor = unpack(x, "pad")
+    require_static(tensor.form, "pad", "Pad x.to_dense(), and give it its new sizes by with_sizes.")
     source = tensor.form
     pairs = _as_widths(widths, source.ndim)
     target = Form(source.layout, tuple(n + sum(pair) for n, pair in zip(source.shape, pairs)))
@@ -95,7 +103,7 @@ def _getitem(self: BlockedArray, index: Any) -> BlockedArray:
     ranges, kept = read_index(index, tensor.form.extents)
     for axis in tensor.form.bounded:
         if axis not in kept or ranges[axis] != Range(tensor.form.extents[axis]):
-            require_static(tensor.form, f"indexing along axis {axis}")
+            require_static(tensor.form, f"indexing along axis {axis}", AT_OWN_ENDS)
     dropped = [axis for axis in range(len(ranges)) if axis not in kept]
     data, target, _ = cut = _cut(tensor, ranges, dropped)
 

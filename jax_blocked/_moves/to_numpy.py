@@ -34,6 +34,7 @@ def _int(self: BlockedArray) -> int:
 def _array(self: BlockedArray, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     dense = to_dense(self)
     if isinstance(dense, jax.core.Tracer):
+        unpack_static(self, "A function that takes ordinary arrays")
         raise TypeError(
             f"A function that takes ordinary arrays got {self} while tracing. To stay blocked, "
             "call it through jax_blocked.apply(fn, x). Or call .to_dense() first, or put a ToDense "

@@ -44,7 +44,8 @@ def transpose(x: Any, axes: Sequence[int] | None) -> Any:
     if old.bounded and permutation[: old.batch_ndim] != list(range(old.batch_ndim)):
         raise LayoutError(
             f"transpose: axes {given} move a batch axis of {old.shape}, whose examples have sizes "
-            f"of their own. Keep the first {old.batch_ndim} axes in place, or use to_dense first."
+            f"of their own. Keep the first {old.batch_ndim} axes in place, or first store "
+            "it in a layout that owns them."
         )
 
     form = old.transposed(permutation)

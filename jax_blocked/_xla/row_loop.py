@@ -19,6 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jax_blocked._layout.shapes import Shape, ceil_div
+from jax_blocked._xla.bits import is_under_a_byte
 from jax_blocked._xla.primitive import Arrays, device_count, mapped_axis_first
 from jax_blocked._xla.sharding import align, partitions, result_aval
 
@@ -38,20 +39,34 @@ class _Body:
     effects: Any
     # If it gives tangents: of which body, by which of its operands.
     tangent_of: tuple[_Body, tuple[bool, ...]] | None = None
+    # A pullback inside `shard_map` may sum over devices, which must then take equally many steps.
+    pulls_back: bool = False
 
 
 def for_present_rows(fn: Callable[[jax.Array], Any], present: jax.Array, x: jax.Array) -> jax.Array:
     """`fn` of each row of `x` where `present`, which has its leading axes. The rest is zeros."""
     x, present = align([x, present], 1)
-    traced = jax.make_jaxpr(fn)(_row_aval(jax.typeof(x), present.ndim))
-    jaxpr: Any = getattr(traced, "jaxpr", traced)
+    row = _row_aval(jax.typeof(x), present.ndim)
+    jaxpr, constants = _traced(fn, row)
+    if any(any(partitions(jax.typeof(c))) for c in constants):  # Each device needs them whole.
+        whole = [align([c], 0)[0] for c in constants]
+        jaxpr, constants = _traced(functools.partial(jax.core.eval_jaxpr, jaxpr, whole), row)
+    for aval in row, jaxpr.outvars[0].aval:
+        if jnp.issubdtype(aval.dtype, jax.dtypes.extended) or is_under_a_byte(aval.dtype):
+            raise TypeError(f"map_rows: rows of {aval.dtype} are not supported; convert them first")
 
     def function(_: jax.Array, rows: jax.Array, *shared: jax.Array) -> Arrays:
         return jax.vmap(functools.partial(jax.core.eval_jaxpr, jaxpr, shared))(rows)
 
-    takes_rows = (True, *[False] * len(traced.consts))
-    body = _Body(function, takes_rows, (True,), tuple(traced.out_avals), traced.effects)
-    return _loop_p.bind(present, x, *traced.consts, body=body)[0]
+    takes_rows = (True, *[False] * len(constants))
+    body = _Body(function, takes_rows, (True,), (jaxpr.outvars[0].aval,), jaxpr.effects)
+    return _loop_p.bind(present, x, *constants, body=body)[0]
+
+
+def _traced(fn: Callable[[jax.Array], Any], row: Any) -> tuple[Any, list[Any]]:
+    """Its jaxpr, and what it closes over."""
+    traced = jax.make_jaxpr(fn)(row)
+    return getattr(traced, "jaxpr", traced), traced.consts
 
 
 def _row_aval(aval: Any, leading: int) -> Any:
@@ -103,7 +118,7 @@ def _jvp(primals: Arrays, tangents: Any, *, body: _Body) -> tuple[Arrays, list[A
         return results, zeros
     takes_rows = body.takes_rows + _chosen(body.takes_rows, moving)
     gives = _chosen(body.gives_rows, floating), _chosen(body.avals, floating)
-    tangent = _Body(function, takes_rows, *gives, body.effects, (body, moving))
+    tangent = _Body(function, takes_rows, *gives, body.effects, (body, moving), body.pulls_back)
     found = iter(_loop_p.bind(*primals, *_chosen(tangents[1:], moving), body=tangent))
     return results, [next(found) if flag else zero for flag, zero in zip(floating, zeros)]
 
@@ -120,7 +135,7 @@ def _transpose(cotangents: Any, present: jax.Array, *operands: Any, body: _Body)
         saved = tuple(_zeros(x.aval) if flag else x for x, flag in zip(operands, unknown))
 
     def function(valid: jax.Array, *both: jax.Array) -> Arrays:
-        own, given = both[: len(saved)], both[len(saved) :]
+        own, given = both[: len(of.takes_rows)], both[len(of.takes_rows) :]
         # Rows that only fill the chunk must add nothing to the sums.
         given = tuple(_where(valid, c, 0) if rows else c for c, rows in zip(given, body.gives_rows))
         results, pullback = jax.vjp(_varying(of, wanted, valid, own), *_chosen(own, wanted))
@@ -129,7 +144,8 @@ def _transpose(cotangents: Any, present: jax.Array, *operands: Any, body: _Body)
     gives_rows = _chosen(of.takes_rows, wanted)
     avals = (jax.typeof(x).to_tangent_aval() for x in _chosen(saved, wanted))
     avals = (_row_aval(a, present.ndim) if rows else a for a, rows in zip(avals, gives_rows))
-    pulled = _Body(function, of.takes_rows + body.gives_rows, gives_rows, tuple(avals), of.effects)
+    takes_rows = of.takes_rows + body.gives_rows
+    pulled = _Body(function, takes_rows, gives_rows, tuple(avals), of.effects, pulls_back=True)
     found = iter(_loop_p.bind(present, *saved, *map(ad.instantiate_zeros, cotangents), body=pulled))
     return [None, *(next(found) if flag else None for flag in unknown)]
 
@@ -189,7 +205,10 @@ def _in_groups(body: _Body, avals: Any, devices: int, present: jax.Array, *opera
         for x, rows in zip((present, *operands), (True, *body.takes_rows))
     )
     results = zip(_run(body, *grouped), avals, body.gives_rows)
-    return [_regrouped(y, aval.shape) if rows else y.sum(0) for y, aval, rows in results]
+    return [
+        _regrouped(y, aval.shape) if rows else y.sum(0).astype(aval.dtype)
+        for y, aval, rows in results
+    ]
 
 
 def _regrouped(x: jax.Array, shape: Shape) -> jax.Array:
@@ -204,8 +223,10 @@ def _run(body: _Body, present: jax.Array, *operands: Any) -> Arrays:
         chunk = min(max(ceil_div(total, _CHUNKS), chunk), total)
     counts = present.sum(1, jnp.int32)
     orders = jax.vmap(functools.partial(_indices, room=ceil_div(total, chunk) * chunk))(present)
+    peers = tuple(jax.typeof(counts).mat.varying) if body.pulls_back else ()
     spares = [
-        _some_row(x, orders, counts) if rows else None for x, rows in zip(operands, body.takes_rows)
+        _some_row(x, orders, counts, peers) if rows else None
+        for x, rows in zip(operands, body.takes_rows)
     ]
 
     def step(index: jax.Array, results: Arrays, order: jax.Array, *operands: jax.Array) -> Arrays:
@@ -216,7 +237,7 @@ def _run(body: _Body, present: jax.Array, *operands: Any) -> Arrays:
             for x, row in zip(operands, spares)
         )
         return [
-            result.at[own].set(y, mode="drop") if rows else result + y
+            result.at[own].set(y, mode="drop") if rows else result + y.astype(result.dtype)
             for result, y, rows in zip(results, body.function(valid, *taken), body.gives_rows)
         ]
 
@@ -226,11 +247,11 @@ def _run(body: _Body, present: jax.Array, *operands: Any) -> Arrays:
         grouped = jax.typeof(counts).sharding
         spec = jax.P(*grouped.spec, *partitions(aval))
         shape = (len(counts), *aval.shape)
-        return _zeros(aval.update(shape=shape, sharding=grouped.update(spec=spec)))
+        wide = aval.dtype if aval.dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
+        return _zeros(aval.update(shape=shape, dtype=wide, sharding=grouped.update(spec=spec)))
 
     steps = jax.vmap(step, (None, 0, 0, *(0 if rows else None for rows in body.takes_rows)))
-    # All devices take equally many, since a step may hold a collective.
-    count = (_over_devices(lax.pmax, counts.max(), counts) + chunk - 1) // chunk
+    count = (_over(peers, lax.pmax, counts.max()) + chunk - 1) // chunk
     first = list(map(zeros, body.avals, body.gives_rows))
     return lax.fori_loop(jnp.int32(0), count, lambda i, ys: steps(i, ys, orders, *operands), first)
 
@@ -242,20 +263,16 @@ def _indices(present: jax.Array, room: Any) -> jax.Array:
     return absent.at[places].set(lax.iota(jnp.int32, places.size), mode="drop")
 
 
-def _some_row(rows: jax.Array, orders: jax.Array, counts: jax.Array) -> jax.Array:
+def _some_row(rows: jax.Array, orders: jax.Array, counts: jax.Array, peers: Any) -> jax.Array:
     """No constant is safe for every function, so a row that is present fills the last chunk."""
     firsts = jax.vmap(lambda rows, order: rows.at[order[0]].get(mode="clip"))(rows, orders)
-    axes = tuple(jax.typeof(counts).mat.varying)
-    index = lax.iota(jnp.int32, len(counts)) + (len(counts) * lax.axis_index(axes) if axes else 0)
-    donor = _over_devices(lax.pmax, jnp.where(counts > 0, index, -1).max(), counts)
-    row = _where(index == donor, firsts, 0).sum(0)
-    return _over_devices(lax.psum, row, counts).astype(rows.dtype)
+    index = lax.iota(jnp.int32, len(counts)) + (len(counts) * lax.axis_index(peers) if peers else 0)
+    donor = _over(peers, lax.pmax, jnp.where(counts > 0, index, -1).max())
+    return _over(peers, lax.psum, _where(index == donor, firsts, 0).sum(0)).astype(rows.dtype)
 
 
-def _over_devices(collective: Callable[..., Any], x: jax.Array, like: jax.Array) -> jax.Array:
-    """Inside `shard_map`, over those between which `like` varies."""
-    axes = tuple(jax.typeof(like).mat.varying)
-    return collective(x, axes) if axes else x
+def _over(peers: Any, collective: Callable[..., Any], x: jax.Array) -> jax.Array:
+    return collective(x, peers) if peers else x
 
 
 _loop_p = Primitive("blocked_map_rows")

@@ -69,6 +69,23 @@ def test_map_keeps_what_is_absent_out_of_all_gradients(lengths):
     check_with_gradient(ours, dense, X, {1: lengths}, "aCb4c", np.float32(3))
 
 
+@pytest.mark.parametrize("manual", [False, True])
+def test_map_of_a_sharded_batch(manual):
+    def total(w, x, lengths):
+        return jb.with_sizes(x, {1: lengths}).map(lambda v: jnp.log(v * w)).sum((1, 2))
+
+    mesh = jax.make_mesh(
+        (4,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
+    )
+    batch, fun = jax.P("x"), total
+    if manual:
+        fun = jax.shard_map(total, mesh=mesh, in_specs=(jax.P(), batch, batch), out_specs=batch)
+    arguments = jax.device_put((poisoned(X, {1: LENGTHS}), LENGTHS), jax.NamedSharding(mesh, batch))
+    with jax.set_mesh(mesh):
+        gradient = jax.jit(jax.grad(lambda *xs: fun(*xs).sum()))(2.0, *arguments)
+    assert gradient == pytest.approx(MASK.sum() / 2)
+
+
 def test_operands_broadcast_and_keep_the_bounds():
     xb = ragged(X, {1: LENGTHS})
     column = ragged(X[..., :1], {1: LENGTHS})

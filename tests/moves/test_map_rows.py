@@ -138,7 +138,7 @@ def test_it_runs_only_for_what_is_present(on_cpu):
     assert len(seen) == 256
 
 
-@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
+@pytest.mark.parametrize("mode", ["auto", "explicit", "sharded weights", "shard_map"])
 def test_a_sharded_batch_keeps_its_rows(mode):
     kind = AxisType.Auto if mode == "auto" else AxisType.Explicit
     mesh = jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu"))
@@ -146,11 +146,29 @@ def test_a_sharded_batch_keeps_its_rows(mode):
     fun = ours
     if mode == "shard_map":
         fun = jax.shard_map(ours, mesh=mesh, in_specs=(P(), P("x"), P("x")), out_specs=P("x"))
+    weights = WEIGHTS
+    if mode == "sharded weights":
+        weights = WEIGHTS[0], jax.device_put(WEIGHTS[1], NamedSharding(mesh, P("x")))
     with jax.set_mesh(mesh):
-        compiled = jax.jit(gradients(fun)).lower(WEIGHTS, *sharded).compile()
-        found = compiled(WEIGHTS, *sharded)
-    assert "all-gather" not in compiled.as_text()
+        compiled = jax.jit(gradients(fun)).lower(weights, *sharded).compile()
+        found = compiled(weights, *sharded)
+    assert weights is not WEIGHTS or "all-gather" not in compiled.as_text()
     assert_close(found, gradients(masked)(WEIGHTS, X, LENGTHS), 1e-4)
+
+
+def test_the_forward_pass_in_shard_map_waits_for_no_other_device():
+    mesh = jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))
+    fun = jax.shard_map(ours, mesh=mesh, in_specs=(P(), P("x"), P("x")), out_specs=P("x"))
+    sharded = jax.device_put((X, LENGTHS), NamedSharding(mesh, P("x")))
+    assert "all_reduce" not in jax.jit(fun).lower(WEIGHTS, *sharded).as_text()
+
+
+def test_gradients_of_bf16_weights_are_summed_in_f32():
+    def total(w):
+        rows = jb.with_sizes(jnp.full((4000, 1), 1.3, jnp.bfloat16), {0: 4000})
+        return jb.map_rows(lambda row: row @ w, rows).sum()
+
+    assert float(jax.jit(jax.grad(total))(jnp.ones(1, jnp.bfloat16))[0]) == 5184
 
 
 def test_export_with_a_symbolic_batch():
@@ -163,6 +181,7 @@ def test_export_with_a_symbolic_batch():
     ("fn", "x", "error", "message"),
     [
         (jnp.sin, X, jb.ShapeError, "with_sizes, or use jax.vmap"),
+        (lambda row: jax.random.key(0), None, TypeError, "rows of key"),
         (X, jnp.sin, TypeError, "function first"),
         (lambda row: (row, row), None, TypeError, "one array, but returned a tuple"),
         (lambda row: jb.with_sizes(row, {0: 1}), None, jb.ShapeError, "sizes of its own"),

@@ -205,12 +205,19 @@ def test_layers_count_only_what_is_present(lowering, options):
     assert_close(found, step(trained_on_crops, Network(nnx, **options), IMAGES), 2e-4)
 
 
-def test_batch_norm_of_ragged_sequences_without_blocks():
+@pytest.mark.parametrize("tag", ["abc", "abC16c", "acb"])
+def test_batch_norm_of_ragged_sequences_in_any_layout(tag):
     x, lengths = integers(3, 5, 4), {1: np.int32([5, 0, 2])}
+    xb = jb.to_blocked(jb.with_sizes(poisoned(x, lengths), lengths), tag)
     ours, stock = (n.BatchNorm(4, rngs=nnx.Rngs(0)) for n in (blocked_nnx, nnx))
-    y = ours(jb.with_sizes(poisoned(x, lengths), lengths), use_running_average=False)
     expected = stock(np.concatenate([x[0], x[2, :2]]), use_running_average=False)
-    assert_close((y.to_dense()[y.mask()[..., 0]], ours.var[...]), (expected, stock.var[...]))
+    mapped = blocked_nnx.BatchNorm(4, axis_name="i", rngs=nnx.Rngs(0))
+    of_each = jax.vmap(lambda xb: nnx.clone(mapped)(xb, False), axis_name="i")
+    for y in ours(xb, False), of_each(xb):
+        assert y.layout == xb.layout
+        assert_close(y.to_dense()[y.mask()[..., 0]], expected)
+    ours(jb.with_sizes(x, {1: 0}), False)  # Nothing is present, so nothing changes.
+    assert_close(ours.var[...], stock.var[...])
 
 
 def two_layers(kernels, x, heights, widths):
