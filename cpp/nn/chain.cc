@@ -39,32 +39,27 @@ float* OriginOf(float* kept, int64_t first_row, int64_t line_floats) {
 // Shuffles and gates.
 RowWriter PixelRows(const Conv& conv, const float* gates, const Epilogue& epilogue) {
   const auto blocked = std::make_shared<BlockedEpilogue>(epilogue, conv.outputs);
-  std::vector<Mixing> mixings(conv.groups > 1 ? Blocks(conv.outputs) : 0);
-  for (size_t i = 0; i < mixings.size() * kLanes; ++i) {
+  std::vector<int32_t> channels(conv.groups > 1 ? Blocks(conv.outputs) * kLanes : 0);
+  for (size_t i = 0; i < channels.size(); ++i) {
     const uint32_t channel = Min(i, conv.outputs - 1), groups = conv.groups;
-    mixings[i / kLanes].channels[i % kLanes] =
-        channel % groups * conv.GroupInputs() + channel / groups;
+    channels[i] = channel % groups * conv.GroupInputs() + channel / groups;
   }
   // Lanes that are no channels must become zeros, too.
-  const bool finishes = mixings.empty() || !epilogue.empty() || conv.outputs % kLanes != 0;
+  const bool finishes = channels.empty() || !epilogue.empty() || conv.outputs % kLanes != 0;
   return [=](int64_t example, Range rows, const float* x, float* y) {
     static constexpr float kZeros[kLanes] = {};
     const Kernels& kernels = ActiveKernels();
     const int64_t first = rows.begin * LineFloats(conv),
                   pixels = rows.size() * conv.window[kWidth].out;
     x += example * conv.InputExampleFloats() + first;
-    for (int64_t block = 0; block < Blocks(conv.outputs); ++block) {
-      const int64_t at =
-          example * conv.OutputExampleFloats() + block * conv.OutputPlaneFloats() + first;
-      const float* source = x + block * conv.InputPlaneFloats();
-      if (!mixings.empty()) {
-        Mixing mixing = mixings[block];
-        mixing.source = x, mixing.source_plane = conv.InputPlaneFloats();
-        mixing.rows = 1, mixing.cols = pixels;
-        source = mixing.stage = y + at;
-        kernels.MixLanes(mixing);
-      }
-      if (!finishes) continue;
+    const int64_t start = example * conv.OutputExampleFloats() + first;
+    if (!channels.empty()) {
+      kernels.MixLanes({x, conv.InputPlaneFloats(), 0, 1, pixels, channels.data(), y + start,
+                        Blocks(conv.outputs), conv.OutputPlaneFloats()});
+    }
+    for (int64_t block = 0; finishes && block < Blocks(conv.outputs); ++block) {
+      const int64_t at = start + block * conv.OutputPlaneFloats();
+      const float* source = channels.empty() ? x + block * conv.InputPlaneFloats() : y + at;
       ChannelBlock own = {kZeros, kZeros, kZeros, blocked->At(block, at),
                           LanesOf(block, conv.outputs)};
       float gate[kLanes] = {};

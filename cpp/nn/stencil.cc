@@ -105,10 +105,12 @@ void StencilPlan::StageInputs(int64_t block, Band& band, Room& room) const {
 
   const int64_t first_output = block * kLanes;
   const float* const example = band.source;
+  int32_t channels[kLanes];
   Mixing mixing = {
-      nullptr, conv_.InputPlaneFloats(), band.line_floats, rows.size(), cols.size(), {}, nullptr};
+      nullptr, conv_.InputPlaneFloats(), band.line_floats, rows.size(), cols.size(), channels,
+      nullptr};
   for (int64_t lane = 0; lane < kLanes; ++lane) {
-    mixing.channels[lane] =
+    channels[lane] =
         (first_output + Min(lane, band.lanes - 1)) / conv_.GroupOutputs() * inputs + inputs;
   }
   band.line_floats = cols.size() * kLanes;
@@ -118,7 +120,7 @@ void StencilPlan::StageInputs(int64_t block, Band& band, Room& room) const {
   band.source = stage;
   // The first input comes last, since it overwrites the slabs that the others start from.
   for (int64_t input = inputs - 1; input >= 0; --input) {
-    for (int32_t& channel : mixing.channels) --channel;
+    for (int32_t& channel : channels) --channel;
     for (int64_t depth = 0; depth < depths; ++depth) {
       const Slab slab = room.slabs[depth];
       const int64_t index = input * depths + depth;

@@ -156,9 +156,8 @@ uintptr_t Patches::CopyOverhang(const Segment& segment, const Chunk::Row& row, i
   return AddressOf((room += kLanes) - kLanes);
 }
 
-void Patches::Locate(const Chunk& chunk, const Segment* segments, int64_t count,
-                     Addresses& addresses, Terms* terms) const {
-  const Chunk::Row *const rows = chunk.rows, *const rows_end = rows + chunk.row_count;
+void Patches::LocatePixels(const Chunk& chunk, Addresses& addresses) const {
+  const Chunk::Row* const rows = chunk.rows;
   uintptr_t* const patches = addresses.sources[0];
   const int64_t source_bytes = SourceBytes(), target_floats = TargetFloats();
   for (int64_t i = 0, pixel = 0; i < chunk.row_count; ++i) {
@@ -169,6 +168,12 @@ void Patches::Locate(const Chunk& chunk, const Segment* segments, int64_t count,
       addresses.targets[pixel] = target, target += target_floats;
     }
   }
+}
+
+void Patches::Locate(const Chunk& chunk, const Segment* segments, int64_t count,
+                     Addresses& addresses, Terms* terms) const {
+  const Chunk::Row *const rows = chunk.rows, *const rows_end = rows + chunk.row_count;
+  uintptr_t* const patches = addresses.sources[0];
   float* room = addresses.overhangs;
   for (int64_t i = 0, tables = 0, packed = 0; i < count; ++i) {
     const Segment& segment = segments[i];

@@ -60,7 +60,8 @@ class Patches {
   void FindSegments(int64_t group, Range indices, Segment* segments) const;
   void FindChunk(Range pixels, Chunk& chunk) const;
 
-  // Padding is read as zeros.
+  void LocatePixels(const Chunk& chunk, Addresses& addresses) const;
+  // After LocatePixels. Padding is read as zeros.
   void Locate(const Chunk& chunk, const Segment* segments, int64_t count, Addresses& addresses,
               Terms* terms) const;
   // Padding is skipped, unless it shares a segment with the source.

@@ -1,6 +1,8 @@
 // Runs a ProductPlan.
 #include "nn/conv/product.h"
 
+#include <utility>
+
 #include "cpu/kernels.h"
 #include "nn/blocked_epilogue.h"
 #include "nn/conv/product_plan.h"
@@ -19,15 +21,21 @@ struct ProductTask {
   }
 
   void Write(const Patches& patches, Range channels, Range pixels) {
+    located_chunk = -1;
     ForEachPart(channels, conv.GroupOutputs(),
                 [&](int64_t group, Range outputs) { WriteGroup(patches, group, outputs, pixels); });
   }
 
   template <class Visit>
-  void ForEachChunk(const Patches& patches, Range pixels, Chunk& chunk, const Visit& visit) const {
+  void ForEachChunk(const Patches& patches, Range pixels, Scratch& scratch, const Visit& visit) {
     const EvenCut chunks = plan.Chunks(pixels.size());
     for (int64_t i = 0; i < chunks.pieces(); ++i) {
-      patches.FindChunk({pixels.begin + chunks[i].begin, pixels.begin + chunks[i].end}, chunk);
+      // A single chunk serves all slices and groups.
+      if (std::exchange(located_chunk, i) != i) {
+        patches.FindChunk({pixels.begin + chunks[i].begin, pixels.begin + chunks[i].end},
+                          scratch.chunk);
+        patches.LocatePixels(scratch.chunk, scratch.addresses);
+      }
       visit();
     }
   }
@@ -52,8 +60,7 @@ struct ProductTask {
 
     Totals totals;
     const auto for_each_sum = [&](const auto& visit) {
-      ForEachChunk(patches, pixels, scratch.chunk, [&] {
-        patches.Locate(scratch.chunk, nullptr, 0, scratch.addresses, terms);
+      ForEachChunk(patches, pixels, scratch, [&] {
         for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
           float* sums = y + channel / kLanes * plane + channel % kLanes;
           for (int64_t i = 0; i < scratch.chunk.pixels; ++i) visit(sums[product.targets[i]]);
@@ -71,6 +78,7 @@ struct ProductTask {
       }
       product.terms_count = slices[slice].size();
       product.accumulates = slice > 0;
+      product.pads = last && !product.dense && channels.end == conv.outputs;
       product.epilogue = last && !product.dense ? &own_epilogue : nullptr;
       patches.FindSegments(group, slices[slice], scratch.segments);
       if (conv.blocked_kernel) {
@@ -86,7 +94,7 @@ struct ProductTask {
       } else {
         PackOnce(scratch, product, outputs.begin);
       }
-      ForEachChunk(patches, pixels, scratch.chunk, [&] {
+      ForEachChunk(patches, pixels, scratch, [&] {
         patches.Locate(scratch.chunk, scratch.segments, product.terms_count, scratch.addresses,
                        terms);
         product.pixels = scratch.chunk.pixels;
@@ -121,6 +129,7 @@ struct ProductTask {
   float* y;
   const Kernels& kernels = ActiveKernels();
   const float* first_packed = nullptr;
+  int64_t located_chunk = -1;
 };
 
 }  // namespace

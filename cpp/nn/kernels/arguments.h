@@ -64,11 +64,12 @@ struct Product {
   float* target;
   const int64_t* targets;  // Each pixel's offset.
   int64_t target_plane, pixels;
-  // Counted from the target's first block. Earlier lanes keep their values; later ones become 0.
+  // Counted from the target's first block. Earlier lanes keep their values; later ones may not.
   Range lanes;
   // Vectors hold terms and not lanes, which suits few lanes. The source must be blocked.
   bool dots;
   bool dense;                // The target has no room for other lanes.
+  bool pads;                 // Zeros the rest of the last block.
   bool accumulates;          // Onto what the target holds.
   const Epilogue* epilogue;  // Null until the sums are complete.
   int64_t lead_bytes;        // From a pixel's terms to those worth prefetching, or 0 for none.
@@ -181,8 +182,9 @@ struct TapSums {
 struct Mixing {
   const float* source;  // In its first block.
   int64_t source_plane, source_line, rows, cols;
-  int32_t channels[kLanes];
+  const int32_t* channels;  // For each lane of the stage's blocks.
   float* stage;
+  int64_t blocks = 1, stage_plane = 0;
 };
 
 // ---- Passes over one block of channels (normalize.cc)

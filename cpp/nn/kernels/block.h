@@ -10,6 +10,10 @@ using namespace ::jb::nn;
 
 inline constexpr int kBlockVectors = kLanes / kVectorFloats;
 
+JB_INLINE int64_t OffsetOfLane(int64_t plane, uint64_t lane) {
+  return lane / kLanes * plane + lane % kLanes;
+}
+
 // activation.cc. These replace whole vectors with a function of them that is no clamp, or with its
 // derivative.
 void Activate(const Activation& activation, float* values, int64_t floats);
@@ -39,17 +43,16 @@ class Finisher {
     high_ = Splat(function == Function::kRelu6 ? 6.f : kInfinity);
   }
 
+  JB_INLINE Floats Affine(Floats sum) const { return sum * scale_ + bias_; }
+  JB_INLINE Floats Clamp(Floats value) const { return Clamped(value, low_, high_); }
+
   // What the activation gets for the sum at `offset` in the target.
   JB_INLINE Floats Argument(Floats sum, int64_t offset) const {
-    sum = sum * scale_ + bias_;
-    return residual_ ? sum + Load(residual_ + offset) : sum;
+    return residual_ ? Affine(sum) + Load(residual_ + offset) : Affine(sum);
   }
 
   JB_INLINE Floats operator()(Floats sum, int64_t offset) const {
-    return Clamped(Argument(sum, offset), low_, high_);
-  }
-  JB_INLINE Floats WithoutResidual(Floats sum) const {
-    return Clamped(sum * scale_ + bias_, low_, high_);
+    return Clamp(Argument(sum, offset));
   }
 
  private:

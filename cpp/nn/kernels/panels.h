@@ -49,10 +49,6 @@ JB_INLINE void ForDotPanels(Range lanes, Body body) {
   }
 }
 
-JB_INLINE int64_t OffsetOfLane(int64_t plane, uint64_t lane) {
-  return lane / kLanes * plane + lane % kLanes;
-}
-
 // Selects the floats of the vector at `first` that lie within `lanes`.
 JB_INLINE Mask LanesWithin(Range lanes, int64_t first) {
   return FirstFloats(lanes.end - first) & ~FirstFloats(lanes.begin - first);

@@ -7,6 +7,7 @@ namespace {
 
 // Of the vector at `lane`, keeps what others have written, and zeros what is no channel yet.
 struct Merger {
+  Merger() = default;
   JB_INLINE Merger(const Product& p, Range own, int64_t lane)
       : written(LanesWithin(own, lane)),
         kept(FirstFloats(p.lanes.end - lane) & ~written),
@@ -35,9 +36,10 @@ struct Merger {
   }
 }
 
-[[gnu::noinline]] void CompleteDense(const Product& p, Range pixels, int64_t first, Range own,
-                                     const float* sums) {
-  for (int64_t lane = own.begin; lane < own.end; ++lane) {
+[[gnu::noinline]] void CompleteDense(const Product& p, Range pixels, int64_t first, int64_t vectors,
+                                     Range own, float* sums) {
+  const int64_t end = Min(own.end, first + vectors * kVectorFloats);
+  for (int64_t lane = Max(own.begin, first); lane < end; ++lane) {
     const uint64_t index = lane - first;
     const float* from =
         sums + index / kVectorFloats * pixels.size() * kVectorFloats + index % kVectorFloats;
@@ -48,65 +50,90 @@ struct Merger {
   }
 }
 
-// Stores the lanes `own` of the vectors from `lane` on.
-template <int kPixels, int kVectors>
-JB_INLINE void Complete(const Product& p, int64_t pixel, int64_t lane, Range own,
-                        Floats (&sums)[kPixels][kVectors]) {
-  float* const target = p.target;
-  int64_t pixels[kPixels], vectors[kVectors];
-  JB_UNROLL
-  for (int i = 0; i < kPixels; ++i) pixels[i] = p.targets[pixel + i];
-  JB_UNROLL
-  for (int v = 0; v < kVectors; ++v)
-    vectors[v] = OffsetOfLane(p.target_plane, lane + v * kVectorFloats);
+// Stores the lanes `own` of the vectors from `lane` on. With few terms that is much of a tile's
+// time, so what a panel's tiles have in common is found once.
+template <int kVectors>
+class Completer {
+ public:
+  JB_INLINE Completer(const Product& p, int64_t lane, Range own)
+      : p_(p),
+        lane_(lane),
+        own_(own),
+        residual_(p.epilogue ? p.epilogue->residual : nullptr),
+        // Starting from the target's sums would round every term to their size.
+        accumulates_(p.accumulates && !p.dense),
+        finishes_(p.epilogue),
+        clamps_(finishes_ && p.epilogue->activation.function != Function::kNone),
+        spills_(p.dense || (finishes_ && !IsClamp(p.epilogue->activation.function))) {
+    JB_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int64_t first = lane + v * kVectorFloats;
+      planes_[v] = OffsetOfLane(p.target_plane, first);
+      finishers_[v] = finishes_ ? Finisher(*p.epilogue, first) : Finisher{};
+      mergers_[v] = Merger(p, own, first);
+      merges_[v] = first < own.begin || first + kVectorFloats > own.end;
+    }
+  }
 
-  // Starting from the target's sums would round every term to their size.
-  if (p.accumulates && !p.dense) {
+  template <int kPixels>
+  JB_INLINE void operator()(int64_t pixel, Floats (&sums)[kPixels][kVectors]) const {
+    const int64_t* const targets = Opaque(p_.targets + pixel);
+    int64_t pixels[kPixels];
     JB_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
+    for (int i = 0; i < kPixels; ++i) pixels[i] = targets[i];
+    // Calls visit(sum, its place in `image`).
+    const auto for_vector = [&](int v, auto* image, auto visit) JB_INLINE_LAMBDA {
+      auto* const plane = Opaque(image + planes_[v]);
       JB_UNROLL
-      for (int i = 0; i < kPixels; ++i) sums[i][v] += Load(target + vectors[v] + pixels[i]);
-    }
-  }
-  if (p.epilogue) {
-    JB_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Finisher finish(*p.epilogue, lane + v * kVectorFloats);
+      for (int i = 0; i < kPixels; ++i) visit(sums[i][v], plane + pixels[i]);
+    };
+    const auto for_each = [&](auto* image, auto visit) JB_INLINE_LAMBDA {
       JB_UNROLL
-      for (int i = 0; i < kPixels; ++i) sums[i][v] = finish(sums[i][v], vectors[v] + pixels[i]);
+      for (int v = 0; v < kVectors; ++v) for_vector(v, image, visit);
+    };
+    const auto change = [&](auto changed) JB_INLINE_LAMBDA {
+      JB_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        JB_UNROLL
+        for (int i = 0; i < kPixels; ++i) sums[i][v] = changed(v, sums[i][v]);
+      }
+    };
+    const auto add = [](Floats& sum, const float* at) JB_INLINE_LAMBDA { sum += Load(at); };
+
+    float* const target = p_.target;
+    if (accumulates_) for_each(target, add);
+    if (finishes_)
+      change([&](int v, Floats sum) JB_INLINE_LAMBDA { return finishers_[v].Affine(sum); });
+    if (residual_) for_each(residual_, add);
+    if (spills_) {
+      alignas(kVectorBytes) float spilled[kVectors * kPixels * kVectorFloats];
+      JB_UNROLL
+      for (int k = 0; k < kVectors * kPixels; ++k)
+        Store(spilled + k * kVectorFloats, sums[k % kPixels][k / kPixels]);
+      const auto complete = p_.dense ? CompleteDense : CompleteSpilled;
+      return complete(p_, {pixel, pixel + kPixels}, lane_, kVectors, own_, spilled);
     }
-  }
-  const bool activates = p.epilogue && !IsClamp(p.epilogue->activation.function);
-  if (!activates && !p.dense) {
+    if (clamps_) change([&](int, Floats sum) JB_INLINE_LAMBDA { return finishers_[0].Clamp(sum); });
     JB_UNROLL
     for (int v = 0; v < kVectors; v += Max(kVectors - 1, 1)) {
-      const int64_t first = lane + v * kVectorFloats;
-      if (first >= own.begin && first + kVectorFloats <= own.end) continue;
-      const Merger merged(p, own, first);
-      JB_UNROLL
-      for (int i = 0; i < kPixels; ++i)
-        sums[i][v] = merged(sums[i][v], target + vectors[v] + pixels[i]);
+      if (!merges_[v]) continue;
+      for_vector(v, target,
+                 [&](Floats& sum, float* at) JB_INLINE_LAMBDA { sum = mergers_[v](sum, at); });
     }
-    JB_UNROLL
-    for (int i = 0; i < kPixels; ++i) {
-      JB_UNROLL
-      for (int v = 0; v < kVectors; ++v) Store(target + vectors[v] + pixels[i], sums[i][v]);
-    }
-    return;
+    for_each(target, [](Floats sum, float* at) JB_INLINE_LAMBDA { Store(at, sum); });
   }
-  alignas(kVectorBytes) float spilled[kVectors * kPixels * kVectorFloats];
-  JB_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    JB_UNROLL
-    for (int i = 0; i < kPixels; ++i)
-      Store(spilled + (v * kPixels + i) * kVectorFloats, sums[i][v]);
-  }
-  if (p.dense) {
-    const Range present = {Max(own.begin, lane), Min(own.end, lane + kVectors * kVectorFloats)};
-    return CompleteDense(p, {pixel, pixel + kPixels}, lane, present, spilled);
-  }
-  CompleteSpilled(p, {pixel, pixel + kPixels}, lane, kVectors, own, spilled);
-}
+
+ private:
+  const Product& p_;
+  const int64_t lane_;
+  const Range own_;
+  const float* const residual_;
+  const bool accumulates_, finishes_, clamps_, spills_;
+  bool merges_[kVectors];
+  int64_t planes_[kVectors];
+  Finisher finishers_[kVectors];
+  Merger mergers_[kVectors];
+};
 
 template <int kPixels>
 JB_INLINE void PrefetchTargets(const Product& p, int64_t pixel, int64_t lane, int vectors) {
@@ -132,20 +159,11 @@ template <int kPixels, int kVectors>
 [[gnu::noinline]] void MultiplyTiles(const Product& p, Range pixels, Panel& panel) {
   const int64_t lane = panel.lane;
   const bool leads = p.lead_bytes != 0 && lane <= p.lanes.begin;
-  // Most tiles store whole vectors, and then need none of Complete's choices.
-  const bool is_plain = !p.dense && !p.accumulates && p.epilogue && !p.epilogue->residual &&
-                        IsClamp(p.epilogue->activation.function) && lane >= p.lanes.begin &&
-                        lane + kVectors * kVectorFloats <= p.lanes.end;
-  Finisher finishers[kVectors] = {};
+  const Completer<kVectors> complete(p, lane, p.lanes);
   const float* weights[kVectors];
-  float* planes[kVectors];
   JB_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    const int64_t own = lane + v * kVectorFloats;
-    if (is_plain) finishers[v] = Finisher(*p.epilogue, own);
-    weights[v] = p.weights + OffsetOfLane(p.weights_plane, own);
-    planes[v] = p.target + OffsetOfLane(p.target_plane, own);
-  }
+  for (int v = 0; v < kVectors; ++v)
+    weights[v] = p.weights + OffsetOfLane(p.weights_plane, lane + v * kVectorFloats);
   for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += kPixels, ++panel.tile) {
     // Narrow tiles write slowly enough for the hardware's prefetcher.
     if constexpr (kVectorFloats == kLanes) PrefetchTargets<kPixels>(p, pixel, lane, kVectors);
@@ -159,8 +177,9 @@ template <int kPixels, int kVectors>
       const int64_t row = terms->weights;
       for (int64_t i = 0; i < ahead_bytes; i = Opaque(i + kLineBytes))
         Prefetch<kSecondLevel>(ahead + row * sizeof(float) + i);
+      const uintptr_t* const table = Opaque(terms->sources + pixel);
       JB_UNROLL
-      for (int i = 0; i < kPixels; ++i) sources[i] = terms->sources[pixel + i];
+      for (int i = 0; i < kPixels; ++i) sources[i] = table[i];
       if (leads) {
         JB_UNROLL
         for (int i = 0; i < kPixels; ++i) Prefetch<kSecondLevel>(sources[i] + (at + p.lead_bytes));
@@ -182,18 +201,7 @@ template <int kPixels, int kVectors>
         at = Opaque(at + sizeof(float));
       } while (at != last);
     }
-    if (!is_plain) {
-      Complete(p, pixel, lane, p.lanes, sums);
-      continue;
-    }
-    const int64_t* const targets = p.targets + pixel;
-    JB_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Finisher finish = finishers[v];
-      JB_UNROLL
-      for (int i = 0; i < kPixels; ++i)
-        Store(planes[v] + targets[i], finish.WithoutResidual(sums[i][v]));
-    }
+    (*Opaque(&complete))(pixel, sums);  // GCC would give it the loop's registers.
   }
 }
 
@@ -238,8 +246,8 @@ template <int kPixels, int kCount>
   Floats sums[kPixels][1];
   JB_UNROLL
   for (int i = 0; i < kPixels; ++i) sums[i][0] = SumDots(dots[i]);
-  Complete(p, pixel, lane / kVectorFloats * kVectorFloats,
-           {Max(lane, p.lanes.begin), lane + kCount}, sums);
+  const Range own = {Max(lane, p.lanes.begin), lane + kCount};
+  Completer<1>(p, lane / kVectorFloats * kVectorFloats, own)(pixel, sums);
 }
 
 void MultiplyVectors(const Product& p) {
@@ -281,7 +289,7 @@ void MultiplyDots(const Product& p) {
 
 void Multiply(const Product& p) {
   p.dots ? MultiplyDots(p) : MultiplyVectors(p);
-  if (!p.epilogue) return;
+  if (!p.pads) return;
   for (int64_t lane = CeilDiv(p.lanes.end, kVectorFloats) * kVectorFloats; lane % kLanes != 0;
        lane += kVectorFloats) {
     float* const plane = p.target + OffsetOfLane(p.target_plane, lane);
