@@ -81,7 +81,10 @@ def _compiled(function: Callable[..., Any], *arguments: Any, **options: Any) -> 
 @functools.lru_cache(maxsize=1)
 def _model(name: str) -> Model:
     if name in FOREIGN:
-        return FOREIGN[name]()
+        model = FOREIGN[name]()
+        # Or the first rival's compilation would include the framework's lazy imports.
+        jax.eval_shape(lambda x: model.apply(model.weights, x), np.zeros((1, *model.example), "f4"))
+        return model
     network = build(NETWORKS[name].define)
     network.eval()
     return Model(lambda network, x: network(x), network, NETWORKS[name].example)
