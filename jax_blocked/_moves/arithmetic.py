@@ -1,6 +1,5 @@
 """Elementwise work on the stored array: `astype`, `map` and the operators."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -64,25 +63,37 @@ def _map(self: BlockedArray, fn: Callable[[jax.Array], Any]) -> BlockedArray:
     if not callable(fn):
         raise TypeError(f"map: expected a function from a scalar to a scalar, got {fn!r}")
     cleared = clear_padding(data, form, sizes, ends_chain=True)
-    safe = functools.partial(_safe_elements, data, form, sizes)
-    mapped = _on_scalars(fn)
+    mapped: Callable[..., jax.Array] = _on_scalars(fn)
     for _ in range(data.ndim):
         mapped = jax.vmap(mapped)
-    results = mapped(fill_padding(cleared, form, safe, sizes))
+    # No constant is safe for every `fn`, and an infinite derivative in the padding would put NaN
+    # into the gradient of whatever `fn` closes over. The example's first element is safe.
+    first = (slice(None),) * form.batch_ndim + (slice(1),) * (data.ndim - form.batch_ndim)
+    safe = lax.stop_gradient(data[first])
+    closed_over: list[Any] = []
+    if sizes is not None and 0 not in data.shape:
+        mapped, closed_over = jax.closure_convert(mapped, cleared)
+        has_one = lax.expand_dims(sizes.min(-1) > 0, range(form.batch_ndim, data.ndim))
+        spare = jnp.ones((), data.dtype)
+        if closed_over:
+            has_any = _greatest(has_one)
+            borrowed = _greatest(jnp.where(has_one, safe, weakest(jnp.max, data.dtype)))
+            spare = jnp.where(has_any, borrowed, spare)
+            closed_over = [_constant_unless(has_any, value) for value in closed_over]
+        safe = jnp.where(has_one, safe, spare)
+    results = mapped(fill_padding(cleared, form, lambda: safe, sizes), *closed_over)
     return pack(clear_padding(results, form, sizes, ends_chain=True), form, sizes)
 
 
-def _safe_elements(data: jax.Array, form: Form, sizes: jax.Array | None) -> jax.Array:
-    """Each example's first. No constant is safe for every function, and an infinite derivative in
-    the padding would put NaN into the gradient of whatever that closes over."""
-    first = (slice(None),) * form.batch_ndim + (slice(1),) * (data.ndim - form.batch_ndim)
-    firsts = lax.stop_gradient(data[first])
-    if sizes is None or 0 in data.shape:
-        return firsts
-    has_one = lax.expand_dims(sizes.min(-1) > 0, range(form.batch_ndim, data.ndim))
-    borrowed = jnp.where(has_one, firsts, weakest(jnp.max, data.dtype))
-    spare = jnp.where(has_one.any(), borrowed.max(), jnp.ones((), data.dtype))
-    return jnp.where(has_one, firsts, spare)
+def _greatest(x: jax.Array) -> jax.Array:
+    """Inside `shard_map`, that of all devices. `pmax` would refuse complex numbers."""
+    axes = tuple(jax.typeof(x).mat.varying)
+    return lax.all_gather(x.max(), axes, to="invarying").max() if axes else x.max()
+
+
+def _constant_unless(condition: jax.Array, value: Any) -> Any:
+    is_array = isinstance(jax.typeof(value), jax.core.ShapedArray)  # And not a reference.
+    return jnp.where(condition, value, lax.stop_gradient(value)) if is_array else value
 
 
 def _on_scalars(fn: Callable[[jax.Array], Any]) -> Callable[[jax.Array], jax.Array]:

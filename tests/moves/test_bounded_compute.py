@@ -69,21 +69,30 @@ def test_map_keeps_what_is_absent_out_of_all_gradients(lengths):
     check_with_gradient(ours, dense, X, {1: lengths}, "aCb4c", np.float32(3))
 
 
-@pytest.mark.parametrize("manual", [False, True])
-def test_map_of_a_sharded_batch(manual):
+@pytest.mark.parametrize("lengths", [[6, 0, 2, 0], [0, 0, 0, 0]])
+@pytest.mark.parametrize("way", ["sharded", "vmap", "shard_map"])
+def test_map_keeps_empty_examples_out_of_the_gradient(way, lengths):
     def total(w, x, lengths):
-        return jb.with_sizes(x, {1: lengths}).map(lambda v: jnp.log(v * w)).sum((1, 2))
+        # It has poles at both 0 and 1.
+        xb = jb.with_sizes(x, {-2: lengths})
+        return xb.map(lambda v: w * jnp.log(v * (v - 1))).sum((-2, -1))
 
     mesh = jax.make_mesh(
         (4,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
     )
-    batch, fun = jax.P("x"), total
-    if manual:
-        fun = jax.shard_map(total, mesh=mesh, in_specs=(jax.P(), batch, batch), out_specs=batch)
-    arguments = jax.device_put((poisoned(X, {1: LENGTHS}), LENGTHS), jax.NamedSharding(mesh, batch))
+    batch, lengths = jax.P("x"), np.int32(lengths)
+    fun = {
+        "sharded": total,
+        "vmap": jax.vmap(total, (None, 0, 0)),
+        "shard_map": jax.shard_map(
+            total, mesh=mesh, in_specs=(jax.P(), batch, batch), out_specs=batch
+        ),
+    }[way]
+    x = poisoned(np.full((4, 6, 5), 2, np.float32), {1: lengths})
+    arguments = jax.device_put((x, lengths), jax.NamedSharding(mesh, batch))
     with jax.set_mesh(mesh):
         gradient = jax.jit(jax.grad(lambda *xs: fun(*xs).sum()))(2.0, *arguments)
-    assert gradient == pytest.approx(MASK.sum() / 2)
+    assert gradient == pytest.approx(lengths.sum() * 5 * np.log(2))
 
 
 def test_operands_broadcast_and_keep_the_bounds():
