@@ -1,5 +1,6 @@
 """Elementwise work on the stored array: `astype`, `map` and the operators."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -66,23 +67,35 @@ def _map(self: BlockedArray, fn: Callable[[jax.Array], Any]) -> BlockedArray:
     mapped: Callable[..., jax.Array] = _on_scalars(fn)
     for _ in range(data.ndim):
         mapped = jax.vmap(mapped)
-    # No constant is safe for every `fn`, and an infinite derivative in the padding would put NaN
-    # into the gradient of whatever `fn` closes over. The example's first element is safe.
-    first = (slice(None),) * form.batch_ndim + (slice(1),) * (data.ndim - form.batch_ndim)
-    safe = lax.stop_gradient(data[first])
-    closed_over: list[Any] = []
-    if sizes is not None and 0 not in data.shape:
+    firsts = functools.partial(_first_elements, data, form)
+    if sizes is None or 0 in data.shape:
+        results = mapped(fill_padding(cleared, form, firsts, sizes))
+    else:
         mapped, closed_over = jax.closure_convert(mapped, cleared)
-        has_one = lax.expand_dims(sizes.min(-1) > 0, range(form.batch_ndim, data.ndim))
-        spare = jnp.ones((), data.dtype)
-        if closed_over:
-            has_any = _greatest(has_one)
-            borrowed = _greatest(jnp.where(has_one, safe, weakest(jnp.max, data.dtype)))
-            spare = jnp.where(has_any, borrowed, spare)
-            closed_over = [_constant_unless(has_any, value) for value in closed_over]
-        safe = jnp.where(has_one, safe, spare)
-    results = mapped(fill_padding(cleared, form, lambda: safe, sizes), *closed_over)
+        safe, closed_over = _guard_empty_examples(firsts(), form, sizes, closed_over)
+        results = mapped(fill_padding(cleared, form, lambda: safe, sizes), *closed_over)
     return pack(clear_padding(results, form, sizes, ends_chain=True), form, sizes)
+
+
+def _first_elements(data: jax.Array, form: Form) -> jax.Array:
+    """Each example's, to fill its padding. No constant is safe for every function, and an infinite
+    derivative there would put NaN into the gradient of whatever that closes over."""
+    first = (slice(None),) * form.batch_ndim + (slice(1),) * (data.ndim - form.batch_ndim)
+    return lax.stop_gradient(data[first])
+
+
+def _guard_empty_examples(
+    firsts: jax.Array, form: Form, sizes: jax.Array, closed_over: list[Any]
+) -> tuple[jax.Array, list[Any]]:
+    """An empty example borrows another's element. If all are empty, `closed_over` is constant."""
+    has_one = lax.expand_dims(sizes.min(-1) > 0, range(form.batch_ndim, firsts.ndim))
+    spare = jnp.ones((), firsts.dtype)
+    if closed_over:
+        has_any = _greatest(has_one)
+        borrowed = _greatest(jnp.where(has_one, firsts, weakest(jnp.max, firsts.dtype)))
+        spare = jnp.where(has_any, borrowed, spare)
+        closed_over = [_constant_unless(has_any, value) for value in closed_over]
+    return jnp.where(has_one, firsts, spare), closed_over
 
 
 def _greatest(x: jax.Array) -> jax.Array:
