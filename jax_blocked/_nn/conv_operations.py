@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -53,15 +54,15 @@ class Conv(Fusible):
     def is_depthwise(self) -> bool:
         return self.groups == self.inputs == self.outputs != 1
 
-    @property
+    @cached_property
     def source(self) -> Form:
         return image_form(self.window.size, self.inputs)
 
-    @property
+    @cached_property
     def result(self) -> Form:
         return image_form(self.window.result_size, self.outputs)
 
-    @property
+    @cached_property
     def operands(self) -> tuple[Slot, ...]:
         shape = self.source.shape
         x = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -63,7 +64,7 @@ class Fused(Operation):
     def target(self) -> str | None:  # type: ignore[override]
         return self.core.target
 
-    @property
+    @cached_property
     def operands(self) -> tuple[Slot, ...]:
         return self.core.operands + self.epilogue.slots(self.core.result)
 

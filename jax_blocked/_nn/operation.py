@@ -328,9 +328,8 @@ def _lower_native(operands: Arrays, op: Operation, batch_ndim: int, devices: int
         return batch + groups + ((count,) if slot.is_activation else ()) + op.call_shape(slot)
 
     def copied(x: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(
-            jnp.expand_dims(x, group_axes), batch + groups + x.shape[batch_ndim:]
-        )
+        whole = batch + groups + x.shape[batch_ndim:]
+        return lax.broadcast_in_dim(x, whole, [i for i in range(len(whole)) if i not in group_axes])
 
     def converted(x: jax.Array, slot: Slot, dtype: Any) -> jax.Array:
         if x.dtype == jnp.int32:  # Sizes.

@@ -9,17 +9,22 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jax_blocked._layout.form import Form
+from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._layout.shapes import Shape
+from jax_blocked._moves.reorder import Reorder
 from jax_blocked._nn import chain
 from jax_blocked._nn.conv_operations import Conv
 from jax_blocked._nn.fused import Finish, Fused
+from jax_blocked._nn.image import image_form
 from jax_blocked._nn.normalize import Normalize
-from jax_blocked._nn.operation import Apply, Operation, Slot, mapped
+from jax_blocked._nn.operation import Apply, Operation, Slot
 from jax_blocked._nn.per_example import PerExample
 from jax_blocked._nn.pool import MaxPool
 from jax_blocked._xla.primitive import Arrays
@@ -71,7 +76,7 @@ class Series(Operation):
     lengths: tuple[int, ...]  # The stages of each call.
     origins: tuple[Any, ...] = dataclasses.field(compare=False, repr=False)  # For `explain`.
 
-    @property
+    @cached_property
     def operands(self) -> tuple[Slot, ...]:
         return self.stages[0].operands[0], *itertools.chain(*(s.operands[1:] for s in self.stages))
 
@@ -151,7 +156,9 @@ class Chain(Series):
         taken = [operands[0]]
         for stage, own in _with_operands(self.stages, operands):
             if isinstance(core := chain.core_of(stage), Conv) and not core.blocked_kernel:
-                own[0] = mapped(core.packed, len(batch))(own[0])
+                *rows, outputs = shape = core.operands[1].shape
+                packing = Reorder(Form(ROW_MAJOR, shape), image_form(tuple(rows), outputs))
+                own[:1] = packing.native(own[:1], [])
             taken += own
         return taken
 
