@@ -38,6 +38,15 @@ JB_INLINE Floats InRegister(Floats value) {
   return value;
 }
 
+// In a long unrolled sequence, GCC would move the sums from register to register.
+JB_INLINE void AddProduct(Floats& sum, Floats a, Floats b) {
+#if defined(__FMA__)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
 JB_INLINE Mask Indices() {
   static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return Load(kIndices);

@@ -184,19 +184,34 @@ template <int kPixels, int kVectors>
         JB_UNROLL
         for (int i = 0; i < kPixels; ++i) Prefetch<kSecondLevel>(sources[i] + (at + p.lead_bytes));
       }
-      const uintptr_t last = at + terms->count * sizeof(float);
       uintptr_t first = Address(weights[0] + row);
-      do {
+      // Adds the k-th term from `first` and `at` on.
+      const auto add = [&](int k) JB_INLINE_LAMBDA {
         Floats vectors[kVectors];
         JB_UNROLL
-        for (int v = 0; v < kVectors; ++v)
-          vectors[v] = Load(FloatsAt(first + (Address(weights[v]) - Address(weights[0]))));
+        for (int v = 0; v < kVectors; ++v) {
+          vectors[v] =
+              Load(FloatsAt(first + (Address(weights[v]) - Address(weights[0]))) + k * kLanes);
+        }
         JB_UNROLL
         for (int i = 0; i < kPixels; ++i) {
-          const Floats scalar = Splat(*FloatsAt(sources[i] + at));
+          const Floats scalar = Splat(FloatsAt(sources[i] + at)[k]);
           JB_UNROLL
-          for (int v = 0; v < kVectors; ++v) sums[i][v] += scalar * vectors[v];
+          for (int v = 0; v < kVectors; ++v) AddProduct(sums[i][v], scalar, vectors[v]);
         }
+      };
+      if (kVectorFloats == 8 && kPixels * kVectors >= 8 &&
+          __builtin_expect(terms->count == kLanes, true)) {
+        JB_UNROLL
+        for (int k = 0; k < kLanes; ++k) {
+          first = Opaque(first), at = Opaque(at);
+          add(k);
+        }
+        continue;
+      }
+      const uintptr_t last = at + terms->count * sizeof(float);
+      do {
+        add(0);
         first = Opaque(first + kLanes * sizeof(float));
         at = Opaque(at + sizeof(float));
       } while (at != last);
