@@ -6,6 +6,7 @@
 namespace jb {
 
 // Cuts [0, count) at multiples of `unit` into pieces that are as equal as can be, and never empty.
+// The longer ones are spread out from the first on, so that a thread's run of them is fair too.
 class EvenCut {
  public:
   // Fewer pieces if there are not enough units.
@@ -28,7 +29,7 @@ class EvenCut {
     longer_pieces_ = units - units_each_ * pieces_;
   }
   int64_t Start(int64_t piece) const {
-    return (piece * units_each_ + Min(piece, longer_pieces_)) * unit_;
+    return (piece * units_each_ + CeilDiv(piece * longer_pieces_, Max(pieces_, 1))) * unit_;
   }
 
   int64_t count_, unit_, pieces_, units_each_, longer_pieces_;

@@ -200,21 +200,23 @@ template <int kPixels, int kVectors>
           for (int v = 0; v < kVectors; ++v) AddProduct(sums[i][v], scalar, vectors[v]);
         }
       };
-      if (kVectorFloats == 8 && kPixels * kVectors >= 8 &&
-          __builtin_expect(terms->count == kLanes, true)) {
-        JB_UNROLL
-        for (int k = 0; k < kLanes; ++k) {
-          first = Opaque(first), at = Opaque(at);
-          add(k);
+      int64_t left = terms->count;
+      if constexpr (kVectorFloats == 8 && kPixels * kVectors >= 8) {
+        constexpr int kRun = 8;
+        for (; left >= kRun; left -= kRun) {
+          JB_UNROLL
+          for (int k = 0; k < kRun; ++k) {
+            first = Opaque(first), at = Opaque(at);
+            add(k);
+          }
+          first += kRun * kLanes * sizeof(float), at += kRun * sizeof(float);
         }
-        continue;
       }
-      const uintptr_t last = at + terms->count * sizeof(float);
-      do {
+      for (const uintptr_t last = at + left * sizeof(float); at != last;
+           at = Opaque(at + sizeof(float))) {
         add(0);
         first = Opaque(first + kLanes * sizeof(float));
-        at = Opaque(at + sizeof(float));
-      } while (at != last);
+      }
     }
     (*Opaque(&complete))(pixel, sums);  // GCC would give it the loop's registers.
   }
