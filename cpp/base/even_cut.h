@@ -29,7 +29,9 @@ class EvenCut {
     longer_pieces_ = units - units_each_ * pieces_;
   }
   int64_t Start(int64_t piece) const {
-    return (piece * units_each_ + CeilDiv(piece * longer_pieces_, Max(pieces_, 1))) * unit_;
+    // Most cuts are even, and a division is slow on some CPUs.
+    const int64_t longer_before = longer_pieces_ ? CeilDiv(piece * longer_pieces_, pieces_) : 0;
+    return (piece * units_each_ + longer_before) * unit_;
   }
 
   int64_t count_, unit_, pieces_, units_each_, longer_pieces_;

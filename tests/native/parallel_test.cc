@@ -83,6 +83,9 @@ void TestCuts() {
           int64_t end = 0;
           for (int64_t i = 0; i < cut.pieces(); end = cut[i++].end) {
             Expect(cut[i].begin == end && end % unit == 0 && cut[i].size() > 0, "a bad piece");
+            Expect(cut[i].size() <= cut[0].size(), "the first piece is not the longest");
+            const int64_t fair = CeilDiv(count, unit) * i / cut.pieces();
+            Expect(Within(end / unit - fair, 2), "the first ", i, " pieces have an unfair share");
           }
           Expect(end == count, "the pieces of ", count, " end at ", end);
         }

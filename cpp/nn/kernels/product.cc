@@ -201,6 +201,7 @@ template <int kPixels, int kVectors>
         }
       };
       int64_t left = terms->count;
+      // With AVX2, counting is an eighth of the instructions, which a shared core is short of.
       if constexpr (kVectorFloats == 8 && kPixels * kVectors >= 8) {
         constexpr int kRun = 8;
         for (; left >= kRun; left -= kRun) {
