@@ -194,7 +194,7 @@ def _blocked(original: Any, arrays: Sequence[Any]) -> Any:
 
     try:
         blocked = _without_dead_code(jax.make_jaxpr(run)(*arrays))
-        if blocked.out_avals != original.out_avals:
+        if _result_types(blocked) != _result_types(original):
             raise TypeError(f"it gives {blocked.out_avals} for {original.out_avals}")
     except Exception as error:
         # The program has been traced once, so it is valid, and must not be refused.
@@ -205,6 +205,16 @@ def _blocked(original: Any, arrays: Sequence[Any]) -> Any:
     return (
         blocked if any(map(is_ours, _all_equations(blocked) + _all_equations(original))) else None
     )
+
+
+def _result_types(jaxpr: Any) -> list[Any]:
+    """Without automatic meshes, which `lax` takes from any operand and kernels from the image."""
+    return [
+        aval.update(sharding=None)
+        if isinstance(aval, jax.core.ShapedArray) and aval.sharding.mesh.are_all_axes_auto
+        else aval
+        for aval in jaxpr.out_avals
+    ]
 
 
 def _without_dead_code(jaxpr: Any) -> Any:

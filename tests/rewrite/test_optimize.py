@@ -237,6 +237,20 @@ def test_sharded_images_are_never_gathered(kind, spec):
         assert_close(jb.optimize(function)(x, VECTOR), function(x, VECTOR))
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_only_the_weights_are_on_a_mesh(kind):
+    def function(x, kernel):
+        return lax.conv(jax.nn.relu(lax.conv(x, kernel, (1, 1), "SAME")), kernel, (1, 1), "SAME")
+
+    mesh = jax.make_mesh(
+        (2,), ("data",), (getattr(jax.sharding.AxisType, kind),), devices=jax.devices("cpu")[:2]
+    )
+    x, kernel = normal(2, 20, 6, 6), normal(20, 20, 3, 3)
+    replicated = jax.device_put(kernel, jax.NamedSharding(mesh, P()))
+    assert "stablehlo.convolution" not in stablehlo(jb.optimize(function), x, replicated)
+    assert_close(jax.jit(jb.optimize(function))(x, replicated), function(x, kernel))
+
+
 def test_export_with_a_symbolic_batch_for_several_platforms():
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 6, 6, 3"), np.float32)
     export = jax.export.export(
