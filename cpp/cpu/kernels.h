@@ -41,8 +41,9 @@ struct Layers;
 struct Mixing;
 struct OuterProduct;
 struct Packing;
+struct PatchProduct;
 struct PixelGradients;
-struct Product;
+struct PixelProduct;
 struct ResampledRow;
 struct Squares;
 struct Stencil;
@@ -59,7 +60,8 @@ struct WeightSquares;
   X(void, FillStrips, const Strips&, Lookahead&)                                               \
   X(void, ConvertNumbers, const NumberRuns&, Lookahead&)                                       \
   X(void, Pack, const nn::Packing&)                                                            \
-  X(void, Multiply, const nn::Product&)                                                        \
+  X(void, Multiply, const nn::PatchProduct&)                                                   \
+  X(void, MultiplyAdjacent, const nn::PixelProduct&)                                           \
   X(void, MultiplyOuter, const nn::OuterProduct&)                                              \
   X(void, TransformInputs, const nn::Squares&, const float* x, float* points)                  \
   X(void, TransformGradients, const nn::Squares&, const float* dy, float* points)              \

@@ -184,6 +184,14 @@ struct Tuning {
   int64_t kept_weights_squares = 24;
   int64_t gradient_squares = 48;
 
+  // ---- Pointwise convolutions: see nn/conv/pointwise.h
+  // The most inputs of a group, which are summed in f32.
+  int64_t pointwise_inputs = 768;
+  // A group with more weights gains by a product's prefetching of them.
+  int64_t pointwise_weights = 128 << 10;
+  // What the inputs of a chunk take of the second-level cache.
+  int64_t pointwise_floats = 16 << 10;
+
   // ---- Chains of layers: see nn/chain.h
   // What the rows that a thread keeps take of the second-level cache. They may spill into a fast
   // last level, since thin strips copy the rows that they share many times.

@@ -13,6 +13,7 @@
 #include "nn/blocked_epilogue.h"
 #include "nn/conv/scratch.h"
 #include "nn/pool.h"
+#include "nn/shuffled_stages.h"
 
 namespace jb::nn {
 namespace {
@@ -39,10 +40,11 @@ float* OriginOf(float* kept, int64_t first_row, int64_t line_floats) {
 // Shuffles and gates.
 RowWriter PixelRows(const Conv& conv, const float* gates, const Epilogue& epilogue) {
   const auto blocked = std::make_shared<BlockedEpilogue>(epilogue, conv.outputs);
-  std::vector<int32_t> channels(conv.groups > 1 ? Blocks(conv.outputs) * kLanes : 0);
-  for (size_t i = 0; i < channels.size(); ++i) {
-    const uint32_t channel = Min(i, conv.outputs - 1), groups = conv.groups;
-    channels[i] = channel % groups * conv.GroupInputs() + channel / groups;
+  std::vector<int32_t> channels;
+  if (conv.groups > 1) {
+    channels.assign(Blocks(conv.outputs) * kLanes, conv.outputs - 1);
+    ForEachShuffled(conv.outputs, conv.groups,
+                    [&](int64_t before, int64_t after) { channels[after] = before; });
   }
   // Lanes that are no channels must become zeros, too.
   const bool finishes = channels.empty() || !epilogue.empty() || conv.outputs % kLanes != 0;
@@ -131,6 +133,7 @@ struct StripTask {
 }  // namespace
 
 void RunChain(Workers& workers, std::vector<Stage> stages, const float* x, float* y) {
+  const auto unshuffled_weights = AbsorbShuffles(stages);
   const int64_t examples = stages[0].conv.examples, height = stages.back().conv.window[kHeight].out;
   double operations = 0;
   for (const Stage& stage : stages) operations += stage.conv.DirectOperations();

@@ -17,4 +17,12 @@ static constexpr int64_t LanesOf(int64_t block, int64_t channels) {
   return Min(kLanes, channels - block * kLanes);
 }
 
+// Calls visit(a channel before a shuffle, where it is after it).
+template <class Visit>
+static void ForEachShuffled(int64_t channels, int64_t groups, Visit visit) {
+  for (int64_t group = 0, before = 0; group < groups; ++group) {
+    for (int64_t after = group; after < channels; after += groups) visit(before++, after);
+  }
+}
+
 }  // namespace jb::nn

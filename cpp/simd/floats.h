@@ -65,16 +65,29 @@ JB_INLINE bool Any(Mask mask) {
   return any != 0;
 }
 
-// A NaN stays. Compilers would compare and blend.
-JB_INLINE Floats Clamped(Floats value, Floats low, Floats high) {
+// In these, a `value` of NaN stays. Compilers would compare and blend.
+JB_INLINE Floats AtLeast(Floats value, Floats low) {
 #if defined(__AVX512F__)
-  return _mm512_maskz_min_ps(0xffff, high, _mm512_maskz_max_ps(0xffff, low, value));
+  return _mm512_maskz_max_ps(0xffff, low, value);
 #elif defined(__AVX2__)
-  return _mm256_min_ps(high, _mm256_max_ps(low, value));
+  return _mm256_max_ps(low, value);
 #else
-  value = low > value ? low : value;
+  return low > value ? low : value;
+#endif
+}
+
+JB_INLINE Floats AtMost(Floats value, Floats high) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xffff, high, value);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(high, value);
+#else
   return high < value ? high : value;
 #endif
+}
+
+JB_INLINE Floats Clamped(Floats value, Floats low, Floats high) {
+  return AtMost(AtLeast(value, low), high);
 }
 
 JB_INLINE Floats Magnitude(Floats value) { return Floats(Mask(value) & INT32_MAX); }

@@ -8,6 +8,7 @@
 #include "cpu/tuning.h"
 #include "nn/conv/depthwise.h"
 #include "nn/conv/non_finite.h"
+#include "nn/conv/pointwise.h"
 #include "nn/conv/product.h"
 #include "nn/conv/winograd.h"
 #include "nn/normalize.h"
@@ -61,10 +62,23 @@ Conv Adjoint(Conv conv) {
   return conv;
 }
 
+bool SuitsPointwise(const Conv& conv) {
+  const Tuning& tuning = ActiveTuning();
+  const auto keeps_pixels = [](const WindowAxis& axis) {
+    return axis.taps == 1 && axis.stride == 1 && axis.spread == 1 && axis.pad == 0 &&
+           axis.in == axis.out && axis.in_gap == 0 && axis.out_gap == 0;
+  };
+  return conv.blocked_kernel && !conv.dense_input && !SuitsStencil(conv) &&
+         conv.GroupInputs() <= tuning.pointwise_inputs &&
+         conv.GroupInputs() * conv.GroupOutputs() <= tuning.pointwise_weights &&
+         std::all_of(conv.window.axes.begin(), conv.window.axes.end(), keeps_pixels);
+}
+
 void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,
               const Epilogue& epilogue, float* y) {
   if (conv.window.OutPixels() == 0) return;
   conv.window = WithSomeInput(conv.window);
+  if (SuitsPointwise(conv)) return ConvolvePointwise(workers, conv, x, kernel, epilogue, y);
   const bool multiplies_zeros = MultipliesZeros(conv);
   if (SuitsWinograd(workers, conv) && ConvolveByWinograd(workers, conv, x, kernel, epilogue, y))
     return;
@@ -83,6 +97,7 @@ void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,
 }
 
 RowWriter ConvolvedRows(const Conv& conv, const float* kernel, const Epilogue& epilogue) {
+  if (SuitsPointwise(conv)) return PointwiseRows(conv, kernel, epilogue);
   // A stencil skips the padding, which lax multiplies.
   const bool stencil = SuitsStencil(conv) && AllFinite(kernel, conv.KernelFloats());
   return (stencil ? RowsAsStencil : RowsAsProduct)(conv, kernel, epilogue);

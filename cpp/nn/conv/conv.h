@@ -74,6 +74,8 @@ struct Conv {
   // Unless 0, only a few rows of one example are kept of that image, with this between their
   // blocks.
   int64_t kept_input_plane = 0, kept_output_plane = 0;
+  // The inputs have yet to be shuffled in so many groups. Only for what SuitsPointwise.
+  int64_t shuffled_groups = 1;
 };
 
 // Refuses channels that the groups do not fit, and what a dense input cannot have.
@@ -81,6 +83,9 @@ void Validate(const Conv& conv);
 
 // The convolution that takes the gradient of this one's output to that of its input.
 Conv Adjoint(Conv conv);
+
+// Whether it runs as in pointwise.h.
+bool SuitsPointwise(const Conv& conv);
 
 // The buffers of the results must not be empty. Absent pixels are neither read nor written.
 void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,

@@ -47,7 +47,7 @@ struct ProductTask {
     const int64_t block = channels.begin / kLanes, plane = conv.OutputPlaneFloats();
     const Epilogue own_epilogue = epilogue.At(block, block * plane);
     Terms terms[kMostSliceSegments];
-    Product product{};
+    PatchProduct product{};
     product.terms = terms;
     product.target = y + block * plane;
     product.targets = scratch.addresses.targets;
@@ -103,7 +103,7 @@ struct ProductTask {
     }
   }
 
-  void PackOnce(Scratch& scratch, Product& product, int64_t first_output) {
+  void PackOnce(Scratch& scratch, PatchProduct& product, int64_t first_output) {
     product.weights = scratch.matrix;
     product.weights_plane = 0;
     for (int64_t i = 0; i < product.terms_count; ++i)

@@ -6,8 +6,6 @@
 namespace jb::nn {
 namespace {
 
-// Cuts fall at whole register tiles of every instruction set.
-constexpr int64_t kTileChannels = 4 * kLanes, kTilePixels = 24;
 static_assert(kMostSliceSegments * kLanes * kTileChannels <= kMatrixFloats);
 static_assert(kMostChunkPixels % kTilePixels == 0);
 

@@ -6,6 +6,9 @@
 
 namespace jb::nn {
 
+// Cuts fall at whole register tiles of every instruction set.
+inline constexpr int64_t kTileChannels = 4 * kLanes, kTilePixels = 24;
+
 // A task writes one piece of `channels` for one share of the pixels of one phase:
 //
 //   for each slice of the patches' segments:

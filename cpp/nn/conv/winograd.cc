@@ -120,7 +120,7 @@ struct WinogradTask {
       terms[i] = {addresses.sources[0], i * count * kLanes * sizeof(float), 0,
                   grid.LanesOfSegment(segments.begin + i), i * kLanes * kLanes};
     }
-    Product product{};
+    PatchProduct product{};
     product.terms = terms;
     product.terms_count = segments.size();
     product.weights_plane = plane;

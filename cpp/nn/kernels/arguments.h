@@ -42,7 +42,7 @@ static constexpr Taps TapsAt(const Steps& axis, const Phase& phase, int64_t j, i
           k.end - k.begin};
 }
 
-// ---- Convolution as a matrix product (product.cc, pack.cc, outer_product.cc)
+// ---- Convolution as a matrix product (product.cc, pointwise.cc, pack.cc, outer_product.cc)
 
 // `count` consecutive terms of every pixel's sums. Pixel i has them at the address
 // sources[i] + offset, which in a blocked source is that of `lane`.
@@ -53,26 +53,39 @@ struct Terms {
   int64_t weights;  // Where theirs start, unless the product has dots.
 };
 
-// Multiply: target[pixel][lane] = sum of source[pixel][term] * weights[term][lane].
+// target[pixel][lane] = sum of source[pixel][term] * weights[term][lane].
 struct Product {
-  const Terms* terms;
-  int64_t terms_count;
   // A block for each term, and a plane of those for each of the target's. Dots take what Pack left.
   const float* weights;
   int64_t weights_plane;
-  int64_t next_weights;  // From them to those of the next product, which are prefetched.
   float* target;
-  const int64_t* targets;  // Each pixel's offset.
+  const int64_t* targets;  // Each pixel's offset. Adjacent pixels have none.
   int64_t target_plane, pixels;
   // Counted from the target's first block. Earlier lanes keep their values; later ones may not.
   Range lanes;
-  // Vectors hold terms and not lanes, which suits few lanes. The source must be blocked.
-  bool dots;
   bool dense;                // The target has no room for other lanes.
   bool pads;                 // Zeros the rest of the last block.
   bool accumulates;          // Onto what the target holds.
   const Epilogue* epilogue;  // Null until the sums are complete.
-  int64_t lead_bytes;        // From a pixel's terms to those worth prefetching, or 0 for none.
+};
+
+// Multiply: for pixels that lie anywhere.
+struct PatchProduct : Product {
+  const Terms* terms;
+  int64_t terms_count;
+  int64_t next_weights;  // From the weights to those of the next product, which are prefetched.
+  int64_t lead_bytes;    // From a pixel's terms to those worth prefetching, or 0 for none.
+  // Vectors hold terms and not lanes, which suits few lanes. The source must be blocked.
+  bool dots;
+};
+
+// MultiplyAdjacent: for adjacent pixels of a blocked source and target, with an epilogue. An
+// activation that is no clamp is applied to whole blocks, by the product that completes them.
+struct PixelProduct : Product {
+  const float* source;
+  const int64_t* offsets;  // From it to each of the first pixel's terms.
+  int64_t terms;
+  bool leads;  // Prefetches the source.
 };
 
 // Dots are taken for this many lanes at a time.

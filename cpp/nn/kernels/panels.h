@@ -30,6 +30,15 @@ JB_INLINE void ForTileSides(int64_t count, Body body) {
   });
 }
 
+// The same for each run of equal pieces, as body(run, Constant<size>).
+template <int kMost, class Body>
+JB_INLINE void ForTileRuns(uint32_t count, Body body) {
+  const uint32_t pieces = CeilDiv(count, kMost), size = count / pieces;
+  const uint32_t cut = size * (pieces - count % pieces);
+  for (Range run = {0, cut}; run.size() > 0; run = {run.end, count})
+    WithConstant<kMost>(size + (run.begin > 0), [&](auto constant) { body(run, constant); });
+}
+
 // Calls body(first lane, vectors) for the panels that cover `lanes`.
 template <class Body>
 JB_INLINE void ForPanels(Range lanes, Body body) {

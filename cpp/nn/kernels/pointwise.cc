@@ -1,0 +1,84 @@
+// Adjacent pixels times packed weights. One address serves a whole tile, and one loop all its
+// terms.
+#include "nn/kernels/completer.h"
+
+namespace jb::JB_ISA {
+namespace {
+
+template <int kPixels>
+JB_INLINE void PrefetchPixels(const float* plane, int64_t first) {
+  JB_UNROLL
+  for (int i = 0; i < kPixels; ++i) Prefetch(plane, (first + i) * kLanes);
+}
+
+template <int kPixels, int kVectors>
+[[gnu::noinline]] void MultiplyRun(const PixelProduct& p, Range pixels, int64_t lane,
+                                   const Completer<kVectors>& complete) {
+  constexpr int kUnrolled = 4;
+  const int64_t first_weight = OffsetOfLane(p.weights_plane, lane);
+  int64_t apart[kVectors];
+  JB_UNROLL
+  for (int v = 0; v < kVectors; ++v)
+    apart[v] = OffsetOfLane(p.weights_plane, lane + v * kVectorFloats) - first_weight;
+  const bool leads = p.leads && lane <= p.lanes.begin;
+  for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += kPixels) {
+    const float* const source = Opaque(p.source + pixel * kLanes);
+    for (int64_t term = 0; leads && term < p.terms; term += kLanes)
+      PrefetchPixels<kPixels>(source + p.offsets[term], 2 * kPixels);
+    // Narrow tiles write slowly enough for the hardware's prefetcher.
+    if constexpr (kVectorFloats == kLanes) {
+      JB_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        PrefetchPixels<kPixels>(p.target + (lane / kLanes + v) * p.target_plane, pixel + kPixels);
+    }
+    Floats sums[kPixels][kVectors] = {};
+    const float* weights = p.weights + first_weight;
+    const int64_t *offset = p.offsets, *const end = offset + p.terms;
+    // Adds the k-th term from `weights` and `offset` on.
+    const auto add = [&](int k) JB_INLINE_LAMBDA {
+      weights = Opaque(weights);
+      Floats vectors[kVectors];
+      JB_UNROLL
+      for (int v = 0; v < kVectors; ++v) vectors[v] = Load(weights + apart[v] + k * kLanes);
+      const int64_t at = Opaque(offset[k]);
+      JB_UNROLL
+      for (int i = 0; i < kPixels; ++i) {
+        const Floats scalar = Splat(source[at + i * kLanes]);
+        JB_UNROLL
+        for (int v = 0; v < kVectors; ++v) AddProduct(sums[i][v], scalar, vectors[v]);
+      }
+    };
+    for (const int64_t* const last = offset + (p.terms & -kUnrolled); offset != last;
+         offset = Opaque(offset + kUnrolled), weights += kUnrolled * kLanes) {
+      JB_UNROLL
+      for (int k = 0; k < kUnrolled; ++k) add(k);
+    }
+    for (; offset != end; offset = Opaque(offset + 1), weights += kLanes) add(0);
+    Opaque(&complete)->AtAdjacent(pixel, sums);  // GCC would give it the loop's registers.
+  }
+}
+
+}  // namespace
+
+void MultiplyAdjacent(const PixelProduct& p) {
+  const auto activate = [&](int64_t block) JB_INLINE_LAMBDA {
+    ActivatePixels(p.epilogue->activation, p.target + block * p.target_plane, p.pixels,
+                   LanesOf(block, p.lanes.end));
+  };
+  ForPanels(p.lanes, [&](int64_t lane, int64_t vectors) {
+    WithConstant<kPanelVectors>(vectors, [&](auto panel) {
+      constexpr int kVectors = decltype(panel)::value;
+      const Completer<kVectors> complete(p, lane, p.lanes);
+      ForTileRuns<TileScalars(kVectors)>(p.pixels, [&](Range pixels, auto tile) {
+        MultiplyRun<decltype(tile)::value>(p, pixels, lane, complete);
+      });
+    });
+    const int64_t written = Min(lane + vectors * kVectorFloats, p.lanes.end);
+    for (int64_t block = lane / kLanes; block < written / kLanes; ++block) activate(block);
+  });
+  if (!p.pads || p.lanes.end % kLanes == 0) return;
+  ClearPadding(p);
+  activate(p.lanes.end / kLanes);
+}
+
+}  // namespace jb::JB_ISA
