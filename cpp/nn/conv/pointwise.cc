@@ -16,7 +16,7 @@ class Pointwise {
       : conv_(conv), kernel_(kernel), epilogue_(epilogue, conv.outputs), offsets_(conv.inputs) {
     const int64_t plane = conv.InputPlaneFloats();
     ForEachShuffled(conv.inputs, conv.shuffled_groups, [&](uint64_t stored, int64_t input) {
-      offsets_[input] = stored / kLanes * plane + stored % kLanes;
+      offsets_[input] = (stored / kLanes * plane + stored % kLanes) * sizeof(float);
     });
   }
 
@@ -57,7 +57,7 @@ class Pointwise {
   const Conv& conv_;
   const float* const kernel_;
   const BlockedEpilogue epilogue_;
-  std::vector<int64_t> offsets_;  // Of each input from its pixel.
+  std::vector<uintptr_t> offsets_;  // Of each input from its pixel, in bytes.
 };
 
 }  // namespace

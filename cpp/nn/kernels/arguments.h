@@ -83,7 +83,7 @@ struct PatchProduct : Product {
 // activation that is no clamp is applied to whole blocks, by the product that completes them.
 struct PixelProduct : Product {
   const float* source;
-  const int64_t* offsets;  // From it to each of the first pixel's terms.
+  const uintptr_t* offsets;  // In bytes, from it to each of the first pixel's terms.
   int64_t terms;
   bool leads;  // Prefetches the source.
 };

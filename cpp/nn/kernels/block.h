@@ -44,7 +44,8 @@ class Finisher {
   }
 
   JB_INLINE Floats Affine(Floats sum) const { return sum * scale_ + bias_; }
-  JB_INLINE Floats Clamp(Floats value) const { return Clamped(value, low_, high_); }
+  JB_INLINE Floats Raised(Floats value) const { return AtLeast(value, low_); }
+  JB_INLINE Floats Lowered(Floats value) const { return AtMost(value, high_); }
 
   // What the activation gets for the sum at `offset` in the target.
   JB_INLINE Floats Argument(Floats sum, int64_t offset) const {
@@ -52,7 +53,7 @@ class Finisher {
   }
 
   JB_INLINE Floats operator()(Floats sum, int64_t offset) const {
-    return Clamp(Argument(sum, offset));
+    return Lowered(Raised(Argument(sum, offset)));
   }
 
  private:

@@ -23,7 +23,8 @@ struct Merger {
         keeps(own.begin > lane || own.end < Min(p.lanes.end, lane + kVectorFloats)) {}
 
   JB_INLINE Floats operator()(Floats value, const float* target) const {
-    return keeps ? (kept ? Load(target) : Keep(written, value)) : Keep(written, value);
+    value = InRegister(Keep(written, value));
+    return keeps ? Floats(Mask(value) | (kept & Mask(Load(target)))) : value;
   }
 
   Mask written, kept;
@@ -111,9 +112,9 @@ class Completer {
     }
     // These take the place of multiplications, so a relu gets just the one.
     if (function_ == Function::kRelu || function_ == Function::kRelu6)
-      change([](int, Floats sum) JB_INLINE_LAMBDA { return AtLeast(sum, Floats{}); });
+      change([&](int, Floats sum) JB_INLINE_LAMBDA { return finishers_[0].Raised(sum); });
     if (function_ == Function::kRelu6)
-      change([](int, Floats sum) JB_INLINE_LAMBDA { return AtMost(sum, Splat(6)); });
+      change([&](int, Floats sum) JB_INLINE_LAMBDA { return finishers_[0].Lowered(sum); });
     JB_UNROLL
     for (int v = 0; v < kVectors; v += Max(kVectors - 1, 1)) {
       if (!merges_[v]) continue;

@@ -14,7 +14,8 @@ JB_INLINE void PrefetchPixels(const float* plane, int64_t first) {
 template <int kPixels, int kVectors>
 [[gnu::noinline]] void MultiplyRun(const PixelProduct& p, Range pixels, int64_t lane,
                                    const Completer<kVectors>& complete) {
-  constexpr int kUnrolled = 4;
+  // With narrower vectors, GCC would spill the sums.
+  constexpr int kUnrolled = kVectorFloats < 8 ? 1 : 4;
   const int64_t first_weight = OffsetOfLane(p.weights_plane, lane);
   int64_t apart[kVectors];
   JB_UNROLL
@@ -22,9 +23,9 @@ template <int kPixels, int kVectors>
     apart[v] = OffsetOfLane(p.weights_plane, lane + v * kVectorFloats) - first_weight;
   const bool leads = p.leads && lane <= p.lanes.begin;
   for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += kPixels) {
-    const float* const source = Opaque(p.source + pixel * kLanes);
+    const uintptr_t source = Opaque(Address(p.source + pixel * kLanes));
     for (int64_t term = 0; leads && term < p.terms; term += kLanes)
-      PrefetchPixels<kPixels>(source + p.offsets[term], 2 * kPixels);
+      PrefetchPixels<kPixels>(FloatsAt(source + p.offsets[term]), 2 * kPixels);
     // Narrow tiles write slowly enough for the hardware's prefetcher.
     if constexpr (kVectorFloats == kLanes) {
       JB_UNROLL
@@ -33,22 +34,23 @@ template <int kPixels, int kVectors>
     }
     Floats sums[kPixels][kVectors] = {};
     const float* weights = p.weights + first_weight;
-    const int64_t *offset = p.offsets, *const end = offset + p.terms;
+    const uintptr_t *offset = p.offsets, *const end = offset + p.terms;
     // Adds the k-th term from `weights` and `offset` on.
     const auto add = [&](int k) JB_INLINE_LAMBDA {
       weights = Opaque(weights);
       Floats vectors[kVectors];
       JB_UNROLL
-      for (int v = 0; v < kVectors; ++v) vectors[v] = Load(weights + apart[v] + k * kLanes);
-      const int64_t at = Opaque(offset[k]);
+      for (int v = 0; v < kVectors; ++v)
+        vectors[v] = Load(weights + (v > 0 ? apart[v] = Opaque(apart[v]) : 0) + k * kLanes);
+      const uintptr_t at = Opaque(offset[k]);
       JB_UNROLL
       for (int i = 0; i < kPixels; ++i) {
-        const Floats scalar = Splat(source[at + i * kLanes]);
+        const Floats scalar = Splat(FloatsAt(source + at)[i * kLanes]);
         JB_UNROLL
         for (int v = 0; v < kVectors; ++v) AddProduct(sums[i][v], scalar, vectors[v]);
       }
     };
-    for (const int64_t* const last = offset + (p.terms & -kUnrolled); offset != last;
+    for (const uintptr_t* const last = offset + (p.terms & -kUnrolled); offset != last;
          offset = Opaque(offset + kUnrolled), weights += kUnrolled * kLanes) {
       JB_UNROLL
       for (int k = 0; k < kUnrolled; ++k) add(k);
