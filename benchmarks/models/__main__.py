@@ -24,7 +24,8 @@ from .rivals import NAMES, OURS, THREADS, Case, Rival, prepare
 
 # A rival that is this many times behind, and this slow, gets no turns.
 HOPELESS_RATIO, HOPELESS_SECONDS = 3, 1.0
-MOST_SECONDS = 4
+# Slow cases end early, but for all rivals at once: the host's load changes.
+MOST_SECONDS_PER_TURN = 0.5
 
 
 def resident_bytes(field: str) -> int:
@@ -66,8 +67,10 @@ def measure(case: Case, names: list[str], turns: int) -> Row:
     bar = max(HOPELESS_RATIO * rivals[OURS].second_call_seconds, HOPELESS_SECONDS)
     for _ in range(turns):
         for rival in rivals.values():
-            if rival.second_call_seconds < bar and sum(rival.seconds) < MOST_SECONDS:
+            if rival.second_call_seconds < bar:
                 take_turn(rival)
+        if sum(rivals[OURS].seconds) > turns * MOST_SECONDS_PER_TURN:
+            break
     figures = {
         name: {
             **vars(rival),

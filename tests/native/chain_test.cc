@@ -8,15 +8,18 @@ namespace {
 
 class RandomChain {
  public:
-  explicit RandomChain(Random& random) : random_(random), non_finite_(random.OneIn(3)) {}
+  // With `shuffles` it resembles a ShuffleNet, where the stages after a shuffle absorb it.
+  RandomChain(Random& random, bool shuffles)
+      : random_(random), shuffles_(shuffles), non_finite_(random.OneIn(3)) {}
 
   void Check(Workers& workers) {
-    const int64_t count = random_.Between(1, 4);
+    const int64_t count = random_.Between(1 + shuffles_, 4);
     Values x = ImageOf(random_.Between(1, 3), {random_.Between(1, 19), random_.Between(1, 9)},
-                       random_.Between(1, 36));
+                       shuffles_ ? 6 * random_.Between(1, 10) : random_.Between(1, 36));
     for (int64_t i = 0; i < count; ++i) {
-      const auto kind = (Stage::Kind)random_.Of({Stage::kConv, Stage::kConv, Stage::kConv,
-                                                 Stage::kMaxPool, Stage::kShuffle, Stage::kGate});
+      auto kind = (Stage::Kind)random_.Of({Stage::kConv, Stage::kConv, Stage::kConv,
+                                           Stage::kMaxPool, Stage::kShuffle, Stage::kGate});
+      if (shuffles_) kind = i == 0 || random_.OneIn(8) ? Stage::kShuffle : Stage::kConv;
       Conv conv = ConvOf(kind, x);
       if (i == 0) {
         conv.dense_input = kind == Stage::kConv && conv.groups == 1 && conv.inputs < kLanes;
@@ -33,7 +36,9 @@ class RandomChain {
   Values Drawn(const Values& values) { return Filled(values, random_, non_finite_); }
 
   Conv ConvOf(Stage::Kind kind, const Values& x) {
-    const bool is_pointwise = kind >= Stage::kShuffle || random_.OneIn(3);
+    const bool is_depthwise = shuffles_ && kind == Stage::kConv && random_.OneIn(2);
+    const bool is_pointwise =
+        kind >= Stage::kShuffle || (shuffles_ && !is_depthwise) || random_.OneIn(3);
     std::vector<WindowAxis> axes;
     for (const int64_t in : x.Size()) {
       const int64_t taps = random_.Between(1, 4), dilation = random_.Of({1, 1, 2}),
@@ -44,19 +49,19 @@ class RandomChain {
                                                    low, high));
     }
     const int64_t inputs = x.shape.back();
-    int64_t groups = kind == Stage::kGate      ? 1
-                     : kind == Stage::kMaxPool ? inputs
-                                               : random_.Of({1, 3, 8, inputs});
+    int64_t groups = kind == Stage::kGate                      ? 1
+                     : kind == Stage::kMaxPool || is_depthwise ? inputs
+                                                               : random_.Of({1, 3, 8, inputs});
     while (inputs % groups != 0) --groups;
-    const bool keeps = kind != Stage::kConv || random_.OneIn(2);
+    const bool keeps = kind != Stage::kConv || is_depthwise || random_.OneIn(2);
     return {WindowOf(axes), x.shape[0], inputs,
-            keeps ? inputs : groups * random_.Between(1, 36 / groups), groups};
+            keeps ? inputs : groups * random_.Between(1, CeilDiv(36, groups)), groups};
   }
 
   Values Add(Stage::Kind kind, const Conv& conv, const Values& x, bool is_last) {
     const Values sums = Sums(kind, conv, x);
-    TestEpilogue epilogue =
-        kind == Stage::kGate ? TestEpilogue() : RandomEpilogue(sums, random_, non_finite_);
+    const bool is_bare = kind == Stage::kGate || (kind == Stage::kShuffle && !random_.OneIn(3));
+    TestEpilogue epilogue = is_bare ? TestEpilogue() : RandomEpilogue(sums, random_, non_finite_);
     if (!is_last) epilogue.residual.reset();
     if (!is_last && epilogue.function > Function::kRelu6) epilogue.function = Function::kRelu6;
     for (const Values* operand : epilogue.After({})) operands_.push_back(*operand);
@@ -97,7 +102,7 @@ class RandomChain {
   }
 
   Random& random_;
-  const bool non_finite_;
+  const bool shuffles_, non_finite_;
   TestCall call_;
   std::deque<Values> operands_;
 };
@@ -105,10 +110,10 @@ class RandomChain {
 void CheckChains() {
   Random random(13);
   ThreadPool pools[] = {ThreadPool(1), ThreadPool(2), ThreadPool(3)};
-  for (int i = 0; i < ScaledCount(400); ++i) {
+  for (int i = 0; i < ScaledCount(540); ++i) {
     VaryTuning(random);
     if (random.OneIn(2)) SetTuning("strip_floats", random.Between(0, 4000));
-    RandomChain(random).Check(pools[random.Between(0, 2)]);
+    RandomChain(random, i % 4 == 0).Check(pools[random.Between(0, 2)]);
   }
 }
 

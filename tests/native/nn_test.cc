@@ -27,7 +27,9 @@ void ExpectFinished(Workers& workers, const char* target, const Conv& conv,
                 epilogue.Tolerance() + ToleranceOf(conv));
 }
 
-void CheckConv(Workers& workers, const Conv& conv) {
+void CheckConv(Workers& workers, Conv conv) {
+  // Only the forward pass takes a blocked kernel.
+  const bool is_blocked = std::exchange(conv.blocked_kernel, false) || generator.OneIn(3);
   const int64_t inputs = conv.inputs / conv.groups, outputs = conv.outputs / conv.groups;
   const Values x = Drawn(InputsOf(conv)), dy = Drawn(OutputsOf(conv)),
                kernel = Drawn(KernelOf(conv));
@@ -68,7 +70,7 @@ void CheckConv(Workers& workers, const Conv& conv) {
     });
   }
   Conv forward = conv;
-  forward.blocked_kernel = generator.OneIn(3);
+  forward.blocked_kernel = is_blocked;
   const Values weights = forward.blocked_kernel ? InBlocksOfOutputs(kernel) : kernel;
   ExpectFinished(workers, "conv_v2", forward, {&x, &weights}, y);
   ExpectFinished(workers, "conv_input_grad_v2", conv, {&dy, &kernel}, dx);
@@ -144,8 +146,9 @@ Conv MaybeRagged(Conv conv) {
   return conv;
 }
 
-void CheckAll(Workers& workers, const Conv& conv) {
+void CheckAll(Workers& workers, Conv conv) {
   CheckConv(workers, conv);
+  conv.blocked_kernel = false;
   if (conv.IsDepthwise() && conv.window.AllOnes(&WindowAxis::spread)) CheckMaxPool(workers, conv);
 }
 
@@ -173,9 +176,10 @@ void CheckRandom(Workers& workers, Kind kind) {
       break;
     case kPointwise:
       conv.window = WindowOf({Same(Between(1, 9), 1), Same(Between(1, 15), 1)});
-      conv.groups = Between(1, 2);
+      conv.groups = Between(1, 3);
       conv.inputs *= conv.groups;
       conv.outputs *= conv.groups;
+      conv.blocked_kernel = generator.OneIn(2);
       break;
     case kGrouped:
     case kSmallGroups:
@@ -216,6 +220,12 @@ void CheckLarge() {
                            Conv{WindowOf({Same(1100, 3)}), 1, 24, 24, 6},
                            Conv{WindowOf({Same(57, 3, 2), Same(56, 3, 2)}), 3, 24, 24, 24}}) {
     CheckAll(workers, conv);
+  }
+  // Threads share the channels of the first, and the pixels of the second.
+  for (Conv conv : {Conv{WindowOf({Same(3, 1), Same(5, 1)}), 2, 200, 300, 4},
+                    Conv{WindowOf({Same(21, 1), Same(23, 1)}), 2, 150, 40, 2}}) {
+    conv.blocked_kernel = true;
+    CheckConv(workers, conv);
   }
 }
 

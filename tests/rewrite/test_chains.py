@@ -28,6 +28,13 @@ def shuffled(x, kernel):
     return conv(jax.nn.relu(y), 36, stride=2, feature_group_count=36)
 
 
+def shuffle_unit(x, kernel):
+    y = jax.nn.relu(conv(x) @ kernel)
+    y = y.reshape(*y.shape[:-1], 3, -1).swapaxes(-1, -2).reshape(y.shape)
+    y = conv(y, 36, stride=2, feature_group_count=36) * kernel[0] + kernel[1]
+    return jax.nn.silu(conv(y, 54, taps=1, feature_group_count=3))
+
+
 def excited(x, kernel):
     y = conv(x)
     return (y * jax.nn.sigmoid(y.mean((1, 2), keepdims=True))) @ kernel + jax.nn.relu(y) @ kernel
@@ -37,6 +44,7 @@ def excited(x, kernel):
 CHAINED = {
     inverted_residual: ["conv", "conv", "conv"],
     shuffled: ["conv", "conv", "shuffle"],
+    shuffle_unit: ["conv", "conv", "shuffle", "conv"],
     excited: ["normalize", "normalize"],
 }
 

@@ -97,7 +97,9 @@ void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,
 }
 
 RowWriter ConvolvedRows(const Conv& conv, const float* kernel, const Epilogue& epilogue) {
-  if (SuitsPointwise(conv)) return PointwiseRows(conv, kernel, epilogue);
+  // The tuning may have changed since the shuffle was left to it.
+  if (conv.shuffled_groups > 1 || SuitsPointwise(conv))
+    return PointwiseRows(conv, kernel, epilogue);
   // A stencil skips the padding, which lax multiplies.
   const bool stencil = SuitsStencil(conv) && AllFinite(kernel, conv.KernelFloats());
   return (stencil ? RowsAsStencil : RowsAsProduct)(conv, kernel, epilogue);

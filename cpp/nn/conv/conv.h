@@ -74,7 +74,7 @@ struct Conv {
   // Unless 0, only a few rows of one example are kept of that image, with this between their
   // blocks.
   int64_t kept_input_plane = 0, kept_output_plane = 0;
-  // The inputs have yet to be shuffled in so many groups. Only for what SuitsPointwise.
+  // The inputs have yet to be shuffled in so many groups. Only for a pointwise stage.
   int64_t shuffled_groups = 1;
 };
 
