@@ -24,8 +24,9 @@ from .rivals import NAMES, OURS, THREADS, Case, Rival, prepare
 
 # A rival that is this many times behind, and this slow, gets no turns.
 HOPELESS_RATIO, HOPELESS_SECONDS = 3, 1.0
-# Slow cases end early, but for all rivals at once: the host's load changes.
-MOST_SECONDS_PER_TURN = 0.5
+# A case ends once our calls have taken this for each turn asked for. All rivals then stop, so that
+# they have met the same load.
+BUDGET_PER_TURN = 0.5
 
 
 def resident_bytes(field: str) -> int:
@@ -69,7 +70,7 @@ def measure(case: Case, names: list[str], turns: int) -> Row:
         for rival in rivals.values():
             if rival.second_call_seconds < bar:
                 take_turn(rival)
-        if sum(rivals[OURS].seconds) > turns * MOST_SECONDS_PER_TURN:
+        if sum(rivals[OURS].seconds) > turns * BUDGET_PER_TURN:
             break
     figures = {
         name: {

@@ -185,8 +185,8 @@ struct Tuning {
   int64_t gradient_squares = 48;
 
   // ---- Pointwise convolutions: see nn/conv/pointwise.h
-  // The most inputs of a group, which are summed in f32.
-  int64_t pointwise_inputs = 768;
+  // The most inputs of a group. They are summed in f32, as a slice is.
+  int64_t pointwise_inputs = kMostSliceSegments * 16;
   // A group with more weights gains by a product's prefetching of them.
   int64_t pointwise_weights = 128 << 10;
   // What the inputs of a chunk take of the second-level cache.

@@ -1,6 +1,7 @@
 // Seeded chains against their stages' naive loops, one whole image after another.
 #include "nn/chain.h"
 
+#include "nn/shuffled_stages.h"
 #include "nn_oracle.h"
 
 namespace jb::testing {
@@ -117,7 +118,23 @@ void CheckChains() {
   }
 }
 
-const bool kChainsAdded = AddSuite("chains", CheckChains);
+// The values would be right without it, too.
+void CheckAbsorption() {
+  const Window still = WindowOf({{8, 8}, {8, 8}});
+  const WindowAxis halving = MakeWindowAxis(8, 3, 2, 1, 1, 1, 1);
+  Conv depthwise{WindowOf({halving, halving}), 1, 48, 48, 48};
+  Conv pointwise{WindowOf({{4, 4}, {4, 4}}), 1, 48, 96, 3};
+  depthwise.blocked_kernel = pointwise.blocked_kernel = true;
+  const std::vector<float> kernel(pointwise.KernelFloats());
+  std::vector<Stage> stages = {{Stage::kShuffle, {still, 1, 48, 48, 3}, nullptr, {}},
+                               {Stage::kConv, depthwise, kernel.data(), {}},
+                               {Stage::kConv, pointwise, kernel.data(), {}}};
+  const auto weights = AbsorbShuffles(stages);
+  Expect(stages.size() == 2 && stages[1].conv.shuffled_groups == 3, "the shuffle is still a stage");
+}
+
+const bool kChainsAdded =
+    AddSuite("chains", CheckChains) && AddSuite("absorption", CheckAbsorption);
 
 }  // namespace
 }  // namespace jb::testing

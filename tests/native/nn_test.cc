@@ -221,11 +221,26 @@ void CheckLarge() {
                            Conv{WindowOf({Same(57, 3, 2), Same(56, 3, 2)}), 3, 24, 24, 24}}) {
     CheckAll(workers, conv);
   }
-  // Threads share the channels of the first, and the pixels of the second.
-  for (Conv conv : {Conv{WindowOf({Same(3, 1), Same(5, 1)}), 2, 200, 300, 4},
-                    Conv{WindowOf({Same(21, 1), Same(23, 1)}), 2, 150, 40, 2}}) {
+}
+
+void CheckPointwise() {
+  ThreadPool workers(3);
+  const auto check = [&](Conv conv) {
     conv.blocked_kernel = true;
     CheckConv(workers, conv);
+  };
+  const Window small = WindowOf({Same(3, 1), Same(5, 1)});
+  // Threads share the channels of the first, and the pixels of the second.
+  check({small, 2, 200, 300, 4});
+  check({WindowOf({Same(21, 1), Same(23, 1)}), 2, 150, 40, 2});
+  // Each activation meets blocks that groups share, and padding.
+  for (int i = 0; i < 40; ++i) check({small, 1, 51, 3 * Between(1, 13), 3});
+  // These keep their size, but do not read adjacent pixels of blocks.
+  check({small, 1, 3, 20, 1, true});
+  for (const WindowAxis& axis :
+       {MakeWindowAxis(5, 1, 1, 1, 1, 1, -1), MakeWindowAxis(5, 1, 2, 1, 1, 0, 4),
+        MakeWindowAxis(5, 1, 1, 1, 2, 0, -4)}) {
+    check({WindowOf({Same(2, 1), axis}), 1, 20, 20, 1});
   }
 }
 
@@ -259,6 +274,7 @@ void CheckWinograd() {
 }
 
 const bool kLayersAdded = AddSuite("large_layers", CheckLarge) && AddSuite("layers", CheckLayers) &&
+                          AddSuite("pointwise", CheckPointwise) &&
                           AddSuite("winograd", CheckWinograd);
 
 }  // namespace

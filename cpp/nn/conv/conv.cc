@@ -97,7 +97,7 @@ void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,
 }
 
 RowWriter ConvolvedRows(const Conv& conv, const float* kernel, const Epilogue& epilogue) {
-  // The tuning may have changed since the shuffle was left to it.
+  // Only this path applies an absorbed shuffle, even if another thread has changed the tuning.
   if (conv.shuffled_groups > 1 || SuitsPointwise(conv))
     return PointwiseRows(conv, kernel, epilogue);
   // A stencil skips the padding, which lax multiplies.

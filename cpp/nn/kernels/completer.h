@@ -110,7 +110,7 @@ class Completer {
       const auto complete = p_.dense ? CompleteDense : CompleteSpilled;
       return complete(p_, {pixel, pixel + kPixels}, lane_, kVectors, own_, spilled);
     }
-    // These take the place of multiplications, so a relu gets just the one.
+    // Both compete with multiplications for their ports, so a relu skips the second.
     if (function_ == Function::kRelu || function_ == Function::kRelu6)
       change([&](int, Floats sum) JB_INLINE_LAMBDA { return finishers_[0].Raised(sum); });
     if (function_ == Function::kRelu6)
