@@ -11,13 +11,10 @@ void Unshuffle(Stage& stage, int64_t groups, AlignedFloats& room) {
   float* const kernel = room.Zeros(stage.conv.KernelFloats() + 2 * channels);
   float *const scale = kernel + stage.conv.KernelFloats(), *const bias = scale + channels;
   Epilogue& epilogue = stage.epilogue;
-  const auto first_tap = [&](uint64_t channel) {
-    return channel / kLanes * taps * kLanes + channel % kLanes;
-  };
+  const KernelStrides strides = stage.conv.Strides();
   ForEachShuffled(channels, groups, [&](int64_t before, int64_t after) {
-    const float* const from = stage.kernel + first_tap(after);
-    float* const to = kernel + first_tap(before);
-    for (int64_t at = 0; at < taps * kLanes; at += kLanes) to[at] = from[at];
+    for (int64_t tap = 0; tap < taps; ++tap)
+      kernel[strides.At(tap, before, 0, 0)] = stage.kernel[strides.At(tap, after, 0, 0)];
     if (epilogue.scale) scale[before] = epilogue.scale[after];
     if (epilogue.bias) bias[before] = epilogue.bias[after];
   });
@@ -28,8 +25,8 @@ void Unshuffle(Stage& stage, int64_t groups, AlignedFloats& room) {
 
 }  // namespace
 
-std::deque<AlignedFloats> AbsorbShuffles(std::vector<Stage>& stages) {
-  std::deque<AlignedFloats> weights;
+std::vector<AlignedFloats> AbsorbShuffles(std::vector<Stage>& stages) {
+  std::vector<AlignedFloats> weights;
   for (size_t i = 0; i + 1 < stages.size(); ++i) {
     Stage &shuffle = stages[i], &next = stages[i + 1];
     if (shuffle.kind != Stage::kShuffle || !shuffle.epilogue.empty() || next.kind != Stage::kConv)

@@ -2,7 +2,6 @@
 // result may be smaller, and a pointwise one reads its inputs where they were before the shuffle.
 #pragma once
 
-#include <deque>
 #include <vector>
 
 #include "nn/aligned_floats.h"
@@ -11,6 +10,6 @@
 namespace jb::nn {
 
 // The stages then point to the weights that it returns.
-[[nodiscard]] std::deque<AlignedFloats> AbsorbShuffles(std::vector<Stage>& stages);
+[[nodiscard]] std::vector<AlignedFloats> AbsorbShuffles(std::vector<Stage>& stages);
 
 }  // namespace jb::nn

@@ -22,12 +22,12 @@ int64_t InverseModulo(int64_t value, int64_t divisor) {
   return Modulo(inverse, divisor);
 }
 
+}  // namespace
+
 bool IsIdentity(const WindowAxis& axis) {
   return axis.taps == 1 && axis.pad == 0 && axis.in == axis.out &&
          axis.in_gap + axis.out_gap == 0 && (axis.stride == axis.spread || axis.in == 1);
 }
-
-}  // namespace
 
 WindowAxis MakeWindowAxis(int64_t in, int64_t taps, int64_t stride, int64_t dilation,
                           int64_t spread, int64_t low, int64_t high) {

@@ -24,6 +24,9 @@ WindowAxis MakeWindowAxis(int64_t in, int64_t taps, int64_t stride, int64_t dila
 // Leaves only so many of its positions present, with this padding. Refuses more than it has.
 void Crop(WindowAxis& axis, int64_t in, int64_t out, int64_t pad);
 
+// Whether each output reads just the input at its own position, and no position is absent.
+bool IsIdentity(const WindowAxis& axis);
+
 // The input that a tap of an output reads, or -1 for a zero.
 int64_t InputAt(const WindowAxis& axis, int64_t out, int64_t tap);
 

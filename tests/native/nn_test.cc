@@ -235,6 +235,8 @@ void CheckPointwise() {
   check({WindowOf({Same(21, 1), Same(23, 1)}), 2, 150, 40, 2});
   // Each activation meets blocks that groups share, and padding.
   for (int i = 0; i < 40; ++i) check({small, 1, 51, 3 * Between(1, 13), 3});
+  // A stride that skips just the zeros between the inputs.
+  check({WindowOf({Same(1, 1, 2), MakeWindowAxis(5, 1, 2, 1, 2, 0, 0)}), 2, 20, 20, 1});
   // These keep their size, but do not read adjacent pixels of blocks.
   check({small, 1, 3, 20, 1, true});
   for (const WindowAxis& axis :

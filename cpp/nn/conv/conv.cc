@@ -64,14 +64,10 @@ Conv Adjoint(Conv conv) {
 
 bool SuitsPointwise(const Conv& conv) {
   const Tuning& tuning = ActiveTuning();
-  const auto keeps_pixels = [](const WindowAxis& axis) {
-    return axis.taps == 1 && axis.stride == 1 && axis.spread == 1 && axis.pad == 0 &&
-           axis.in == axis.out && axis.in_gap == 0 && axis.out_gap == 0;
-  };
   return conv.blocked_kernel && !conv.dense_input && !SuitsStencil(conv) &&
          conv.GroupInputs() <= tuning.pointwise_inputs &&
          conv.GroupInputs() * conv.GroupOutputs() <= tuning.pointwise_weights &&
-         std::all_of(conv.window.axes.begin(), conv.window.axes.end(), keeps_pixels);
+         std::all_of(conv.window.axes.begin(), conv.window.axes.end(), IsIdentity);
 }
 
 void Convolve(Workers& workers, Conv conv, const float* x, const float* kernel,

@@ -50,9 +50,12 @@ void MultiplyOuter(const OuterProduct& p) {
       constexpr int kVectors = decltype(panel)::value;
       for (int64_t i = 0; i < p.rows_count; ++i) {
         if (p.rows[i].run_count == 0) continue;
-        ForTileSides<TileScalars(kVectors)>(p.rows[i].count, [&](int64_t row, auto tile) {
-          float* sums = p.sums + (i * kLanes + row) * pitch + lane;
-          OuterTile<decltype(tile)::value, kVectors>(p, p.rows[i], row, lane, sums, pitch);
+        ForTileRuns<TileScalars(kVectors)>(p.rows[i].count, [&](Range run, auto tile) {
+          constexpr int kRows = decltype(tile)::value;
+          for (int64_t row = run.begin; row < run.end; row += kRows) {
+            float* sums = p.sums + (i * kLanes + row) * pitch + lane;
+            OuterTile<kRows, kVectors>(p, p.rows[i], row, lane, sums, pitch);
+          }
         });
       }
     });

@@ -22,15 +22,8 @@ JB_INLINE void ForPieces(uint32_t count, uint32_t pieces, Body body) {
   }
 }
 
-// Calls body(first, Constant<size>) for the fewest pieces of at most kMost.
-template <int kMost, class Body>
-JB_INLINE void ForTileSides(int64_t count, Body body) {
-  ForPieces(count, CeilDiv(count, kMost), [&](int64_t first, int64_t size) {
-    WithConstant<kMost>(size, [&](auto constant) { body(first, constant); });
-  });
-}
-
-// The same for each run of equal pieces, as body(run, Constant<size>).
+// Of the fewest such pieces of at most kMost, calls body(run, Constant<size>) for each run of equal
+// ones.
 template <int kMost, class Body>
 JB_INLINE void ForTileRuns(uint32_t count, Body body) {
   const uint32_t pieces = CeilDiv(count, kMost), size = count / pieces;

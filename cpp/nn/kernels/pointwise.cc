@@ -39,6 +39,7 @@ template <int kPixels, int kVectors>
     const auto add = [&](int k) JB_INLINE_LAMBDA {
       weights = Opaque(weights);
       Floats vectors[kVectors];
+      // GCC would keep each distance once for every k, and run out of registers.
       JB_UNROLL
       for (int v = 0; v < kVectors; ++v)
         vectors[v] = Load(weights + (v > 0 ? apart[v] = Opaque(apart[v]) : 0) + k * kLanes);
