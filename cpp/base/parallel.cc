@@ -17,9 +17,10 @@ namespace internal {
 
 // Each thread starts on a contiguous share of the tasks, and then helps with the other shares. So
 // it streams through memory, and tends to read what it wrote in the call before.
-struct alignas(64) Share {
+struct Share {
   std::atomic<int64_t> next;
   int64_t end;
+  char gap[64];  // Keeps the next off its cache line, without a slow aligned allocation.
 };
 
 struct Progress {

@@ -121,6 +121,8 @@ inline constexpr int64_t kPointOperations = 4;
 // The segments, and the blocks of outputs, whose transformed weights stay in the cache.
 inline constexpr int64_t kWinogradSegments = 8;
 inline constexpr int64_t kWinogradBlocks = 2;
+// The most that a tile prefetches for each 16 terms.
+inline constexpr int64_t kMostUpcomingLines = 16;
 // What a chunk's inputs and sums take of the second-level cache, where a thread keeps all weights.
 inline constexpr int64_t kPointFloats = 48 << 10;
 

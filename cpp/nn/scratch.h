@@ -13,20 +13,16 @@ class AlignedFloats {
  public:
   // Both end the use of what they gave before.
   float* Room(int64_t count) {
-    blocks_.resize(Max(blocks_.size(), Max(Blocks(count), 1)));
-    return reinterpret_cast<float*>(blocks_.data());
+    floats_.resize(Max(floats_.size(), (Blocks(count) + 1) * kLanes));
+    return floats_.data() + -reinterpret_cast<uintptr_t>(floats_.data()) / sizeof(float) % kLanes;
   }
   float* Zeros(int64_t count) {
-    blocks_.clear();
+    floats_.clear();
     return Room(count);
   }
 
  private:
-  struct alignas(kLanes * sizeof(float)) Block {
-    float lanes[kLanes];
-  };
-
-  std::vector<Block> blocks_;
+  std::vector<float> floats_;  // An aligned allocation would take several times as long.
 };
 
 // Keeps long sums from drifting: f32 sums are drained into f64 totals now and then.

@@ -102,6 +102,8 @@ struct WinogradTask {
           AddPixels(outputs, y + block * conv.OutputPlaneSize(), scratch.upcoming);
         if (is_last && panel + 1 == panels.pieces() && chunk + 1 < plan.chunks.pieces())
           grid.AddInputs(plan.chunks[chunk + 1], all, stage.x, scratch.upcoming);
+        if (!has_weights && (!is_last || panel + 1 < panels.pieces()))
+          AddWeights(plan.spans[is_last ? 0 : span + 1], panels[panel + is_last], scratch.upcoming);
         PointProduct product = grid.ProductOf(segments, blocks, outputs, scratch.upcoming);
         product.inputs = inputs + SheetFloats(segments.begin * outputs.count);
         product.input_sheet = SheetFloats(all.end * outputs.count);
@@ -124,6 +126,19 @@ struct WinogradTask {
 
   bool AllDirect(Range blocks) const {
     return std::count(direct + blocks.begin, direct + blocks.end, false) == 0;
+  }
+
+  void AddWeights(Range segments, Range blocks, std::vector<Range>& upcoming) const {
+    const KernelStrides strides = conv.Strides();
+    for (int64_t block = blocks.begin; conv.packed && block < blocks.end; ++block) {
+      for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
+        for (int64_t tap = 0; tap < grid.Taps(); ++tap) {
+          const float* const first =
+              stage.kernel + grid.WeightsOf(segment) + strides.At(tap, 0, 0, block * kLanes);
+          upcoming.push_back({intptr_t(first), intptr_t(first + kLanes * kLanes)});
+        }
+      }
+    }
   }
 
   void TransformWeights(Scratch& scratch, Range segments, Range blocks, const PointProduct& product,

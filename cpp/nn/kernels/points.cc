@@ -9,18 +9,23 @@ constexpr int kRun = kVectorFloats < 8 ? 1 : 8;  // With narrower vectors, GCC w
 
 // The products leave memory idle, and the transforms would wait for it.
 struct Upcoming {
+  // Spreads its lines over so many calls of Advance.
+  JB_INLINE Upcoming(const PointProduct& p, int64_t steps) : next(p.upcoming), end(p.upcoming_end) {
+    for (const Range* range = next; range != end; ++range) step += range->size();
+    step = Min(CeilDiv(step, steps * kLineBytes), kMostUpcomingLines) * kLineBytes;
+  }
+
   JB_INLINE void Advance() {
     if (at >= stop) {
       if (next == end) return;
       at = next->begin, stop = next++->end;
     }
-    JB_UNROLL
-    for (int i = 0; i < 4; ++i) Prefetch<kSecondLevel>(at + i * kLineBytes);
-    at += 4 * kLineBytes;
+    for (const int64_t last = Min(at + step, stop); at < last; at = Opaque(at + kLineBytes))
+      Prefetch<kSecondLevel>(at);
   }
 
   const Range *next, *end;
-  int64_t at = 0, stop = 0;
+  int64_t at = 0, stop = 0, step = 0;
 };
 
 // sums[i][v] += scalars[i * kScalarStep] * vectors[panel.apart[v]], for `count` terms that lie
@@ -112,10 +117,16 @@ template <int kTerms, int kVectors>
   }
 }
 
+// A little fewer than its calls of Advance, each of which comes with 16 terms of a tile.
+int64_t StepsOf(const PointProduct& p) {
+  return CeilDiv(p.points * p.segments * p.squares * CeilDiv(p.lanes, kVectorFloats),
+                 kRegisters * 3 / 4);
+}
+
 }  // namespace
 
 void MultiplyPoints(const PointProduct& p) {
-  Upcoming upcoming = {p.upcoming, p.upcoming_end};
+  Upcoming upcoming(p, StepsOf(p));
   for (int64_t point = 0; point < p.points; ++point) {
     ForPanels({0, p.lanes}, [&](int64_t lane, auto vectors) {
       constexpr int kVectors = decltype(vectors)::value;
@@ -127,7 +138,7 @@ void MultiplyPoints(const PointProduct& p) {
 }
 
 void CorrelatePoints(const PointProduct& p) {
-  Upcoming upcoming = {p.upcoming, p.upcoming_end};
+  Upcoming upcoming(p, StepsOf(p));
   for (int64_t point = 0; point < p.points; ++point) {
     ForPanels({0, p.lanes}, [&](int64_t lane, auto vectors) {
       constexpr int kVectors = decltype(vectors)::value;

@@ -9,9 +9,14 @@ template <int kPixels>
 JB_INLINE void PrefetchTargets(const Product& p, int64_t pixel, int64_t lane, int vectors) {
   JB_UNROLL
   for (int v = 0; v < vectors; v += kBlockVectors) {
-    const float* plane = p.target + OffsetOfLane(p.target_plane, lane + v * kVectorFloats);
+    const int64_t plane = OffsetOfLane(p.target_plane, lane + v * kVectorFloats);
     JB_UNROLL
-    for (int i = 0; i < kPixels; ++i) Prefetch(plane, p.targets[pixel + i] + kPixels * kLanes);
+    for (int i = 0; i < kPixels; ++i)
+      Prefetch(p.target + plane, p.targets[pixel + i] + kPixels * kLanes);
+    if (!p.epilogue || !p.epilogue->residual) continue;
+    JB_UNROLL
+    for (int i = 0; i < kPixels; ++i)
+      Prefetch<kSecondLevel>(p.epilogue->residual + plane, p.targets[pixel + i]);
   }
 }
 
