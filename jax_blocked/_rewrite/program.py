@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,8 +16,9 @@ from jax.experimental import jet
 from jax.extend.core import jaxpr_as_fun, primitives
 
 from jax_blocked._rewrite.graph.facts import is_concrete
-from jax_blocked._rewrite.graph.jaxprs import is_ours, makes_images
-from jax_blocked._rewrite.passes.emit import because
+from jax_blocked._rewrite.graph.graph import Node
+from jax_blocked._rewrite.graph.jaxprs import graph_of, is_ours, makes_images
+from jax_blocked._rewrite.passes.emit import because, emit
 from jax_blocked._rewrite.passes.pipeline import rewrite
 from jax_blocked._xla.embedded import embedded
 from jax_blocked._xla.jaxprs import equations, opened
@@ -53,7 +55,12 @@ def run_optimized(original: Any, arrays: Sequence[Any], platform: str | None = N
     on_cpu = _embedding(blocked, arrays, _EMBEDDED_BYTES)
     if platform:
         return on_cpu()
-    return lax.platform_dependent(cpu=on_cpu, default=_embedding(original, arrays, math.inf))
+    branches = {"cpu": on_cpu, "default": _embedding(original, arrays, math.inf)}
+    if not original.effects:
+        # A pullback has room for each branch's residuals, so the unlikely one keeps none.
+        unlikely = "default" if likely_platform([*original.consts, *arrays]) == "cpu" else "cpu"
+        branches[unlikely] = jax.checkpoint(branches[unlikely], prevent_cse=False)
+    return lax.platform_dependent(**branches)
 
 
 def likely_platform(arrays: Sequence[Any]) -> str:
@@ -158,7 +165,14 @@ def _jet_of_choice(primals: Any, series: Any, *, branches: Any, **params: Any) -
     )
     if not is_choice:
         raise KeyError(primitives.cond_p)  # As without this rule.
-    return jet.jet(jaxpr_as_fun(branches[-1]), primals[1:], series[1:], factorial_scaled=False)
+    graph = graph_of(branches[-1]).mapped(_without_checkpoint)
+    return jet.jet(functools.partial(emit, graph), primals[1:], series[1:], factorial_scaled=False)
+
+
+def _without_checkpoint(_: Node, node: Node) -> Node | None:
+    if node.name != "remat2":
+        return None
+    return node.but(function=functools.partial(emit, graph_of(node.params["jaxpr"])))
 
 
 jet.jet_rules.setdefault(primitives.cond_p, _jet_of_choice)  # type: ignore[arg-type]

@@ -223,7 +223,8 @@ def test_jet(jit):
     assert_close(series(jit(jb.optimize(function)))(X), expected)
 
 
-def test_an_eager_pullback_keeps_one_programs_residuals(kernels):
+@pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_an_eager_pullback_keeps_one_programs_residuals(jit, kernels):
     def function(x, kernel):
         for _ in range(4):
             x = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, NUMBERS)
@@ -232,7 +233,7 @@ def test_an_eager_pullback_keeps_one_programs_residuals(kernels):
     arguments = normal(4, 16, 16, 16), normal(3, 3, 16, 16)
     ours, plain = (
         sum({id(x): x.nbytes for x in jax.tree.leaves(jax.vjp(f, *arguments)[1])}.values())
-        for f in (jb.optimize(function), function)
+        for f in (jit(jb.optimize(function)), function)
     )
     assert kernels and ours < 1.3 * plain
 
