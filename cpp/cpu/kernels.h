@@ -23,6 +23,7 @@ enum class Swizzle {
   kBytesInGranules,  // A whole vector, whose bytes stay within their 16-byte granules.
   kWords32,          // A whole vector of 4-byte words.
   kWords16,          // A whole vector of 2-byte words.
+  kBytes,            // A whole vector of bytes.
 };
 
 struct SwizzleSupport {
@@ -33,7 +34,6 @@ struct SwizzleSupport {
 // Defined, with what each kernel does, in move/kernels/arguments.h and nn/kernels/arguments.h.
 struct Box;
 struct BoxStrides;
-struct Lookahead;
 struct NumberRuns;
 struct Bursts;
 namespace nn {
@@ -57,12 +57,12 @@ struct WeightSquares;
 
 // X(result, name, parameters...) for each function that jb::<instruction set> defines.
 #define JB_KERNELS(X)                                                                          \
-  X(void, CopyBox, const BoxStrides&, const Box&, Lookahead&)                                  \
+  X(void, CopyBox, const BoxStrides&, const Box&)                                              \
   X(int64_t, TiledBytes, const BoxStrides&, const Box&)                                        \
-  X(void, StreamRun, char* dst, const char* src, int64_t bytes, Lookahead& lookahead)          \
-  X(SwizzleSupport, SupportedSwizzles, void)                                                   \
-  X(void, FillBursts, const Bursts&, Lookahead&)                                               \
-  X(void, ConvertNumbers, const NumberRuns&, Lookahead&)                                       \
+  X(void, StreamRun, char* dst, const char* src, int64_t bytes)                                \
+  X(SwizzleSupport, SupportedSwizzles, Features)                                               \
+  X(void, FillBursts, const Bursts&)                                                           \
+  X(void, ConvertNumbers, const NumberRuns&)                                                   \
   X(void, TransformInputs, const nn::Squares&, const float* x, float* points)                  \
   X(void, TransformGradients, const nn::Squares&, const float* dy, float* points)              \
   X(void, TransformWeights, const nn::WeightSquares&, const float* weights, float* points,     \

@@ -57,17 +57,16 @@ bool LastCacheIsFast() {
 Tuning TuningForThisCpu() {
   const Caches caches = CachesOfThisCpu();
   Tuning tuning;
-  tuning.box_bytes = std::min(2 * caches.first, caches.second / 8);
+  tuning.box_bytes = caches.second / 8;
   tuning.chunk_floats = caches.first / 2 / sizeof(float);
   tuning.mixed_floats = caches.second / 4 / sizeof(float);
   tuning.strip_floats =
       std::max<int64_t>(caches.second, LastCacheIsFast() ? 1 << 20 : 0) / 3 / sizeof(float);
   tuning.task_pixels = std::min<int64_t>(caches.second / (8 * kLineBytes), 1024);
   tuning.prefetch_bytes = caches.last / (LastCacheIsFast() ? 4 : 16);
-  tuning.streamed_box_bytes = caches.first / 2;
-  tuning.converted_bytes =
-      std::min<int64_t>(caches.second / 2, (LastCacheIsFast() ? 512 : 256) << 10);
-  tuning.streaming_bytes = StreamingPays() ? caches.last * 3 / 8 : kNever;
+  tuning.streamed_box_bytes = caches.first;
+  tuning.converted_bytes = caches.second / 2;
+  tuning.streaming_bytes = StreamingPays() ? caches.last / 2 : kNever;
   return tuning;
 }
 
@@ -95,13 +94,14 @@ constexpr TuningField kTuningFields[] = {
     // A box may come out half as large again, and has to fit the scratch.
     JB_FIELD(streamed_box_bytes, 64, kScratchBytes / 2),
     JB_FIELD(prefetch_bytes, 0, kNever),
+    JB_FIELD(lead_bytes, 0, 1 << 20),
     JB_FIELD(streaming_bytes, 0, kNever),
     JB_FIELD(streamed_run_bytes, 0, kNever),
     JB_FIELD(converted_bytes, 1, 1 << 24),
     JB_FIELD(gather_setup_bytes, 0, kNever),
     JB_FIELD(table_transfers, 1, 1 << 20),
     JB_FIELD(burst_bytes, 1, 1 << 16),
-    JB_FIELD(passed_bytes, 0, 1 << 20),
+    JB_FIELD(portion_bytes, 0, 4 << 10),
     JB_FIELD(tiled_table_bytes, 0, kNever),
     JB_FIELD(cached_plan_bytes, 0, kNever),
     JB_FIELD(thread_operations, 1, kNever),

@@ -1,6 +1,7 @@
 // The sizes at which the planners and kernels change strategy.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace jb {
@@ -9,8 +10,8 @@ inline constexpr int kLineBytes = 64;
 // Swizzles are cheapest within these 16-byte portions of a vector.
 inline constexpr int kGranuleBytes = 16;
 
-// Loops over short runs prefetch once for this many bytes.
-inline constexpr int kPaceBytes = 8 * kLineBytes;
+// Longer runs are written with aligned stores.
+inline constexpr int kLongCopyBytes = 8 * kLineBytes;
 // The fewest vectors that pay for setting up a pass of a gather.
 inline constexpr int kGatheredSteps = 8;
 // How far the network kernels prefetch ahead.
@@ -31,13 +32,12 @@ inline constexpr double kTileCost = 2.2, kGatherCost = 2, kPickCost = 0.6;
 inline constexpr double kLoneCellBytes = 56, kBoxWalkBytes = 4000;
 // As picks: what a gather's tile adds to each, and one of its rounds of interleaves.
 inline constexpr double kTilePickToll = 0.25, kInterleavePicks = 0.6;
+// As picks: what a load of a whole line adds if it lies in two.
+inline constexpr double kStraddleToll = 0.6;
 // With fewer picks for a vector, no tile could save any.
 inline constexpr int kTiledPicks = 4;
-// To a prefetcher, converting a number counts as writing this much, which takes about as long.
-inline constexpr int64_t kConvertedPaceBytes = 2;
 
-// What arrays have room for. Address ranges beyond these are left to the hardware prefetcher.
-inline constexpr int kMostPrefetchedRanges = 256;
+// What arrays have room for.
 // Where a kernel call writes what is then streamed.
 inline constexpr int64_t kScratchBytes = 64 << 10;
 // Each thread's scratch, which stays in the second-level cache.
@@ -62,10 +62,14 @@ inline constexpr int64_t kLingeringMicroseconds = 200;
 // ---- Moves
 // The most tasks that a thread claims in one move.
 inline constexpr int64_t kMoveTasksPerThread = 32;
+// A lead may be so many times the usual, to cover the starts of a box's rows too.
+inline constexpr int64_t kLeadRange = 4;
 // A smaller box or item needs a long loop around it to pay for the call.
 inline constexpr int64_t kLeastBoxBytes = 2 << 10;
 // A side of a box takes in further loops until it is this long in memory.
 inline constexpr int64_t kSideBytes = 256;
+// Ragged examples of no more bytes share a list of their runs, if they have no more of those.
+inline constexpr int64_t kListedBytes = 1 << 10, kListedRuns = 64;
 // Tiles cross so few columns before they take the next rows, and so use up a source's lines.
 inline constexpr int64_t kInnerColumns = 32;
 // Shorter runs of one scale are converted together, from an array of scales.
@@ -76,7 +80,7 @@ inline constexpr int64_t kScaledRun = 32;
 inline constexpr int64_t kLongRunBytes = 512;
 // A loop of fewer steps, or over fewer bytes, goes into the table.
 inline constexpr int64_t kLoopedSteps = 8;
-inline constexpr int64_t kLoopedBytes = 512;
+inline constexpr int64_t kLoopedBytes = 1024;
 // With more transfers, the steps of a loop over few bytes may suit tiles, so it stays a loop.
 inline constexpr int64_t kUnrolledTransfers = 48;
 // A shorter burst takes several steps at a time, until it is whole vectors.
@@ -85,10 +89,10 @@ inline constexpr int64_t kUnrolledBytes = 256;
 inline constexpr int64_t kGatheredRunBytes = 128;
 // What a run costs beyond its stores, in picks.
 inline constexpr int64_t kRunCost = 5;
-// The size of an item of several bursts.
-inline constexpr int64_t kBoxesPerItem = 2;
+// Addresses that are this far apart fall into the same set of a first-level cache.
+inline constexpr int64_t kSetBytes = 4 << 10;
 // The most plans that are kept.
-inline constexpr int64_t kCachedPlans = 256;
+inline constexpr size_t kCachedPlans = 256;
 
 // ---- Networks
 // What a stencil's load and store of one vector cost, in vector operations.
@@ -150,17 +154,19 @@ struct Tuning {
   int64_t task_bytes = 128 << 10;
   // With fewer ragged examples, threads share the work within each.
   int64_t examples_per_thread = 8;
-  // What one kernel call moves, and so how far it prefetches ahead.
+  // What one kernel call moves.
   int64_t box_bytes;
   // The same where it is then streamed. Memory is read or written in turns, which must be short.
   int64_t streamed_box_bytes;
   // Smaller tensors come from the cache, and prefetching them only costs time.
   int64_t prefetch_bytes;
+  // How much work lies between a prefetch and its use. That must fit the first-level cache.
+  int64_t lead_bytes = 4 << 10;
   // Results of this size and more bypass the cache.
   int64_t streaming_bytes;
   // Shorter runs lose more by the lines at their ends than they gain.
   int64_t streamed_run_bytes = 2 << 10;
-  // A conversion's chunk, which shares the second-level cache with the next one and scratch.
+  // A conversion's chunk, which shares the second-level cache with its scratch.
   int64_t converted_bytes;
 
   // ---- Gathers
@@ -170,8 +176,8 @@ struct Tuning {
   int64_t table_transfers = 16 << 10;
   // The longest burst of several transfers.
   int64_t burst_bytes = 4 << 10;
-  // What the passes over a burst write in turn.
-  int64_t passed_bytes = 8 << 10;
+  // What each pass of a team writes before the next has its turn.
+  int64_t portion_bytes = 1536;
   // A smaller table is not worth the search for tiles.
   int64_t tiled_table_bytes = 16 << 10;
   // The memory that the kept plans may take.

@@ -92,6 +92,13 @@ View Sizes::Example(const View& whole, int64_t example) const {
   return view;
 }
 
+int64_t Sizes::Key(const View& whole, int64_t example) const {
+  int64_t key = 0;
+  for (int i = 0; i < axes_.size(); ++i)
+    key = key * (whole.axes[axes_[i]].capacity + 1) + values_[example * axes_.size() + i];
+  return key;
+}
+
 int64_t Sizes::ElementsOfExample(const View& whole, int64_t example) const {
   int64_t elements = 1;
   for (int axis = example_rank_ + 1, i = 0; axis < whole.axes.size(); ++axis) {
@@ -114,11 +121,12 @@ void CheckSizes(int64_t kind, int64_t axis, const Buffer& value, const Buffer& l
   int32_t* quotients = Int32s(quotient);
   for (int64_t i = 0; i < count; ++i) {
     if (values[i] < lows[i] || values[i] > highs[i] || divisors[i] <= 0 ||
-        values[i] % divisors[i] != 0) {
+        (divisors[i] > 1 && values[i] % divisors[i] != 0)) {
       RefuseSize(kind, axis, values[i], lows[i], highs[i], divisors[i]);
     }
   }
-  for (int64_t i = 0; i < count; ++i) quotients[i] = values[i] / divisors[i];
+  for (int64_t i = 0; i < count; ++i)
+    quotients[i] = divisors[i] == 1 ? values[i] : values[i] / divisors[i];
 }
 
 }  // namespace jb

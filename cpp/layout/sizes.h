@@ -33,6 +33,8 @@ class Sizes {
   View Shared(const View& whole) const;
   // One example of `whole`.
   View Example(const View& whole, int64_t example) const;
+  // The same for examples of the same sizes, and only for those. `whole` must be small.
+  int64_t Key(const View& whole, int64_t example) const;
   int64_t ElementsOfExample(const View& whole, int64_t example) const;
 
  private:
@@ -44,16 +46,16 @@ class Sizes {
 };
 
 // Calls visit(example, workers) for each example. Threads share out the examples, or where those
-// are few, the work within each.
+// are few, the work within each. Each thread has its own copy of `visit`.
 template <class Visit>
-void ForEachExample(Workers& workers, int64_t examples, int64_t total_bytes, const Visit& visit) {
+void ForEachExample(Workers& workers, int64_t examples, int64_t total_bytes, Visit visit) {
   if (examples < ActiveTuning().examples_per_thread * workers.Threads()) {
     for (int64_t example = 0; example < examples; ++example) visit(example, workers);
     return;
   }
   const Workload workload = WorkloadOfMove(workers, examples, total_bytes);
   const EvenCut cut = EvenCut::Into(examples, workload.tasks);
-  ParallelFor(workers, workload, [&](int64_t task) {
+  ParallelFor(workers, workload, [&, visit](int64_t task) mutable {
     for (int64_t i = cut[task].begin; i < cut[task].end; ++i) visit(i, CallingThread());
   });
 }

@@ -10,7 +10,6 @@
 #include "move/chunks.h"
 #include "move/converter.h"
 #include "move/copy/copy.h"
-#include "move/footprint.h"
 
 namespace jb {
 namespace {
@@ -82,29 +81,18 @@ class ChunkConverter {
                                         target.digits.begin(), target.digits.end(), alike);
     const bool copies_first = !same_layout && target.width > source.width &&
                               chunks.TargetSlots() < 2 * chunks.SourceSlots();
-    streams_ = result_bytes >= tuning.streaming_bytes;
     prefetches_ = (BytesOf(source) + BytesOf(target)) / 2 >= tuning.prefetch_bytes;
-    bool copies_last = !(same_layout || copies_first) || streams_;
+    bool copies_last = !(same_layout || copies_first) || result_bytes >= tuning.streaming_bytes;
     for (int axis = 0; axis < target.axes.size(); ++axis) {
       copies_last |= !copies_first && source.axes[axis].size < target.axes[axis].capacity;
     }
     const int64_t slots = copies_first ? chunks.TargetSlots() : chunks.SourceSlots();
     if (copies_first) before_.emplace(slots, source.width);
     if (copies_last) after_.emplace(slots, target.width);
-    paced_bytes_ =
-        slots * kConvertedPaceBytes +
-        chunks.TargetSlots() * (copies_first * source.width + copies_last * target.width);
   }
 
-  // Every kernel does its share of prefetching `next`, so that memory is never idle.
-  void Run(const Chunk& chunk, const Chunk* next, int64_t first_scale) {
+  void Run(const Chunk& chunk, int64_t first_scale) {
     if (!HasSlots(chunk.source)) return ZeroPadding(CallingThread(), chunk.target);
-    Footprint sources, targets;
-    if (next && prefetches_) {
-      sources.Add(next->source);
-      if (!streams_) targets.Add(next->target);
-    }
-    Lookahead lookahead = {sources.Paced(paced_bytes_), targets.Paced(paced_bytes_)};
     const View from = before_ ? before_->Like(chunk.target) : chunk.source;
     const View to = after_ ? after_->Like(from) : chunk.target;
     for (int axis = 0; axis < chunk.first.size(); ++axis) {
@@ -114,16 +102,18 @@ class ChunkConverter {
     const auto& axes = chunk.target.axes;
     const auto same = [](Axis a, Axis b) { return a.size == b.size && a.capacity == b.capacity; };
     if (!std::equal(axes.begin(), axes.end(), planned_.begin(), planned_.end(), same)) {
-      if (before_) first_copier_.emplace(chunk.source, from, 0);
-      converter_.Plan(from, to);
-      if (after_) last_copier_.emplace(to, chunk.target, result_bytes_);
+      const Tuning& tuning = ActiveTuning();
+      const int64_t counted = prefetches_ * Min(tuning.prefetch_bytes, tuning.streaming_bytes - 1),
+                    lead = prefetches_ * tuning.lead_bytes;
+      if (before_) first_copier_.emplace(chunk.source, from, counted);
+      converter_.Plan(from, to, {before_ ? 0 : lead, after_ ? 0 : lead});
+      if (after_) last_copier_.emplace(to, chunk.target, Max(result_bytes_, counted));
       planned_ = axes;
     }
     Workers& alone = CallingThread();
-    if (before_) first_copier_->Run(alone, chunk.source, from, &lookahead);
-    converter_.Run(from, to, first_scale, lookahead);
-    after_ ? last_copier_->Run(alone, to, chunk.target, &lookahead)
-           : ZeroPadding(alone, chunk.target);
+    if (before_) first_copier_->Run(alone, chunk.source, from);
+    converter_.Run(from, to, first_scale);
+    after_ ? last_copier_->Run(alone, to, chunk.target) : ZeroPadding(alone, chunk.target);
   }
 
  private:
@@ -133,8 +123,7 @@ class ChunkConverter {
   std::optional<ChunkScratch> before_, after_;
   std::optional<Copier> first_copier_, last_copier_;
   decltype(View::axes) planned_;
-  bool streams_, prefetches_;
-  int64_t paced_bytes_;
+  bool prefetches_;
 };
 
 void ConvertViews(Workers& workers, const Conversion& conversion, const Scales& scales,
@@ -150,12 +139,8 @@ void ConvertViews(Workers& workers, const Conversion& conversion, const Scales& 
                 if (!converter)
                   converter = std::make_shared<ChunkConverter>(conversion, scales, source, target,
                                                                chunks, result_bytes);
-                Chunk next = chunks[cut[task].begin];
-                for (int64_t i = cut[task].begin; i < cut[task].end; ++i) {
-                  const Chunk chunk = next;
-                  if (i + 1 < count) next = chunks[i + 1];
-                  converter->Run(chunk, i + 1 < count ? &next : nullptr, first_scale);
-                }
+                for (int64_t i = cut[task].begin; i < cut[task].end; ++i)
+                  converter->Run(chunks[i], first_scale);
               });
 }
 

@@ -4,7 +4,7 @@
 
 namespace jb {
 
-void Converter::Plan(const View& source, const View& target) {
+void Converter::Plan(const View& source, const View& target, Lead lead) {
   loops_ = {{1, source.width, target.width, 0}};
   for (int i = source.digits.size() - 1; i >= 0; --i) {
     const Digit& digit = target.digits[i];
@@ -23,6 +23,12 @@ void Converter::Plan(const View& source, const View& target) {
     }
   }
   ChooseRuns();
+  // Short runs prefetch the ones after them.
+  const int64_t runs =
+      CeilDiv(Max(lead.src, lead.dst), runs_.length * Max(source.width, target.width));
+  runs_.lead = runs > 1 && runs_.count > 1 ? Lead{lead.src ? runs * runs_.src_stride : 0,
+                                                  lead.dst ? runs * runs_.dst_stride : 0}
+                                           : lead;
   taken_ = -1;
 }
 
@@ -65,29 +71,33 @@ void Converter::ChooseRuns() {
   if (runs_.scaling == Scaling::kEachRun) repeat_offsets(next.extent, next.scale_step);
 }
 
-void Converter::Visit(int depth, const char* src, char* dst, int64_t first, Lookahead& lookahead) {
+void Converter::Visit(int depth, const char* src, char* dst, int64_t first) {
   if (depth-- > 0) {
     const auto [extent, src_stride, dst_stride, scale_step] = loops_[depth];
     for (int64_t i = 0; i < extent; ++i) {
-      Visit(depth, src + i * src_stride, dst + i * dst_stride, first + i * scale_step, lookahead);
+      Visit(depth, src + i * src_stride, dst + i * dst_stride, first + i * scale_step);
     }
     return;
   }
   if (scales_.scale && first != taken_) TakeScales(first);
   runs_.src = src;
   runs_.dst = dst;
-  kernels_.ConvertNumbers(runs_, lookahead);
+  kernels_.ConvertNumbers(runs_);
 }
 
 void Converter::TakeScales(int64_t first) {
   scale_.resize(offsets_.size());
   zero_point_.resize(offsets_.size());
+  reciprocal_.resize(offsets_.size());
   for (size_t i = 0; i < offsets_.size(); ++i) {
     // Padding has no scale, and any will do for it.
     const int64_t index = Min(first + offsets_[i], scales_.count - 1);
     scale_[i] = scales_.scale[index];
     zero_point_[i] = scales_.zero_point[index];
   }
+  for (size_t i = 0; IsInteger(runs_.to) && i < offsets_.size(); ++i)
+    reciprocal_[i] = 1 / scale_[i];
+  runs_.reciprocal = reciprocal_.data();
   runs_.scale = scale_.data();
   runs_.zero_point = zero_point_.data();
   taken_ = first;

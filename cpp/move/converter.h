@@ -26,10 +26,10 @@ class Converter {
   }
 
   // The views have the same digits, but for their strides.
-  void Plan(const View& source, const View& target);
+  void Plan(const View& source, const View& target, Lead lead);
   // For views like the planned ones. The first slot has the scale `first`.
-  void Run(const View& source, const View& target, int64_t first, Lookahead& lookahead) {
-    Visit(loops_.size(), source.data, target.data, first, lookahead);
+  void Run(const View& source, const View& target, int64_t first) {
+    Visit(loops_.size(), source.data, target.data, first);
   }
 
  private:
@@ -38,7 +38,7 @@ class Converter {
   };
 
   void ChooseRuns();
-  void Visit(int depth, const char* src, char* dst, int64_t first, Lookahead& lookahead);
+  void Visit(int depth, const char* src, char* dst, int64_t first);
   void TakeScales(int64_t first);
 
   const Kernels& kernels_ = ActiveKernels();
@@ -47,7 +47,7 @@ class Converter {
   NumberRuns runs_ = {};
   // For each scale that a kernel call takes, its distance from the first. Then their values.
   std::vector<int64_t> offsets_;
-  std::vector<float> scale_, zero_point_;
+  std::vector<float> scale_, zero_point_, reciprocal_;
   int64_t taken_;
 };
 

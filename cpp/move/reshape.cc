@@ -1,11 +1,13 @@
 #include "move/reshape.h"
 
 #include <algorithm>
+#include <unordered_map>
 #include <vector>
 
 #include "base/error.h"
 #include "layout/sizes.h"
 #include "move/copy/copy.h"
+#include "move/copy/run_list.h"
 
 namespace jb {
 namespace {
@@ -53,17 +55,8 @@ class Sequence {
     return examples_per_line_ ? examples_per_line_ * sizes_.ElementsOfExample(tensor_.view, 0) : 0;
   }
 
-  void PackInto(Workers& workers, const Lines& lines) const {
-    ForEachView(workers, lines, [&](Workers& helpers, const View& stored, const View& linear) {
-      Copy(helpers, stored, linear, lines.bytes);
-    });
-  }
-
-  void UnpackFrom(Workers& workers, const Lines& lines) const {
-    ForEachView(workers, lines, [&](Workers& helpers, const View& stored, const View& linear) {
-      Copy(helpers, linear, stored, tensor_.bytes);
-    });
-  }
+  void PackInto(Workers& workers, const Lines& lines) const { CopyAll(workers, lines, true); }
+  void UnpackFrom(Workers& workers, const Lines& lines) const { CopyAll(workers, lines, false); }
 
   // Zeros what PackInto leaves unwritten.
   void ZeroTails(Workers& workers, const Lines& lines) const {
@@ -85,23 +78,39 @@ class Sequence {
   }
 
  private:
-  template <class Visit>
-  void ForEachView(Workers& workers, const Lines& lines, const Visit& visit) const {
+  void CopyAll(Workers& workers, const Lines& lines, bool packs) const {
     const char* end = lines.data + lines.bytes;
+    const auto copy = [&](Workers& helpers, const View& stored, const View& linear) {
+      packs ? Copy(helpers, stored, linear, lines.bytes)
+            : Copy(helpers, linear, stored, tensor_.bytes);
+    };
     if (!ragged()) {
       const View stored = sizes_.Shared(tensor_.view);
       View linear = RowMajorLike(stored, lines.data, end);
       linear.digits[0].stride = lines.stride;
-      return visit(workers, stored, linear);
+      return copy(workers, stored, linear);
     }
-    ForEachExample(workers, sizes_.examples(), tensor_.bytes,
-                   [&](int64_t example, Workers& helpers) {
-                     const View stored = sizes_.Example(tensor_.view, example);
-                     const int64_t line = example / examples_per_line_;
-                     const int64_t start = starts_[example] - starts_[line * examples_per_line_];
-                     char* data = lines.data + line * lines.stride + start * stored.width;
-                     visit(helpers, stored, RowMajorLike(stored, data, end));
-                   });
+    const int64_t examples = sizes_.examples(), bytes = tensor_.bytes / examples;
+    // Planning a tiny example takes far longer than moving it, so those of one size share a plan.
+    const bool shares = bytes > 0 && bytes <= kListedBytes && examples >= bytes;
+    ForEachExample(
+        workers, examples, tensor_.bytes,
+        [&, plans = std::unordered_map<int64_t, RunList>()](int64_t example,
+                                                            Workers& helpers) mutable {
+          const int64_t line = examples == examples_per_line_ ? 0 : example / examples_per_line_;
+          const int64_t start = starts_[example] - starts_[line * examples_per_line_];
+          char* const linear = lines.data + line * lines.stride + start * tensor_.view.width;
+          char* const stored = tensor_.view.data + example * bytes;
+          const int64_t key = shares ? sizes_.Key(tensor_.view, example) : 0;
+          if (const auto plan = plans.find(key);
+              plan != plans.end() && plan->second.size() <= kListedRuns)
+            return packs ? plan->second.Run(stored, linear) : plan->second.Run(linear, stored);
+          const View view = sizes_.Example(tensor_.view, example),
+                     row = RowMajorLike(view, linear, end);
+          if (shares && plans.size() < kCachedPlans)
+            plans.try_emplace(key, packs ? view : row, packs ? row : view);
+          copy(helpers, view, row);
+        });
   }
 
   const Tensor& tensor_;

@@ -142,10 +142,14 @@ JB_INLINE void StoreNumbers(char* dst, const Read& value) {
   if constexpr (kType == Number::kF32) {
     Store(dst, value(0));
   } else if constexpr (kType == Number::kBf16) {
+    Floats numbers[] = {value(0), value(1)};
+    if (__builtin_expect(Any((numbers[0] != numbers[0]) | (numbers[1] != numbers[1])), false)) {
+      for (Floats& number : numbers)
+        number = number == number ? number : Floats((Words(number) | 0x400000) & 0xffff0000);
+    }
     StoreNarrowed<uint16_t>(dst, [&](int i) JB_INLINE_LAMBDA {
-      const Floats number = value(i);
-      const Words bits = (Words)number, rounded = bits + 0x7fff + (bits >> 16 & 1);
-      return (number == number ? rounded : bits | 0x400000) >> 16;
+      const auto bits = Words(numbers[i]);
+      return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     });
   } else if constexpr (kType == Number::kF16) {
     StoreHalves(dst, value);

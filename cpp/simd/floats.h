@@ -58,11 +58,17 @@ JB_INLINE Mask FirstFloats(int64_t count) { return Indices() < int32_t(count); }
 JB_INLINE Floats Keep(Mask mask, Floats value) { return Floats(Mask(value) & mask); }
 
 JB_INLINE bool Any(Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__m512i(mask)) != 0;
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(Floats(mask)) != 0;
+#else
   const auto words = Vector<uint64_t>(mask);
   uint64_t any = 0;
   JB_UNROLL
   for (int i = 0; i < kVectorBytes / 8; ++i) any |= words[i];
   return any != 0;
+#endif
 }
 
 // In these, a `value` of NaN stays. Compilers would compare and blend.

@@ -76,7 +76,8 @@ bool TryConvert(Workers& workers, Random& random) {
   if (!Product(shape) && from.sizes.size()) return false;
   std::vector<float> scales, zero_points;
   for (int64_t i = 0; i < Product(shape); ++i) {
-    scales.push_back(random.OneIn(20) ? 0x1p-130f : random.Between(-2, 40) / 8.f);
+    scales.push_back(random.OneIn(20) ? random.OneIn(2) ? 0x1p-130f : 0x1.8p127f
+                                      : random.Between(-2, 40) / 8.f);
     zero_points.push_back(random.Between(0, 127) * (IsInteger(conversion.to) ? 1 : 0.3f));
   }
   const Buffer scale = {reinterpret_cast<char*>(scales.data()), shape, 4};

@@ -15,6 +15,10 @@ void ExpectRows(Features allowed) {
   const bool has_avx2 = (active & kAvx2) && (active & kFma) && (active & kF16c);
   const std::string isa = !has_avx2 ? "baseline" : active & kAvx512 ? "avx512" : "avx2";
   Expect(ActiveKernels().isa == isa, "the features ", active, " should choose ", isa);
+  const bool permutes_bytes =
+      ActiveKernels().SupportedSwizzles(active).count > int(Swizzle::kBytes);
+  Expect(permutes_bytes == (isa == "avx512" && (active & kAvx512Vbmi)), "the features ", active,
+         " have the wrong swizzles");
   const Microkernel* const row = FindMicrokernel(kF32Product);
   Expect(row && row->name == "f32_" + isa, "the features ", active, " should choose f32_", isa);
 }

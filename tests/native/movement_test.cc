@@ -1,4 +1,5 @@
 // Seeded reorders, reshapes and permutes against the oracle, on every instruction set.
+#include "move/copy/run_list.h"
 #include "move/permute.h"
 #include "move/reorder.h"
 #include "move/reshape.h"
@@ -17,6 +18,11 @@ void ExpectReorder(Workers& workers, Random& random, const Spec& from, const Spe
   const Operand source(from, width, random), target(to, width, random);
   Reorder(workers, source.tensor(), source.sizes(), target.tensor());
   Expect(target.Holds(source.Elements()), "reorder from ", source, " to ", target);
+  if (source.sizes() || target.tensor().bytes > kListedBytes) return;
+  const Operand listed(to, width, random);
+  const View read = source.tensor().view, written = listed.tensor().view;
+  RunList(read, written).Run(read.data, written.data);
+  Expect(listed.Holds(source.Elements()), "the runs from ", source, " to ", listed);
 }
 
 bool TryReorder(Workers& workers, Random& random) {
@@ -80,8 +86,12 @@ bool TryReshape(Workers& workers, Random& random) {
 
 // Packs examples of run-time sizes into rows, and unpacks them again.
 bool TryPacking(Workers& workers, Random& random) {
-  const Shape extents = RandomExtents(random, 1);
-  const int example_rank = random.Between(0, extents.size() - 1);
+  // Many tiny examples share their plans.
+  const bool tiny = random.OneIn(3);
+  const Shape extents =
+      tiny ? Shape{random.Between(100, 600), random.Between(1, 5), random.Between(1, 3)}
+           : RandomExtents(random, 1);
+  const int example_rank = tiny ? 1 : random.Between(0, extents.size() - 1);
   Spec ragged = RandomLayout(random, RandomBatch(random), extents, example_rank);
   if (!Small(ragged)) return false;
   ragged.example_rank = example_rank;

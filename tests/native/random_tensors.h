@@ -78,13 +78,15 @@ inline bool Small(const Spec& spec) {
 // `attempt` returns false if its draw was too large.
 inline void RunSeeded(int count, bool (*attempt)(Workers&, Random&)) {
   ThreadPool workers(3);
-  ForEachIsa([&] {
-    for (int seed = 0; seed < ScaledCount(count); ++seed) {
-      Random random(seed * 3 + __builtin_popcount(ActiveKernels().needs));
+  const auto run = [&](int share) {
+    for (int seed = 0; seed < ScaledCount(count) / share; ++seed) {
+      Random random(seed * 3 + __builtin_popcount(ActiveFeatures()));
       VaryTuning(random);
       while (!attempt(workers, random)) continue;
     }
-  });
+  };
+  ForEachIsa([&] { run(1); });
+  if (ActiveFeatures() & kAvx512Vbmi) run(2);
 }
 
 }  // namespace jb::testing

@@ -32,24 +32,21 @@ int64_t SlotBytes(const View& view) {
 // Visits the boxes of a plan in the order of the target's addresses.
 class BoxWalk {
  public:
-  BoxWalk(const CopyPlan& plan, const View& source, const View& target, Lookahead* given,
-          bool padding_only)
-      : plan_(plan), source_(source), target_(target), given_(given), padding_only_(padding_only) {}
+  BoxWalk(const CopyPlan& plan, const View& source, const View& target, bool padding_only)
+      : plan_(plan), source_(source), target_(target), padding_only_(padding_only) {}
 
   void Run(Workers& workers) const;
 
  private:
   Region Locate(const Position& position, int64_t* index) const;
   void RunBoxes(Range boxes) const;
-  void Clip(int depth, Region region, int64_t* index, Lookahead& lookahead) const;
-  void Emit(const Region& region, Lookahead& lookahead) const;
-  void Stream(const Region& region, int depth, char* dst, const char* src,
-              Lookahead& lookahead) const;
+  void Clip(int depth, Region region, int64_t* index) const;
+  void Emit(const Region& region) const;
+  void Stream(const Region& region, int depth, char* dst, const char* src) const;
 
   const Kernels& kernels_ = ActiveKernels();
   const CopyPlan& plan_;
   const View &source_, &target_;
-  Lookahead* const given_;
   const bool padding_only_;
 };
 
@@ -94,30 +91,18 @@ void BoxWalk::RunBoxes(Range boxes) const {
     position.push_back(rest ? rest % extent : 0);
     if (rest) rest /= extent;
   }
-  int64_t indices[2][kMaxRank + 2];
-  Region next = Locate(position, indices[begin % 2]);
   for (int64_t box = begin; box < end; ++box) {
-    const Region region = next;
-    Lookahead lookahead = {};
-    int carry = 0;
-    while (carry < position.size() && ++position[carry] == plan_.outer[carry].loop.extent)
-      position[carry++] = 0;
-    // This thread will most likely take the next range too.
-    if (carry < position.size()) {
-      next = Locate(position, indices[(box + 1) % 2]);
-      if (!next.empty) lookahead.src = plan_.lookahead.src;
-      if (next.exists) lookahead.dst = plan_.lookahead.dst;
-      lookahead.src.base = reinterpret_cast<uintptr_t>(source_.data) + next.src;
-      lookahead.dst.base = reinterpret_cast<uintptr_t>(target_.data) + next.dst;
-    }
-    if (region.exists) Clip(0, region, indices[box % 2], given_ ? *given_ : lookahead);
+    int64_t index[kMaxRank + 2];
+    if (const Region region = Locate(position, index); region.exists) Clip(0, region, index);
+    for (int i = 0; i < position.size() && ++position[i] == plan_.outer[i].loop.extent; ++i)
+      position[i] = 0;
   }
   if (plan_.strides.streaming || !plan_.buffered.empty()) FenceStreamingStores();
 }
 
 // Cuts a region where its axes end, into regions that a kernel can take.
-void BoxWalk::Clip(int depth, Region region, int64_t* index, Lookahead& lookahead) const {
-  if (depth >= plan_.bounded.size()) return Emit(region, lookahead);
+void BoxWalk::Clip(int depth, Region region, int64_t* index) const {
+  if (depth >= plan_.bounded.size()) return Emit(region);
   const Role role = plan_.bounded[depth];
   const Loop& loop = plan_.sides[role].loop;
   const int64_t start = index[loop.bound], count = region.count[role];
@@ -135,7 +120,7 @@ void BoxWalk::Clip(int depth, Region region, int64_t* index, Lookahead& lookahea
   if (reach == 0 && role <= kRows && !padding_only_) {
     region.count[role] = stored;
     region.present[role] = present;
-    return Clip(depth + 1, region, index, lookahead);
+    return Clip(depth + 1, region, index);
   }
   int64_t first = 0;
   for (int64_t last :
@@ -147,13 +132,13 @@ void BoxWalk::Clip(int depth, Region region, int64_t* index, Lookahead& lookahea
     clipped.count[role] = clipped.present[role] = last - first;
     clipped.empty |= first >= present;
     index[loop.bound] = start + first * loop.weight;
-    Clip(depth + 1, clipped, index, lookahead);
+    Clip(depth + 1, clipped, index);
     first = last;
   }
   index[loop.bound] = start;
 }
 
-void BoxWalk::Emit(const Region& region, Lookahead& lookahead) const {
+void BoxWalk::Emit(const Region& region) const {
   if (padding_only_ && !region.empty) return;
   Box box;
   box.src = region.empty ? nullptr : source_.data + region.src;
@@ -166,16 +151,15 @@ void BoxWalk::Emit(const Region& region, Lookahead& lookahead) const {
   box.repeats = region.count[kRepeats];
   box.src_begin = source_.data;
   box.src_end = source_.end;
-  if (plan_.buffered.empty()) return kernels_.CopyBox(plan_.strides, box, lookahead);
+  if (plan_.buffered.empty()) return kernels_.CopyBox(plan_.strides, box);
   alignas(kLineBytes) char scratch[kScratchBytes];
   box.dst = scratch;
-  kernels_.CopyBox(plan_.strides, box, lookahead);
-  Stream(region, plan_.buffered.size(), target_.data + region.dst, scratch, lookahead);
+  kernels_.CopyBox(plan_.strides, box);
+  Stream(region, plan_.buffered.size(), target_.data + region.dst, scratch);
 }
 
 // Runs the first `depth` of the buffered loops.
-void BoxWalk::Stream(const Region& region, int depth, char* dst, const char* src,
-                     Lookahead& lookahead) const {
+void BoxWalk::Stream(const Region& region, int depth, char* dst, const char* src) const {
   const auto extent_of = [&](const RoleLoop& buffered) {
     return buffered.role == kRoles ? buffered.loop.extent : region.count[buffered.role];
   };
@@ -185,11 +169,10 @@ void BoxWalk::Stream(const Region& region, int depth, char* dst, const char* src
     const Loop& loop = plan_.buffered[joined].loop;
     if (loop.dst_stride != run || loop.scratch_stride != run) break;
   }
-  if (joined == depth) return kernels_.StreamRun(dst, src, run, lookahead);
+  if (joined == depth) return kernels_.StreamRun(dst, src, run);
   const RoleLoop& last = plan_.buffered[depth - 1];
   for (int64_t i = 0; i < extent_of(last); ++i) {
-    Stream(region, depth - 1, dst + i * last.loop.dst_stride, src + i * last.loop.scratch_stride,
-           lookahead);
+    Stream(region, depth - 1, dst + i * last.loop.dst_stride, src + i * last.loop.scratch_stride);
   }
 }
 
@@ -202,16 +185,16 @@ Copier::Copier(const View& source, const View& target, int64_t result_bytes)
   if (GatherIsFaster(*plan_, source, SlotBytes(target))) plan_.reset();
 }
 
-void Copier::Run(Workers& workers, const View& source, const View& target, Lookahead* given) const {
-  if (plan_) return BoxWalk(*plan_, source, target, given, false).Run(workers);
-  Gather(workers, Mapping(source, target, result_bytes_), given);
+void Copier::Run(Workers& workers, const View& source, const View& target) const {
+  if (plan_) return BoxWalk(*plan_, source, target, false).Run(workers);
+  Gather(workers, Mapping(source, target, result_bytes_));
 }
 
 void ZeroPadding(Workers& workers, const View& target) {
   const bool padded = std::any_of(target.axes.begin(), target.axes.end(),
                                   [](const Axis& axis) { return axis.size < axis.capacity; });
   if (!padded || !HasSlots(target)) return;
-  BoxWalk(CopyPlan(target, target, 0), target, target, nullptr, true).Run(workers);
+  BoxWalk(CopyPlan(target, target, 0), target, target, true).Run(workers);
 }
 
 }  // namespace jb

@@ -16,9 +16,7 @@ class Copier {
   // `result_bytes` is the size of the whole result that `target` lies in.
   Copier(const View& source, const View& target, int64_t result_bytes);
 
-  // On one thread, kernels can prefetch a `given` lookahead in place of their own.
-  void Run(Workers& workers, const View& source, const View& target,
-           Lookahead* given = nullptr) const;
+  void Run(Workers& workers, const View& source, const View& target) const;
 
  private:
   const int64_t result_bytes_;

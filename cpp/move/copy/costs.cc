@@ -13,7 +13,7 @@ bool GatherIsFaster(const CopyPlan& plan, const View& source, int64_t bytes) {
   const int bound = plan.sides[kCell].loop.bound;
   // Boxes write such a cell twice: as zeros, and then its elements.
   const bool padded = bound != kUnbounded && plan.nest.bounds[bound].size < cells_of(kCell);
-  if (cell >= (padded ? kPaceBytes : 2 * kGranuleBytes)) return false;
+  if (cell >= (padded ? kLongCopyBytes : 2 * kGranuleBytes)) return false;
 
   const Kernels& kernels = ActiveKernels();
   const Box box = {source.data, nullptr, cell, cell,        rows,
@@ -23,10 +23,11 @@ bool GatherIsFaster(const CopyPlan& plan, const View& source, int64_t bytes) {
                                 : kLoneCellBytes * (1 + padded) / Min(cell, kGranuleBytes);
 
   // A vector takes a pick from each of its rows, unless one load reaches several.
-  const auto [vector_bytes, swizzles] = kernels.SupportedSwizzles();
+  const auto [vector_bytes, swizzles] = kernels.SupportedSwizzles(ActiveFeatures());
   if (!swizzles && tiled) return false;
-  const int64_t reach =
-      cell % 2 || swizzles <= int(Swizzle::kWords16) ? kGranuleBytes : vector_bytes;
+  const int64_t reach = swizzles <= int(cell % 2 ? Swizzle::kBytes : Swizzle::kWords16)
+                            ? kGranuleBytes
+                            : vector_bytes;
   const int64_t* const offsets = plan.strides.rows.table;
   double picks = 1;
   for (int64_t row = 1; row < Min(rows, vector_bytes / cell); ++row) {

@@ -30,10 +30,6 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
   outer.Sort(
       [](const RoleLoop& a, const RoleLoop& b) { return a.loop.dst_stride < b.loop.dst_stride; });
 
-  if (result_bytes >= tuning_.prefetch_bytes) {
-    lookahead.src = TraceBox(&Loop::src_stride, src_footprint_);
-    if (!strides.streaming) lookahead.dst = TraceBox(&Loop::dst_stride, dst_footprint_);
-  }
   strides.streaming &= buffered.empty();
 
   const auto finest = [](const Side& side) {
@@ -46,6 +42,8 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
   strides.repeat_dst = sides[kRepeats].loop.*written;
   strides.columns_inside =
       sides[kColumns].box_cells() <= Min(kInnerColumns, sides[kRows].box_cells());
+  strides.lead = result_bytes >= tuning_.prefetch_bytes ? ChooseLead() : Lead{};
+  if (!buffered.empty()) strides.lead.dst = 0;
   strides.rows = FillTable(sides[kRows], &Loop::src_stride, row_src_);
   strides.columns = FillTable(sides[kColumns], written, column_dst_);
 }
@@ -53,7 +51,7 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
 // Long cells stream by themselves. Others need the scratch, and runs in the target that are whole
 // lines or long. Returns false where they lack that.
 bool CopyPlan::PlanStreaming() {
-  if (sides[kCell].steps * width_ >= kPaceBytes) return true;
+  if (sides[kCell].steps * width_ >= kLongCopyBytes) return true;
   SmallVector<std::pair<Loop*, Role>, kMaxLoops> loops;
   for (Role role : {kCell, kRows, kColumns, kRepeats}) {
     for (Loop& loop : sides[role].tabled) loops.push_back({&loop, kRoles});
@@ -72,7 +70,7 @@ bool CopyPlan::PlanStreaming() {
     bytes *= extent;
     if (loop->extent > 1) buffered.push_back({*loop, role});
   }
-  const bool whole_lines = run >= kPaceBytes && (starts | run) % kLineBytes == 0;
+  const bool whole_lines = run >= kLongCopyBytes && (starts | run) % kLineBytes == 0;
   if (bytes > kScratchBytes || (!whole_lines && run < tuning_.streamed_run_bytes)) buffered = {};
   return !buffered.empty();
 }
@@ -175,23 +173,24 @@ Offsets CopyPlan::FillTable(const Side& side, int64_t Loop::* stride, int64_t* t
   return {table, 0, side.tabled[0].extent, table[size - 1]};
 }
 
-// Lists the memory that a whole box covers on one side.
-Cursor CopyPlan::TraceBox(int64_t Loop::* stride, Footprint& footprint) const {
-  Loops loops;
-  for (const Side& side : sides) {
-    for (const Loop& loop : side.tabled) loops.push_back(loop);
-    loops.push_back(side.loop);
-    loops.back().extent = side.steps;
-  }
-  loops.Sort([&](const Loop& a, const Loop& b) { return a.*stride < b.*stride; });
-  footprint.Add(0, width_);
+// Some steps of the outermost loop whose one step leaves room in the first-level cache.
+Lead CopyPlan::ChooseLead() const {
+  const bool columns_inside =
+      strides.columns_inside && sides[kCell].steps * width_ <= kGranuleBytes;
+  Lead lead = {};
   int64_t bytes = width_;
-  for (const Loop& loop : loops) {
-    footprint.Repeat(loop.extent, loop.*stride);
-    bytes *= loop.extent;
+  const auto consider = [&](const Loop& loop, int64_t extent) {
+    const int64_t steps = CeilDiv(tuning_.lead_bytes, bytes);
+    if (extent > 1 && bytes <= kLeadRange * tuning_.lead_bytes)
+      lead = {steps * loop.src_stride, steps * loop.dst_stride};
+    bytes *= extent;
+  };
+  for (Role role :
+       {kCell, columns_inside ? kColumns : kRows, columns_inside ? kRows : kColumns, kRepeats}) {
+    bytes *= sides[role].tabled_cells;
+    consider(sides[role].loop, sides[role].steps);
   }
-  // What is buffered is written twice.
-  return footprint.Paced(buffered.empty() ? bytes : 2 * bytes);
+  return lead;
 }
 
 }  // namespace jb

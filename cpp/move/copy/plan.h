@@ -5,7 +5,6 @@
 
 #include "cpu/tuning.h"
 #include "move/copy/loops.h"
-#include "move/footprint.h"
 #include "move/kernels/arguments.h"
 
 namespace jb {
@@ -42,7 +41,6 @@ class CopyPlan {
   BoxStrides strides;
   // Unless it is empty, kernels write a box into the scratch, which these loops then stream out.
   SmallVector<RoleLoop, kMaxLoops> buffered;
-  Lookahead lookahead = {};  // Of one box, without bases.
 
  private:
   void ChooseSides();
@@ -50,11 +48,10 @@ class CopyPlan {
   void CutSides();
   bool PlanStreaming();
   Offsets FillTable(const Side& side, int64_t Loop::* stride, int64_t* table) const;
-  Cursor TraceBox(int64_t Loop::* stride, Footprint& footprint) const;
+  Lead ChooseLead() const;
 
   const Tuning& tuning_;
   const int64_t width_;
-  Footprint src_footprint_, dst_footprint_;
   int64_t row_src_[kMaxBoxSide], column_dst_[kMaxBoxSide];
 };
 

@@ -25,7 +25,7 @@ class Plans {
   }
 
   // Tasks cut the bytes evenly, and each takes the items that start within its own.
-  void Run(Workers& workers, const Mapping& mapping, Lookahead* given) const {
+  void Run(Workers& workers, const Mapping& mapping) const {
     const int64_t bytes = starts_.back();
     const Workload workload = WorkloadOfMove(workers, bytes, bytes);
     const EvenCut cut = EvenCut::Into(bytes, workload.tasks);
@@ -36,7 +36,7 @@ class Plans {
         const TablePlan& plan = tables_[i];
         const Range items = {CeilDiv(Max(begin - starts_[i], 0), plan.item_bytes()),
                              Min(CeilDiv(end - starts_[i], plan.item_bytes()), plan.items())};
-        if (items.size() > 0) plan.Run(mapping, items, given);
+        if (items.size() > 0) plan.Run(mapping, items);
       }
     });
   }
@@ -54,9 +54,9 @@ Key KeyOf(const Kernels& kernels, const Tuning& tuning, const Mapping& mapping) 
   Key key;
   key.reserve(256);
   const auto add = [&](auto... values) { (key.push_back(static_cast<int64_t>(values)), ...); };
-  add(0, reinterpret_cast<intptr_t>(&kernels), reinterpret_cast<intptr_t>(&tuning),
-      mapping.result_bytes >= tuning.prefetch_bytes, mapping.result_bytes >= tuning.streaming_bytes,
-      mapping.joined_axis, mapping.rules.size());
+  add(0, reinterpret_cast<intptr_t>(&kernels), ActiveFeatures(),
+      reinterpret_cast<intptr_t>(&tuning), mapping.result_bytes >= tuning.prefetch_bytes,
+      mapping.result_bytes >= tuning.streaming_bytes, mapping.joined_axis, mapping.rules.size());
   for (int axis = 0; axis < mapping.rules.size(); ++axis) {
     const Rule& rule = mapping.rules[axis];
     add(mapping.source_starts[axis], rule.start, rule.step, rule.terms.size());
@@ -94,8 +94,7 @@ class PlanCache {
     const std::lock_guard lock(mutex_);
     const int64_t bytes = plans->held_bytes() + key.size() * sizeof(int64_t);
     entries_.push_front({std::move(key), std::move(plans), bytes});
-    for (bytes_ += bytes; bytes_ > tuning.cached_plan_bytes ||
-                          entries_.size() > static_cast<size_t>(kCachedPlans);) {
+    for (bytes_ += bytes; bytes_ > tuning.cached_plan_bytes || entries_.size() > kCachedPlans;) {
       bytes_ -= entries_.back().bytes;
       entries_.pop_back();
     }
@@ -114,7 +113,7 @@ class PlanCache {
 
 }  // namespace
 
-void Gather(Workers& workers, const Mapping& mapping, Lookahead* given) {
+void Gather(Workers& workers, const Mapping& mapping) {
   // Never destroyed, because XLA's threads may still be running at exit.
   static PlanCache& cache = *new PlanCache;
   if (std::none_of(mapping.targets.begin(), mapping.targets.end(),
@@ -124,20 +123,20 @@ void Gather(Workers& workers, const Mapping& mapping, Lookahead* given) {
   const Kernels& kernels = ActiveKernels();
   const Tuning& tuning = ActiveTuning();
   Key key = KeyOf(kernels, tuning, mapping);
-  if (const auto kept = cache.Find(key)) return kept->Run(workers, mapping, given);
+  if (const auto kept = cache.Find(key)) return kept->Run(workers, mapping);
 
   auto plans = std::make_shared<Plans>();
   bool complete = true;
   ForEachTable(mapping, tuning, [&](Table table) {
     // Plans that are too large to keep run as they come, so that their memory stays bounded.
     if (plans->held_bytes() > tuning.cached_plan_bytes / 2) {
-      std::exchange(plans, std::make_shared<Plans>())->Run(workers, mapping, given);
+      std::exchange(plans, std::make_shared<Plans>())->Run(workers, mapping);
       complete = false;
     }
     plans->Add(kernels, tuning, mapping, std::move(table));
   });
   if (complete) cache.Add(std::move(key), plans, tuning);
-  plans->Run(workers, mapping, given);
+  plans->Run(workers, mapping);
 }
 
 }  // namespace jb

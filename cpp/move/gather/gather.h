@@ -9,6 +9,6 @@ namespace jb {
 
 // Writes every slot of the targets. On one thread, kernels can prefetch a `given` lookahead in
 // place of their own.
-void Gather(Workers& workers, const Mapping& mapping, Lookahead* given = nullptr);
+void Gather(Workers& workers, const Mapping& mapping);
 
 }  // namespace jb

@@ -59,6 +59,11 @@ struct Mapping {
     }
   }
 
+  // Parts are numbered with the sources first.
+  const View& ViewOf(size_t part) const {
+    return (part < sources.size() ? sources[part] : targets[part - sources.size()]).view;
+  }
+
   std::vector<Part> sources, targets;
   // Parts differ only along this axis, and no other axis's rule has a term for it.
   int joined_axis;

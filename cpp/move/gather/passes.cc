@@ -6,11 +6,20 @@
 #include <tuple>
 
 namespace jb {
-namespace {
 
-double CostOfPick(Swizzle swizzle) { return swizzle == Swizzle::kWords16 ? 2 : 1; }
-
-}  // namespace
+double PassPlanner::CostOf(Swizzle swizzle, const std::vector<PickedLoad>& loads,
+                           int64_t unrolled) const {
+  double cost = 0;
+  for (const PickedLoad& load : loads) {
+    const bool straddles =
+        swizzle != Swizzle::kBytesOfGranule &&
+        (load.offset | parts_[load.source].step_stride * unrolled) % support_.vector_bytes != 0;
+    cost += swizzle == Swizzle::kWords16
+                ? 2
+                : 1 + straddles * kStraddleToll * support_.vector_bytes / kLineBytes;
+  }
+  return cost;
+}
 
 void PassPlanner::Plan(std::vector<Burst>& bursts, bool tiled) {
   const int64_t count = bursts.size();
@@ -39,15 +48,16 @@ auto PassPlanner::ChooseVectors(const Burst& burst) const -> std::optional<Choic
   const int64_t count = burst.transfers.size(), vector_bytes = support_.vector_bytes;
   if (!support_.count || burst.one_run || burst.bytes >= count * kGatheredRunBytes) return {};
   // Short bursts that adjoin fill whole vectors together.
-  const bool adjoining = parts_[burst.target].step_stride == burst.bytes;
+  const bool adjoining = IsShort(burst) || parts_[burst.target].step_stride == burst.bytes;
   int64_t unrolled = 1;
   while (adjoining && burst.bytes * unrolled % vector_bytes != 0 &&
          burst.bytes * unrolled < kUnrolledBytes && 2 * unrolled <= steps_) {
     unrolled *= 2;
   }
+  if (burst.bytes * unrolled < vector_bytes) return {};
   // A single transfer has a loop of its own.
-  const double by_runs =
-      (count == 1 ? 1. : 1. * count * kRunCost) + CeilDiv(burst.bytes, vector_bytes);
+  const double by_runs = (count == 1 ? 1. : 1. * count * kRunCost) +
+                         CeilDiv(burst.bytes, vector_bytes) - 2 * IsShort(burst);
   // More steps at a time leave room for loads from a narrow source.
   for (int tries = 0;; unrolled *= 2) {
     if (auto choice = DraftVectors(burst, unrolled); choice && choice->cost < by_runs)
@@ -60,12 +70,17 @@ auto PassPlanner::DraftVectors(const Burst& burst, int64_t unrolled) const
     -> std::optional<Choice> {
   PickFinder finder = {parts_, support_.vector_bytes, kGranuleBytes, unrolled};
   const std::vector<PickedWord> all = WordsOf(&burst, 1, unrolled, finder.word_bytes);
-  const int64_t count = all.size(),
-                per_vector = Min(finder.vector_bytes / finder.word_bytes, count);
-  Choice choice = {1, unrolled, 0, 0, {}};
+  return Completed({1, unrolled, 0, 0, {}}, finder, all, 0);
+}
+
+// With a draft for each vector from that offset on.
+auto PassPlanner::Completed(Choice choice, const PickFinder& finder,
+                            const std::vector<PickedWord>& all, int64_t offset) const
+    -> std::optional<Choice> {
+  const int64_t count = all.size(), per_vector = finder.vector_bytes / finder.word_bytes;
   std::vector<PickedWord> words;
   std::vector<PickedLoad> loads;
-  for (int64_t next = 0; next < count; next += per_vector) {
+  for (int64_t next = offset / finder.word_bytes; next < count; next += per_vector) {
     // A last vector that overlaps the one before needs no partial store.
     const int64_t first = Min(next, count - per_vector);
     words.assign(all.begin() + first, all.begin() + first + per_vector);
@@ -73,14 +88,14 @@ auto PassPlanner::DraftVectors(const Burst& burst, int64_t unrolled) const
     double least = 0;
     for (int i = 0; i < support_.count; ++i) {
       if (!finder.Cover(Swizzle(i), words, loads)) continue;
-      const double cost = CostOfPick(Swizzle(i)) * loads.size() + 1;
+      const double cost = CostOf(Swizzle(i), loads, choice.unrolled) + 1;
       if (least && cost >= least) continue;
       (least ? choice.drafts.back() : choice.drafts.emplace_back()) = {
           first * finder.word_bytes, Swizzle(i), {loads}};
       least = cost;
     }
     if (!least) return {};
-    choice.cost += least / unrolled;
+    choice.cost += least / choice.unrolled;
   }
   return choice;
 }
@@ -89,10 +104,11 @@ auto PassPlanner::ChooseTiles(const Burst* bursts, int64_t count, int64_t least_
     -> std::optional<Choice> {
   std::optional<Choice> best;
   for (int shape = 0; shape < kPassShapeCount; ++shape) {
-    const int64_t vectors = kPassShapes[shape].picks;
-    for (int64_t planes = vectors; planes > 0 && kPassShapes[shape].tile_width; planes /= 2) {
-      const int64_t bytes = vectors / planes * support_.vector_bytes;
-      const int64_t unrolled = Max(least_unrolled, bytes / std::gcd(bytes, bursts->bytes));
+    if (!kPassShapes[shape].tile_width) continue;
+    const int64_t tile_bytes = kPassShapes[shape].picks * support_.vector_bytes;
+    // A tile takes its vectors from further bursts, from further steps, or from both.
+    for (int64_t unrolled = least_unrolled, planes = 0; planes != 1; unrolled *= 2) {
+      planes = CeilDiv(tile_bytes, unrolled * bursts->bytes);
       auto choice = DraftTiles(bursts, count, planes, unrolled, shape);
       if (choice && (!best || choice->cost / planes < best->cost / best->planes)) best.swap(choice);
     }
@@ -107,7 +123,7 @@ auto PassPlanner::DraftTiles(const Burst* bursts, int64_t count, int64_t planes,
   const int64_t vector_bytes = support_.vector_bytes, bytes = bursts->bytes * unrolled;
   const bool adjoining = parts_[bursts->target].step_stride == bursts->bytes;
   if (planes > count || unrolled > (adjoining ? steps_ : 1) || bytes > tuning_.burst_bytes ||
-      bytes % vector_bytes || bytes * planes % (vectors * vector_bytes)) {
+      bytes * planes < vectors * vector_bytes || (planes > 1 && bytes % vector_bytes)) {
     return {};
   }
   for (int64_t i = 1; i < planes; ++i) {
@@ -119,7 +135,8 @@ auto PassPlanner::DraftTiles(const Burst* bursts, int64_t count, int64_t planes,
   PickFinder finder = {parts_, support_.vector_bytes, width, unrolled};
   const std::vector<PickedWord> all = WordsOf(bursts, planes, unrolled, finder.word_bytes);
   Choice choice = {planes, unrolled, shape, 0, {}};
-  for (int64_t offset = 0; offset < bytes * planes; offset += vectors * vector_bytes) {
+  int64_t offset = 0;
+  for (; offset + vectors * vector_bytes <= bytes * planes; offset += vectors * vector_bytes) {
     std::vector<std::vector<PickedWord>> rows(vectors);
     for (int at = 0; at < vectors * vector_bytes; at += finder.word_bytes) {
       const int granule = at % vector_bytes & -kGranuleBytes;
@@ -132,6 +149,7 @@ auto PassPlanner::DraftTiles(const Burst* bursts, int64_t count, int64_t planes,
     for (int i = 0; i < support_.count; ++i) {
       Draft draft = {offset, Swizzle(i), std::vector<std::vector<PickedLoad>>(vectors)};
       size_t rounds = 0;
+      double dearest = 0;
       bool fits = true;
       for (int row = 0; row < vectors && fits; ++row) {
         std::vector<PickedLoad>& loads = draft.loads[row];
@@ -141,9 +159,10 @@ auto PassPlanner::DraftTiles(const Burst* bursts, int64_t count, int64_t planes,
                  return StridesOf(load) == StridesOf(draft.loads[0][0]);
                });
         rounds = std::max(rounds, loads.size());
+        dearest = std::max(dearest, CostOf(Swizzle(i), loads, unrolled));
       }
-      const double cost = (CostOfPick(Swizzle(i)) + kTilePickToll) * rounds +
-                          kInterleavePicks * __builtin_ctz(vectors) + 1;
+      const double cost =
+          dearest + kTilePickToll * rounds + kInterleavePicks * __builtin_ctz(vectors) + 1;
       if (!fits || (least && cost >= least)) continue;
       (least ? choice.drafts.back() : choice.drafts.emplace_back()) = std::move(draft);
       least = cost;
@@ -151,7 +170,7 @@ auto PassPlanner::DraftTiles(const Burst* bursts, int64_t count, int64_t planes,
     if (!least) return {};
     choice.cost += least * vectors / unrolled;
   }
-  return choice;
+  return Completed(std::move(choice), finder, all, offset);
 }
 
 // Lowers `word_bytes` until it divides every transfer.
@@ -177,20 +196,11 @@ void PassPlanner::Adopt(Burst* bursts, Choice& choice) {
   std::vector<Pass>& passes = list_.passes;
   const int64_t first = passes.size();
   for (Draft& draft : choice.drafts) {
-    kPassShapes[choice.shape].tile_width ? AddTile(draft, choice.shape) : AddVector(draft);
+    draft.loads.size() > 1 ? AddTile(draft, choice.shape) : AddVector(draft);
   }
-  // One kernel call takes all the passes of a kind. Those that add must come last.
-  const auto order = [](const Pass& pass) {
-    return std::tuple(kPassShapes[pass.kind % kPassShapeCount].adds, pass.kind, pass.offset);
-  };
-  std::sort(passes.begin() + first, passes.end(),
-            [&](const Pass& a, const Pass& b) { return order(a) < order(b); });
   bursts->planes = choice.planes;
   bursts->unrolled = choice.unrolled;
   bursts->passes = {first, static_cast<int64_t>(passes.size())};
-  const int64_t bytes = bursts->bytes * choice.unrolled * choice.planes;
-  const int64_t vectors = Max(tuning_.passed_bytes / bytes, kGatheredSteps) & -4;
-  bursts->together = bursts->passes.size() == 1 ? INT32_MAX : vectors * choice.unrolled;
 }
 
 void PassPlanner::AddVector(Draft& draft) {
@@ -198,17 +208,17 @@ void PassPlanner::AddVector(Draft& draft) {
   std::sort(loads.begin(), loads.end(),
             [&](const PickedLoad& a, const PickedLoad& b) { return StridesOf(a) < StridesOf(b); });
   const int first_kind = static_cast<int>(draft.swizzle) * kPassShapeCount;
-  if (loads.empty()) list_.passes.push_back({draft.offset, 0, 0, 0, 0, first_kind});
+  if (loads.empty()) AddPass(draft.offset, {}, 0, first_kind);
   for (int first = 0, count, total = loads.size(); first < total; first += count) {
     const auto strides = StridesOf(loads[first]);
     count = 1;
-    while (count < Min(kMostPicks, total - first) && StridesOf(loads[first + count]) == strides)
+    while (count < Min(kMostPicks - (first > 0), total - first) &&
+           StridesOf(loads[first + count]) == strides)
       ++count;
     int shape = 0;
     while (kPassShapes[shape].picks < count || kPassShapes[shape].adds != (first > 0)) ++shape;
     const int picks = kPassShapes[shape].picks;
-    list_.passes.push_back({draft.offset, strides.first, strides.second,
-                            static_cast<int>(list_.picks.size()), picks, first_kind + shape});
+    AddPass(draft.offset, strides, picks, first_kind + shape);
     // Taking a pick twice changes nothing.
     for (int i = 0; i < picks; ++i) AddPick(loads[first + Min(i, count - 1)]);
   }
@@ -219,14 +229,22 @@ void PassPlanner::AddTile(const Draft& draft, int shape) {
   for (const auto& loads : draft.loads) rounds = std::max(rounds, loads.size());
   PickedLoad nothing = draft.loads[0][0];
   std::memset(nothing.control.bytes, 0xff, sizeof nothing.control.bytes);
-  const auto [step_stride, row_stride] = StridesOf(nothing);
-  list_.passes.push_back({draft.offset, step_stride, row_stride,
-                          static_cast<int>(list_.picks.size()),
-                          static_cast<int>(rounds * draft.loads.size()),
-                          static_cast<int>(draft.swizzle) * kPassShapeCount + shape});
-  for (size_t round = 0; round < rounds; ++round) {
-    for (const auto& loads : draft.loads) AddPick(round < loads.size() ? loads[round] : nothing);
+  AddPass(draft.offset, StridesOf(nothing), rounds * draft.loads.size(),
+          static_cast<int>(draft.swizzle) * kPassShapeCount + shape);
+  for (const auto& loads : draft.loads) {
+    for (size_t round = 0; round < rounds; ++round)
+      AddPick(round < loads.size() ? loads[round] : nothing);
   }
+  for (size_t v = 0; v < draft.loads.size(); ++v)
+    list_.picks.push_back({int64_t(v) * support_.vector_bytes, 0, 0});
+}
+
+void PassPlanner::AddPass(int64_t offset, std::pair<int64_t, int64_t> strides, int picks,
+                          int kind) {
+  Pass& pass = list_.passes.emplace_back();
+  pass.to.offset = offset;
+  std::tie(pass.step_stride, pass.row_stride) = strides;
+  pass.first_pick = list_.picks.size(), pass.picks = picks, pass.kind = kind;
 }
 
 void PassPlanner::AddPick(const PickedLoad& load) {

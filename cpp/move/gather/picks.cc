@@ -11,7 +11,7 @@ bool PickFinder::Cover(Swizzle swizzle, std::vector<PickedWord> words,
   const auto is_padding = [](const PickedWord& word) { return word.source == kPadding; };
   words.erase(std::remove_if(words.begin(), words.end(), is_padding), words.end());
   const int unit = swizzle == Swizzle::kWords32 ? 4 : swizzle == Swizzle::kWords16 ? 2 : 1;
-  const int reach = unit == 1 ? kGranuleBytes : vector_bytes;
+  const int reach = swizzle <= Swizzle::kBytesInGranules ? kGranuleBytes : vector_bytes;
   const int loaded = swizzle == Swizzle::kBytesOfGranule ? kGranuleBytes : vector_bytes;
   for (PickedWord& word : words) {
     if ((word.offset | word_bytes) & (unit - 1)) return false;

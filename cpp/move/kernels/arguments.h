@@ -10,22 +10,9 @@
 
 namespace jb {
 
-// Addresses, relative to a cursor's base. They are only ever prefetched.
-struct AddressRange {
-  uintptr_t begin, end;
-};
-
-// A position in a list of ranges.
-struct Cursor {
-  uintptr_t at, end, base;
-  const AddressRange *next, *last;
-  int64_t pace;  // What a kernel writes while it advances by kPaceBytes.
-};
-
-// The memory that the next kernel call will touch. Kernels prefetch it in address order as they
-// work, so that memory sees a plain copy whatever the order of their own accesses.
-struct Lookahead {
-  Cursor src, dst;
+// From what a kernel reads and writes to what it will soon. It prefetches that, unless both are 0.
+struct Lead {
+  int64_t src, dst;
 };
 
 // The most rows or columns that a box has, unless they are evenly spaced.
@@ -48,6 +35,7 @@ struct BoxStrides {
   Offsets rows, columns;
   int64_t row_dst, column_src;
   int64_t repeat_src, repeat_dst;
+  Lead lead;
   bool streaming;       // For long cells.
   bool columns_inside;  // The order of tiles.
 };
@@ -77,6 +65,15 @@ struct Walk {
   int64_t step_stride, row_stride;
 };
 
+// The part that stands for a kernel's scratch, whose start every portion has for its own.
+inline constexpr int kScratchPart = -2;
+
+// Where a kernel writes, or reads, at each step and row of a portion.
+struct Place {
+  int part;
+  int64_t offset, step_stride, row_stride;
+};
+
 // For each unit of a vector, its index in a load, or all ones if it has none.
 struct Control {
   alignas(kLineBytes) uint8_t bytes[kLineBytes];
@@ -90,7 +87,7 @@ struct Pick {
 
 // A pass writes the union of its picks to one vector of a burst, or adds it to what is there.
 // A tile's pass makes `picks` vectors instead, each from one pick of every round. It interleaves
-// their elements within each granule, and writes them one after another.
+// their elements within each granule, and writes them to the offsets of as many further picks.
 struct PassShape {
   int picks;
   bool adds;
@@ -98,44 +95,61 @@ struct PassShape {
 };
 inline constexpr PassShape kPassShapes[] = {
     {0, false, 0}, {1, false, 0}, {2, false, 0}, {3, false, 0}, {4, false, 0}, {5, false, 0},
-    {6, false, 0}, {8, false, 0}, {2, true, 0},  {4, true, 0},  {8, true, 0},  {4, false, 1},
-    {4, false, 2}, {4, false, 4}, {8, false, 1}, {8, false, 2}};
+    {6, false, 0}, {7, false, 0}, {8, false, 0}, {9, false, 0}, {2, true, 0},  {4, true, 0},
+    {8, true, 0},  {4, false, 1}, {4, false, 2}, {4, false, 4}, {8, false, 1}, {8, false, 2}};
 inline constexpr int kPassShapeCount = sizeof(kPassShapes) / sizeof(PassShape);
-inline constexpr int kMostPicks = 8, kMostTileRounds = 4;
+inline constexpr int kMostPicks = 9, kMostTileRounds = 4;
 
 struct Pass {
-  int64_t offset;
+  Place to;
   int64_t step_stride, row_stride;  // Of all its picks' sources.
+  int64_t unrolled;                 // The steps that it takes at a time: a power of two.
   int first_pick, picks;
-  int kind;  // Its swizzle times kPassShapeCount, plus its shape.
+  int kind;                        // Its swizzle times kPassShapeCount, plus its shape.
+  int first_source, first_target;  // Among its team's streams: what its vectors prefetch.
+};
+// A pass of this kind runs the filling whose index is its `first_pick`.
+inline constexpr int kFills = -1;
+
+// Writes `bytes` at each step, from consecutive transfers or else from one place.
+struct Filling {
+  Place to, from;
+  int64_t bytes;
+  Range transfers;
+  bool one_run;  // Whether both places go on from step to step.
+  bool streaming;
 };
 
-// Contiguous bytes of a target, which consecutive transfers fill at each step.
-struct Burst {
-  int target;
-  int64_t offset, bytes;
-  Range transfers;
-  bool one_run;  // Whether its one transfer goes on from step to step.
-  // Its passes fill this many evenly spaced bursts from it on, as if they were one.
-  int64_t planes;
-  // Unless this is 0, passes replace the transfers of this many steps. It is a power of two, and a
-  // call has at least as many.
-  int64_t unrolled;
+// The lines that lie at this offset of each step.
+struct Stream {
+  int part;
+  int64_t offset;
+};
+
+// Passes that share their sources. All take a portion of so many steps and rows in turn, so that
+// they find those in the first-level cache. A last portion may be half as long again.
+struct Team {
   Range passes;
-  int64_t together;  // How many steps a pass takes before the next has its turn.
+  int64_t steps, rows;
+  Range sources, targets;  // Its streams, in the order of their first use.
 };
 
 // For FillBursts. Parts are numbered as `walks` are.
 struct Bursts {
-  const Burst* bursts;
+  const Team* teams;
   int64_t count;
+  const Filling* fillings;
   const Transfer* transfers;
   const Pass* passes;
   const Pick* picks;
   const Control* controls;
+  const Stream* streams;
   const Walk* walks;
   int64_t steps, rows;
-  bool streaming;
+  bool prefetches;
+  // Where the next call starts.
+  const Team* next_team;
+  const Walk* next_walks;
 };
 
 // Which scale and zero point each number of a run has. With them, an integer result is quantized
@@ -156,8 +170,9 @@ struct NumberRuns {
   char* dst;
   int64_t length, count, src_stride, dst_stride;
   Scaling scaling;
-  const float *scale, *zero_point;
+  const float *scale, *zero_point, *reciprocal;
   int64_t period;
+  Lead lead;
 };
 
 }  // namespace jb

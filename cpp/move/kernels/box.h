@@ -6,12 +6,12 @@
 namespace jb::JB_ISA {
 
 // The best of those below, with zeros for padding.
-void CopyBox(const BoxStrides& strides, const Box& box, Lookahead& lookahead);
+void CopyBox(const BoxStrides& strides, const Box& box);
 
 // Cell by cell. Takes any box.
-void CopyCells(const BoxStrides& strides, const Box& box, Lookahead& lookahead);
+void CopyCells(const BoxStrides& strides, const Box& box);
 
 // In register tiles. Returns false, having done nothing, for a box that suits no tile.
-bool TransposeBox(const BoxStrides& strides, const Box& box, Lookahead& lookahead);
+bool TransposeBox(const BoxStrides& strides, const Box& box);
 
 }  // namespace jb::JB_ISA

@@ -7,9 +7,8 @@ namespace {
 
 // Whole cells, which are zeros without a source. They are written in the order of the target,
 // unless the rows are too few to pay for a loop.
-void FillCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
+void FillCells(const BoxStrides& s, const Box& box) {
   RunCopier* const copy = CopierOf(box.cell_bytes);
-  Prefetcher prefetcher(lookahead);
   // One call takes as many rows and columns as are evenly spaced.
   const int64_t rows = s.rows.step || !box.src ? box.rows : s.rows.even;
   const int64_t columns = rows < box.rows ? 1 : s.columns.step ? box.columns : s.columns.even;
@@ -25,14 +24,12 @@ void FillCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
                      : box.src + repeat * s.repeat_src + column * s.column_src + s.rows.table[row];
         const int64_t own_rows = Min(rows, box.rows - row),
                       own_columns = Min(columns, box.columns - column);
-        if (own_rows < (box.cell_bytes < kPaceBytes ? Min(kLoopedRows, own_columns) : 2)) {
+        if (own_rows < (box.cell_bytes < kLongCopyBytes ? Min(kLoopedRows, own_columns) : 2)) {
           copy({dst, src, own_columns, column_dst, s.column_src, own_rows, s.row_dst, row_src,
-                box.cell_bytes, s.streaming},
-               prefetcher);
+                box.cell_bytes, s.streaming, s.lead});
         } else {
           copy({dst, src, own_rows, s.row_dst, row_src, own_columns, column_dst, s.column_src,
-                box.cell_bytes, s.streaming},
-               prefetcher);
+                box.cell_bytes, s.streaming, s.lead});
         }
       }
     }
@@ -40,7 +37,7 @@ void FillCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
 }
 
 // Zeros the cells from `first_row` on, from `first_byte` on.
-void ZeroCells(BoxStrides s, Box box, int64_t first_row, int64_t first_byte, Lookahead& lookahead) {
+void ZeroCells(BoxStrides s, Box box, int64_t first_row, int64_t first_byte) {
   box.src = nullptr;
   box.dst += first_row * s.row_dst + first_byte;
   box.rows -= first_row;
@@ -49,37 +46,37 @@ void ZeroCells(BoxStrides s, Box box, int64_t first_row, int64_t first_byte, Loo
   if (s.row_dst == box.cell_bytes) box.cell_bytes *= box.rows, box.rows = 1;
   if (box.rows == 1 && s.columns.step == box.cell_bytes)
     box.cell_bytes *= box.columns, box.columns = 1;
-  FillCells(s, box, lookahead);
+  FillCells(s, box);
 }
 
 }  // namespace
 
-void CopyCells(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
+void CopyCells(const BoxStrides& s, const Box& box) {
   Box present = box;
   present.rows = box.present_rows;
   present.cell_bytes = box.present_bytes;
-  if (box.present_bytes < box.cell_bytes && box.cell_bytes < kPaceBytes) {
+  if (box.present_bytes < box.cell_bytes && box.cell_bytes < kLongCopyBytes) {
     // Short cells are quicker to zero whole, in long runs.
-    ZeroCells(s, box, 0, 0, lookahead);
+    ZeroCells(s, box, 0, 0);
   } else {
-    ZeroCells(s, box, box.present_rows, 0, lookahead);
+    ZeroCells(s, box, box.present_rows, 0);
     present.cell_bytes = box.cell_bytes;
-    ZeroCells(s, present, 0, box.present_bytes, lookahead);
+    ZeroCells(s, present, 0, box.present_bytes);
     present.cell_bytes = box.present_bytes;
   }
-  if (present.rows > 0) FillCells(s, present, lookahead);
+  if (present.rows > 0) FillCells(s, present);
 }
 
-void CopyBox(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
+void CopyBox(const BoxStrides& s, const Box& box) {
   if (box.present_rows > 0) {
-    if (TransposeBox(s, box, lookahead)) return;
+    if (TransposeBox(s, box)) return;
     Box present = box;
     present.rows = box.present_rows;
-    if (box.present_rows < box.rows && TransposeBox(s, present, lookahead)) {
-      return ZeroCells(s, box, box.present_rows, 0, lookahead);
+    if (box.present_rows < box.rows && TransposeBox(s, present)) {
+      return ZeroCells(s, box, box.present_rows, 0);
     }
   }
-  CopyCells(s, box, lookahead);
+  CopyCells(s, box);
 }
 
 }  // namespace jb::JB_ISA

@@ -7,18 +7,42 @@
 namespace jb::JB_ISA {
 namespace {
 
-// Writes one vector. scale(i) and zero_point(i) give those of the i-th vector of floats in it.
-template <Number kFrom, Number kTo, bool kScaled, class Scale, class ZeroPoint>
+// Adding this rounds to even, and leaves the integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// Quantizes one vector without dividing. Gives false where that might round otherwise: near a tie,
+// and for whatever is huge or not finite.
+template <Number kTo, class Read, class Reciprocal, class ZeroPoint>
+JB_INLINE bool QuantizeByProduct([[maybe_unused]] char* dst, [[maybe_unused]] const Read& load,
+                                 [[maybe_unused]] const Reciprocal& reciprocal,
+                                 [[maybe_unused]] const ZeroPoint& zero_point) {
+#if defined(__FMA__)
+  Mask farthest = {};
+  StoreNarrowed<Integer<kTo>>(dst, [&](int i) JB_INLINE_LAMBDA {
+    const Floats x = load(i), factor = reciprocal(i);
+    const Floats rounded = AtLeast(FusedMultiplyAdd(x, factor, Splat(kRounder)), Floats{});
+    const auto distance = Mask(Magnitude(FusedMultiplyAdd(x, factor, kRounder - rounded)));
+    farthest = distance > farthest ? distance : farthest;
+    return Words(rounded) - Words(kRounder - zero_point(i));  // Packing saturates.
+  });
+  // A quotient that does not saturate is below 512, so it and the product differ by under 2^-14.
+  return !Any(farthest > Mask(Splat(0.5f - 0x1p-13f)));
+#else
+  return false;
+#endif
+}
+
+// Writes one vector. scale(i) and the others give those of the i-th vector of floats in it.
+template <Number kFrom, Number kTo, bool kScaled, class Scale>
 JB_INLINE void ConvertVector(char* dst, const char* src, const Scale& scale,
-                             const ZeroPoint& zero_point) {
+                             const Scale& zero_point, const Scale& reciprocal) {
   const auto load = [&](int i) JB_INLINE_LAMBDA {
     return LoadNumbers<kFrom>(src + i * kVectorFloats * WidthOf(kFrom));
   };
   const Floats low = Splat(kTo == Number::kS8 ? -128 : 0), high = low + 255;
   if constexpr (kScaled && IsInteger(kTo)) {
+    if (__builtin_expect(QuantizeByProduct<kTo>(dst, load, reciprocal, zero_point), true)) return;
     StoreNarrowed<Integer<kTo>>(dst, [&](int i) JB_INLINE_LAMBDA {
-      // Adding this rounds to even, and leaves the integer in the low bits.
-      constexpr float kRounder = 0x1.8p23f;
       const Floats quotient = load(i) / scale(i), zero = zero_point(i);
       const Floats value = Clamped(Keep(quotient == quotient, quotient), low - zero, high - zero);
       return (Words)(value + kRounder) - (Words)(kRounder - zero);
@@ -36,24 +60,25 @@ JB_INLINE void ConvertVector(char* dst, const char* src, const Scale& scale,
 
 // Runs fill a vector at least. The last vector of each overlaps the one before.
 template <Number kFrom, Number kTo, Scaling kScaling>
-void ConvertRuns(const NumberRuns runs, Prefetcher& outer) {
+void ConvertRuns(const NumberRuns runs) {
   constexpr int kFromBytes = WidthOf(kFrom), kToBytes = WidthOf(kTo),
                 kStep = kVectorBytes / kToBytes;
   const int64_t last = runs.length - kStep, period = runs.period;
   const int64_t last_phase = kScaling == Scaling::kPeriodic ? last % period : 0;
-  Prefetcher prefetcher = outer;
   for (int64_t run = 0; run < runs.count; ++run) {
     const char* src = runs.src + run * runs.src_stride;
     char* dst = runs.dst + run * runs.dst_stride;
-    Floats scale = {}, zero_point = {};
+    Floats scale = {}, zero_point = {}, reciprocal = {};
     if constexpr (kScaling == Scaling::kEachRun) {
       scale = Splat(runs.scale[run]);
       zero_point = Splat(runs.zero_point[run]);
+      reciprocal = Splat(runs.reciprocal[run]);
     }
     for (int64_t at = 0, phase = 0; at < runs.length;) {
       if (at > last) at = last, phase = last_phase;
-      const int64_t end = Min(at + kLeastPeriod, last + 1), shift = phase - at;
-      prefetcher.Written((end - at) * kConvertedPaceBytes);
+      const int64_t end = Min(kScaling == Scaling::kPeriodic ? at + kLeastPeriod : runs.length,
+                              last + 1),
+                    shift = phase - at;
       do {
         const auto either = [&](Floats one, const float* periodic) JB_INLINE_LAMBDA {
           return [=](int i) JB_INLINE_LAMBDA {
@@ -62,17 +87,22 @@ void ConvertRuns(const NumberRuns runs, Prefetcher& outer) {
                        : one;
           };
         };
+        if (runs.lead.src) {
+          JB_UNROLL
+          for (int i = 0; i < kStep * kFromBytes; i += kLineBytes)
+            Prefetch(src + at * kFromBytes, runs.lead.src + i);
+        }
+        if (runs.lead.dst) Prefetch(dst + at * kToBytes, runs.lead.dst);
         ConvertVector<kFrom, kTo, kScaling != Scaling::kNone>(
             dst + at * kToBytes, src + at * kFromBytes, either(scale, runs.scale),
-            either(zero_point, runs.zero_point));
+            either(zero_point, runs.zero_point), either(reciprocal, runs.reciprocal));
       } while ((at += kStep) < end);
       phase += phase + kLeastPeriod < period ? kLeastPeriod : kLeastPeriod - period;
     }
   }
-  outer = prefetcher;
 }
 
-using NumberKernel = void(NumberRuns, Prefetcher&);
+using NumberKernel = void(NumberRuns);
 
 template <int... kIndex>
 NumberKernel* KernelOf(const NumberRuns& runs, std::integer_sequence<int, kIndex...>) {
@@ -84,12 +114,11 @@ NumberKernel* KernelOf(const NumberRuns& runs, std::integer_sequence<int, kIndex
 
 }  // namespace
 
-void ConvertNumbers(const NumberRuns& runs, Lookahead& lookahead) {
+void ConvertNumbers(const NumberRuns& runs) {
   NumberKernel* const kernel =
       KernelOf(runs, std::make_integer_sequence<int, kNumbers * kNumbers * kScalings>());
-  Prefetcher prefetcher(lookahead);
   const int64_t least = kVectorBytes / WidthOf(runs.to);
-  if (runs.length >= least) return kernel(runs, prefetcher);
+  if (runs.length >= least) return kernel(runs);
   char from[sizeof(float) * kVectorBytes] = {}, to[kVectorBytes];
   NumberRuns one = runs;
   one.src = from;
@@ -98,9 +127,9 @@ void ConvertNumbers(const NumberRuns& runs, Lookahead& lookahead) {
   one.count = 1;
   for (int64_t run = 0; run < runs.count; ++run) {
     __builtin_memcpy(from, runs.src + run * runs.src_stride, runs.length * WidthOf(runs.from));
-    kernel(one, prefetcher);
+    kernel(one);
     __builtin_memcpy(runs.dst + run * runs.dst_stride, to, runs.length * WidthOf(runs.to));
-    if (runs.scaling == Scaling::kEachRun) ++one.scale, ++one.zero_point;
+    if (runs.scaling == Scaling::kEachRun) ++one.scale, ++one.zero_point, ++one.reciprocal;
   }
 }
 

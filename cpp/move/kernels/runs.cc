@@ -4,70 +4,99 @@
 namespace jb::JB_ISA {
 namespace {
 
-// Calls copy(dst, src) for each run, kTogether to a pass of the loop.
-template <int kTogether, class Copy>
-JB_INLINE void ForEachRun(const Runs& given, Prefetcher& outer, const Copy& copy) {
+// Writes at least kLongCopyBytes from source(offset), with aligned stores.
+template <class Source>
+JB_INLINE void WriteLongRun(char* dst, int64_t bytes, bool streaming, Lead lead,
+                            const Source& source) {
+  const auto write_lines = [&](auto streams, auto prefetches) JB_INLINE_LAMBDA {
+    const auto write = [&](int64_t at, int count) JB_INLINE_LAMBDA {
+      JB_UNROLL
+      for (int i = 0; i < count; i += kVectorBytes) {
+        if (prefetches.value && i % kLineBytes == 0) Prefetch(source(at + i), lead.src);
+        if (prefetches.value && i % kLineBytes == 0 && !streams.value)
+          Prefetch(dst + at + i, lead.dst);
+        Store(dst + at + i, Load(source(at + i)), streams.value);
+      }
+    };
+    // A line that gets both plain and streaming stores takes many times as long.
+    const auto write_end = [&](int64_t at, int64_t count, int64_t line) JB_INLINE_LAMBDA {
+      if constexpr (streams.value) return CopyShort<kLineBytes / 2>(dst + at, source(at), count);
+      if constexpr (prefetches.value) PrefetchBoth(dst + line, source(line), lead);
+      CopyExactly<kLineBytes>(dst + line, source(line));
+    };
+    int64_t at = -Address(dst) % kLineBytes;
+    if (at) write_end(0, at, 0);
+    for (; at + kLongCopyBytes <= bytes; at += kLongCopyBytes) write(at, kLongCopyBytes);
+    JB_UNROLL
+    for (int length = kLongCopyBytes / 2; length >= kLineBytes; length /= 2) {
+      if (at + length <= bytes) write(at, length), at += length;
+    }
+    if (at < bytes) write_end(at, bytes - at, bytes - kLineBytes);
+  };
+  if (streaming) return write_lines(Constant<true>{}, Constant<true>{});
+  lead.src | lead.dst ? write_lines(Constant<false>{}, Constant<true>{})
+                      : write_lines(Constant<false>{}, Constant<false>{});
+}
+
+// Calls copy(dst, src) for each run of about kBytes, which it prefetches unless that is 0.
+template <int kBytes, class Copy>
+JB_INLINE void ForEachRun(const Runs& given, const Copy& copy) {
+  constexpr int kTogether = kBytes ? 4 : 1;
   Runs runs = given;
-  if (!runs.src) runs.src = kZeros, runs.src_stride = runs.line_src = 0;
-  Prefetcher prefetcher = outer;
+  if (!runs.src) runs.src = kZeros, runs.src_stride = runs.line_src = runs.lead.src = 0;
   for (int64_t line = 0; line < runs.lines; ++line) {
     uintptr_t dst = Address(runs.dst) + line * runs.line_dst;
     uintptr_t src = Address(runs.src) + line * runs.line_src;
-    const auto next = [&]() JB_INLINE_LAMBDA {
+    const auto next = [&](bool prefetches) JB_INLINE_LAMBDA {
+      JB_UNROLL
+      for (int at = 0; prefetches && at < kBytes; at += kLineBytes)
+        Prefetch(src + runs.lead.src + at), Prefetch(dst + runs.lead.dst + at);
       copy(reinterpret_cast<char*>(dst), reinterpret_cast<const char*>(src));
       dst = Opaque(dst + runs.dst_stride);
       src = Opaque(src + runs.src_stride);
     };
-    int64_t left = runs.count;
-    for (; left >= kTogether; left -= kTogether) {
-      prefetcher.Written(kTogether * runs.bytes);
-      JB_UNROLL
-      for (int i = 0; i < kTogether; ++i) next();
-    }
-    if constexpr (kTogether > 1) {
-      prefetcher.Written(left * runs.bytes);
-      if (left & 2) next(), next();
-      if (left & 1) next();
-    }
+    const auto all = [&](auto prefetches) JB_INLINE_LAMBDA {
+      int64_t left = runs.count;
+      for (; left >= kTogether; left -= kTogether) {
+        JB_UNROLL
+        for (int i = 0; i < kTogether; ++i) next(prefetches && (i == 0 || kBytes > kGranuleBytes));
+      }
+      if (left & 2) next(prefetches), next(prefetches);
+      if (left & 1) next(prefetches);
+    };
+    kBytes && (runs.lead.src | runs.lead.dst) ? all(Constant<true>{}) : all(Constant<false>{});
   }
-  outer = prefetcher;
 }
 
 template <int kBytes>
-void CopyExactRuns(const Runs& runs, Prefetcher& prefetcher) {
-  ForEachRun<4>(runs, prefetcher,
-                [](char* dst, const char* src) JB_INLINE_LAMBDA { CopyExactly<kBytes>(dst, src); });
+void CopyExactRuns(const Runs& runs) {
+  ForEachRun<kBytes>(
+      runs, [](char* dst, const char* src) JB_INLINE_LAMBDA { CopyExactly<kBytes>(dst, src); });
 }
 
 // For up to twice kBytes.
 template <int kBytes>
-void CopyRunsByEnds(const Runs& runs, Prefetcher& prefetcher) {
-  ForEachRun<4>(runs, prefetcher,
-                [bytes = runs.bytes](char* dst, const char* src)
-                    JB_INLINE_LAMBDA { CopyEnds<kBytes>(dst, src, bytes); });
+void CopyRunsByEnds(const Runs& runs) {
+  ForEachRun<2 * kBytes>(runs, [bytes = runs.bytes](char* dst, const char* src)
+                                   JB_INLINE_LAMBDA { CopyEnds<kBytes>(dst, src, bytes); });
 }
 
-void CopyMiddlingRuns(const Runs& runs, Prefetcher& prefetcher) {
-  ForEachRun<1>(runs, prefetcher,
-                [bytes = runs.bytes](char* dst, const char* src)
-                    JB_INLINE_LAMBDA { CopyShortRun(dst, src, bytes); });
+void CopyMiddlingRuns(const Runs& runs) {
+  ForEachRun<0>(runs, [bytes = runs.bytes, lead = runs.lead](char* dst, const char* src)
+                          JB_INLINE_LAMBDA { CopyShortRun(dst, src, bytes, lead); });
 }
 
-void CopyLongRuns(const Runs& given, Prefetcher& outer) {
-  const Runs runs = given;
-  Prefetcher prefetcher = outer;
-  for (int64_t line = 0; line < runs.lines; ++line) {
-    for (int64_t i = 0; i < runs.count; ++i) {
-      char* dst = runs.dst + line * runs.line_dst + i * runs.dst_stride;
-      if (runs.src) {
-        const char* src = runs.src + line * runs.line_src + i * runs.src_stride;
-        CopyLongRun(dst, src, runs.bytes, runs.streaming, prefetcher);
-      } else {
-        ZeroLongRun(dst, runs.bytes, runs.streaming, prefetcher);
-      }
-    }
+void CopyLongRuns(const Runs& runs) {
+  if (!runs.src) {
+    return ForEachRun<0>(runs, [runs](char* dst, const char*) JB_INLINE_LAMBDA {
+      WriteLongRun(dst, runs.bytes, runs.streaming, {0, runs.lead.dst},
+                   [](int64_t) JB_INLINE_LAMBDA { return +kZeros; });
+    });
   }
-  outer = prefetcher;
+  ForEachRun<0>(runs, [runs](char* dst, const char* src) JB_INLINE_LAMBDA {
+    WriteLongRun(dst, runs.bytes, runs.streaming, runs.lead,
+                 [=](int64_t at) JB_INLINE_LAMBDA { return src + at; });
+  });
 }
 
 template <int kBytes = 1>
@@ -83,30 +112,13 @@ RunCopier* ShortCopierOf(int64_t bytes) {
 }  // namespace
 
 RunCopier* CopierOf(int64_t bytes) {
-  return bytes < kPaceBytes ? ShortCopierOf(bytes) : CopyLongRuns;
+  return bytes < kLongCopyBytes ? ShortCopierOf(bytes) : CopyLongRuns;
 }
 
-int64_t Prefetcher::CrossRanges(Cursor& cursor) {
-  int64_t bytes = kPaceBytes;
-  for (uintptr_t at = cursor.at, end = cursor.end;; ++cursor.next) {
-    const uintptr_t stop = end < at + bytes ? end : at + bytes;
-    for (; at < stop; at += kLineBytes, bytes -= kLineBytes) Prefetch<kSecondLevel>(at);
-    if (at < end) {
-      cursor.at = at;
-      cursor.end = end;
-      return cursor.pace;
-    }
-    if (cursor.next == cursor.last) break;
-    at = (cursor.base + cursor.next->begin) & -uintptr_t{kLineBytes};
-    end = cursor.base + cursor.next->end;
-  }
-  cursor = {};
-  return kEndless;
+void CopyLongRun(char* dst, const char* src, int64_t bytes, bool streaming, Lead lead) {
+  CopyLongRuns({dst, src, 1, 0, 0, 1, 0, 0, bytes, streaming, lead});
 }
 
-void StreamRun(char* dst, const char* src, int64_t bytes, Lookahead& lookahead) {
-  Prefetcher prefetcher(lookahead);
-  CopyRun(dst, src, bytes, true, prefetcher);
-}
+void StreamRun(char* dst, const char* src, int64_t bytes) { CopyRun(dst, src, bytes, true, {}); }
 
 }  // namespace jb::JB_ISA

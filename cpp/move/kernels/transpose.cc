@@ -28,6 +28,27 @@ struct Addresses {
   }
 };
 
+// Prefetches the lines that lie `lead` beyond kCount rows or columns, or beyond so many adjacent
+// bytes.
+template <int kCount, bool kEven>
+JB_INLINE void PrefetchEach(Addresses<kEven> each, int64_t lead) {
+  each.at += lead;
+  JB_UNROLL
+  for (int i = 0; i < kCount; ++i) Prefetch(Address(each.Next()));
+}
+
+template <int kBytes>
+JB_INLINE void PrefetchRun(const char* first, int64_t lead) {
+  JB_UNROLL
+  for (int at = 0; at < kBytes; at += kLineBytes) Prefetch(first, lead + at);
+}
+
+// Whether a side that advances by kBytes has come to another line.
+template <int kBytes>
+JB_INLINE bool StartsLine(uintptr_t at) {
+  return kBytes >= kLineBytes || at % kLineBytes < kBytes;
+}
+
 // Calls tile(at) for steps of kStep that cover `count` >= kStep. The last overlaps the one before.
 template <int kStep, class Tile>
 JB_INLINE void ForEachTile(int64_t count, const Tile& tile) {
@@ -55,12 +76,12 @@ JB_INLINE void ForEachRepeat(const BoxStrides& s, const Box& box, const Copy& co
 
 // Few rows become one contiguous run, as from nchw to nChw16c.
 template <int kWidth, int kRows, bool kEven>
-[[gnu::noinline]] void Interleave(const BoxStrides s, const Box box, Lookahead& lookahead) {
-  Prefetcher prefetcher(lookahead);
+[[gnu::noinline]] void Interleave(const BoxStrides s, const Box box) {
   ForEachRepeat(s, box, [&](const char* src, char* dst, int64_t) JB_INLINE_LAMBDA {
     ForEachTile<kVectorBytes>(box.columns * kWidth, [&](int64_t at) JB_INLINE_LAMBDA {
-      prefetcher.Written(kRows * kVectorBytes);
       Addresses<kEven> rows = {Opaque(Address(src + at)), s.rows.table, s.rows.step};
+      if (s.lead.src && StartsLine<kVectorBytes>(at)) PrefetchEach<kRows>(rows, s.lead.src);
+      if (s.lead.dst) PrefetchRun<kRows * kVectorBytes>(dst + at * kRows, s.lead.dst);
       Bytes<> out[kRows];
       Interleaver<kWidth, kRows>::Interleave(rows, out);
       JB_UNROLL
@@ -71,14 +92,14 @@ template <int kWidth, int kRows, bool kEven>
 
 // The same for rows that are shorter than a vector.
 template <int kWidth, int kRows>
-[[gnu::noinline]] void InterleaveShort(const BoxStrides s, const Box box, Lookahead& lookahead) {
+[[gnu::noinline]] void InterleaveShort(const BoxStrides s, const Box box) {
   const int64_t bytes = box.columns * kWidth * kRows;
-  Prefetcher prefetcher(lookahead);
   ForEachRepeat(s, box, [&](const char* src, char* dst, int64_t left) JB_INLINE_LAMBDA {
     // The last store may run on into what the next repeats overwrite.
     const bool loose = s.repeat_dst == bytes && left * bytes >= kVectorBytes;
-    prefetcher.Written(bytes);
     Addresses<false> rows = {Opaque(Address(src)), s.rows.table, 0};
+    if (s.lead.src) PrefetchEach<kRows>(rows, s.lead.src);
+    if (s.lead.dst) PrefetchRun<kRows * kVectorBytes>(dst, s.lead.dst);
     Bytes<> out[kRows];
     Interleaver<kWidth, kRows>::Interleave(rows, out);
     JB_UNROLL
@@ -97,20 +118,21 @@ template <int kWidth, int kRows>
 // One contiguous run becomes few columns, as from nChw16c to nchw. Only the box's are stored, and
 // kEven needs all. With kShort, they are shorter than a vector.
 template <int kWidth, int kColumns, bool kEven, bool kShort = false>
-[[gnu::noinline]] void Deinterleave(const BoxStrides s, const Box box, Lookahead& lookahead) {
+[[gnu::noinline]] void Deinterleave(const BoxStrides s, const Box box) {
   // Stores run from the last column to the first, so the last present one overwrites the absent.
   int64_t offsets[kColumns];
   for (int i = 0; !kEven && i < kColumns; ++i)
     offsets[i] = s.columns.table[Min(kColumns - 1 - i, box.columns - 1)];
   const int64_t column_bytes = box.rows * kWidth, stored = kShort ? column_bytes : kVectorBytes;
-  Prefetcher prefetcher(lookahead);
   ForEachRepeat(s, box, [&](const char* src, char* dst, int64_t) JB_INLINE_LAMBDA {
     ForEachTile<kVectorBytes>(
         kShort ? kVectorBytes : column_bytes, [&](int64_t at) JB_INLINE_LAMBDA {
-          prefetcher.Written((kEven ? kColumns : box.columns) * stored);
+          if (s.lead.src) PrefetchRun<kColumns * kVectorBytes>(src + at * kColumns, s.lead.src);
           Bytes<> out[kColumns];
           Interleaver<kWidth, kColumns>::Deinterleave(src + at * kColumns, out);
           Addresses<kEven> columns = {Opaque(Address(dst + at)), offsets, s.columns.step};
+          if (s.lead.dst && StartsLine<kVectorBytes>(at))
+            PrefetchEach<kColumns>(columns, s.lead.dst);
           JB_UNROLL
           for (int i = 0; i < kColumns; ++i) {
             const Bytes<> value = out[kEven ? i : kColumns - 1 - i];
@@ -182,7 +204,7 @@ JB_INLINE void ForEachCorner(Corner corner, const Direction& along, const Tile& 
 
 // With kFew, the columns are fewer than a tile's. Loads then start early where the source ends.
 template <int kWidth, int kRowBytes, int kColumnBytes, bool kFew, bool kEven>
-[[gnu::noinline]] void TransposeTiles(const BoxStrides s, const Box box, Lookahead& lookahead) {
+[[gnu::noinline]] void TransposeTiles(const BoxStrides s, const Box box) {
   constexpr int kRows = kRowBytes / kWidth, kColumns = kColumnBytes / kWidth;
   const int count = kFew ? box.columns : kColumns;
   const int first = kFew && !CanRead(s, box, (kColumns - count) * kWidth) ? kColumns - count : 0;
@@ -192,15 +214,16 @@ template <int kWidth, int kRowBytes, int kColumnBytes, bool kFew, bool kEven>
                              {kWidth, uintptr_t(s.columns.step), 0, !s.columns.step}};
   const bool columns_inside = kEven && !kFew && s.columns_inside;
   const Direction inner = columns_inside ? columns : rows, outer = columns_inside ? rows : columns;
-  Prefetcher prefetcher(lookahead);
   ForEachRepeat(s, box, [&](const char* src, char* dst, int64_t) JB_INLINE_LAMBDA {
     const Corner origin = {Address(src) - first * kWidth, Address(dst), 0, 0};
     ForEachCorner(origin, outer, [&](Corner start) JB_INLINE_LAMBDA {
       ForEachCorner(start, inner, [&](Corner at) JB_INLINE_LAMBDA {
-        prefetcher.Written(count * kRowBytes);
-        TransposeTile<kWidth, kRowBytes, kColumnBytes, kFew, kEven>(
-            {Opaque(at.src), s.rows.table + at.row, s.rows.step},
-            {Opaque(at.dst), s.columns.table + at.column, s.columns.step}, first, count);
+        const Addresses<kEven> from = {Opaque(at.src), s.rows.table + at.row, s.rows.step},
+                               to = {Opaque(at.dst), s.columns.table + at.column, s.columns.step};
+        if (s.lead.src && StartsLine<kColumnBytes>(at.src)) PrefetchEach<kRows>(from, s.lead.src);
+        if (s.lead.dst && !kFew && StartsLine<kRowBytes>(at.dst))
+          PrefetchEach<kColumns>(to, s.lead.dst);
+        TransposeTile<kWidth, kRowBytes, kColumnBytes, kFew, kEven>(from, to, first, count);
       });
     });
   });
@@ -208,7 +231,7 @@ template <int kWidth, int kRowBytes, int kColumnBytes, bool kFew, bool kEven>
 
 // How a box is cut into tiles. Without a kernel, it cannot be.
 struct Tiling {
-  void (*kernel)(BoxStrides, Box, Lookahead&);
+  void (*kernel)(BoxStrides, Box);
   int row_bytes, column_bytes;
   int64_t beyond;  // How far loads go past each repeat.
   int toll;        // How many tiles' time one takes.
@@ -284,17 +307,17 @@ Tiling TilingOf(const BoxStrides& s, const Box& box) {
 }
 
 // Repeats whose loads would leave the source are copied cell by cell.
-bool TransposeCells(const BoxStrides& s, Box box, Lookahead& lookahead) {
+bool TransposeCells(const BoxStrides& s, Box box) {
   const Tiling tiling = TilingOf(s, box);
   if (!tiling.kernel) return false;
   Box rest = box;
   while (tiling.beyond > 0 && box.repeats > 0 && !CanRead(s, box, tiling.beyond)) --box.repeats;
-  tiling.kernel(s, box, lookahead);
+  tiling.kernel(s, box);
   if (box.repeats == rest.repeats) return true;
   rest.src += box.repeats * s.repeat_src;
   rest.dst += box.repeats * s.repeat_dst;
   rest.repeats -= box.repeats;
-  CopyCells(s, rest, lookahead);
+  CopyCells(s, rest);
   return true;
 }
 
@@ -311,10 +334,10 @@ int64_t TiledBytes(const BoxStrides& s, const Box& box) {
          Min(row_bytes, column_bytes) / cell;
 }
 
-bool TransposeBox(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
+bool TransposeBox(const BoxStrides& s, const Box& box) {
   const int64_t cell = box.cell_bytes;
   if (box.present_bytes != cell) return false;
-  if (box.present_rows == box.rows) return TransposeCells(s, box, lookahead);
+  if (box.present_rows == box.rows) return TransposeCells(s, box);
   if (box.rows > kLineBytes || box.columns * cell > kScratchBytes) return false;
 
   int64_t rows[kLineBytes];
@@ -328,7 +351,7 @@ bool TransposeBox(const BoxStrides& s, const Box& box, Lookahead& lookahead) {
     for (int i = 0; i < box.rows; ++i) {
       rows[i] = i < box.present_rows ? s.rows.table[i] : Address(absent_row) - Address(one.src);
     }
-    if (!TransposeCells(strides, one, lookahead)) return false;
+    if (!TransposeCells(strides, one)) return false;
   }
   return true;
 }
