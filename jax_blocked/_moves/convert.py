@@ -46,7 +46,7 @@ def as_dtype(dtype: Any, operation: str) -> np.dtype:
     found = numeric_dtype(dtype, operation)
     canonical = jax.dtypes.canonicalize_dtype(found)
     if canonical != found and not any(dtype is kind for kind in (int, float, complex)):
-        warnings.warn(f"{operation}: {found} needs jax_enable_x64; using {canonical}", stacklevel=3)
+        warnings.warn(f"{operation}: {found} needs jax_enable_x64; using {canonical}", stacklevel=4)
     return canonical
 
 

@@ -21,6 +21,7 @@ from jax_blocked._layout.layout import make_layout, spread
 from jax_blocked._layout.limits import MAX_OWNED_AXES
 from jax_blocked._layout.shapes import Shape, require_countable
 from jax_blocked._layout.views import same_bytes
+from jax_blocked._moves.replay import MOVES, Move
 from jax_blocked._xla.bits import is_under_a_byte, keeping_bits
 from jax_blocked._xla.blocking import any_bad_size, nan_of, zero_padding
 from jax_blocked._xla.failure import must_not_fail
@@ -118,7 +119,11 @@ class Movement(abc.ABC):
         if any(isinstance(operand, jax.core.Tracer) for operand in operands):
             return self._bind(portable, *operands)
         # An eager call through jit's cache takes a fraction of the time that binding does.
-        return self._jitted[portable](*operands)
+        results = self._jitted[portable](*operands)
+        if (moves := MOVES.get()) is not None:
+            count = len(self.sources)
+            moves.append(Move(self._jitted[portable], operands[:count], operands[count:], results))
+        return results
 
     @functools.cached_property
     def _jitted(self) -> list[Callable[..., Arrays]]:

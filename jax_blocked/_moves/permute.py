@@ -25,6 +25,7 @@ from jax_blocked._moves.agreement import common_dim, common_sizes
 from jax_blocked._moves.movement import Copy, define_move
 from jax_blocked._moves.padding import clear_padding
 from jax_blocked._moves.reorder import reorder
+from jax_blocked._moves.replay import replayed
 from jax_blocked._moves.sizes import with_sizes
 from jax_blocked._xla.blocking import block, unblock, zero_padding
 from jax_blocked._xla.custom_call import (
@@ -38,6 +39,7 @@ from jax_blocked._xla.primitive import Arrays, Site
 shuffle_p = define_move("blocked_shuffle", multiple_results=True)
 
 
+@replayed
 def shuffle(x: Any, groups: int, *, axis: int, inverse: bool = False) -> Any:
     """The channel shuffle `out[k*groups + j] = x[j*(C//groups) + k]` along `axis`.
 
@@ -72,6 +74,7 @@ def _require_static_axis(form: Form, axis: int, operation: str) -> None:
         require_static(form, f"{operation} along axis {axis}", AT_OWN_ENDS)
 
 
+@replayed
 def shuffle_parts(xs: Sequence[Any], groups: int, *, axis: int) -> tuple[Any, ...]:
     """Concatenates, shuffles, and splits into the same sizes, in one pass.
 
@@ -98,6 +101,7 @@ def shuffle_parts(xs: Sequence[Any], groups: int, *, axis: int) -> tuple[Any, ..
     return tuple(pack_like(leader, part) for part in permute(parts, axis, sizes, groups))
 
 
+@replayed
 def concatenate(xs: Sequence[Any], axis: int) -> Any:
     """Joins arrays along an axis, as in NumPy.
 
@@ -122,6 +126,7 @@ def concatenate(xs: Sequence[Any], axis: int) -> Any:
     return pack_like(leader, permute(parts, axis, (total,))[0])
 
 
+@replayed
 def split(x: Any, indices_or_sections: Any, axis: int) -> tuple[Any, ...]:
     """Cuts an array along an axis, as in NumPy, at any offset within a block.
 

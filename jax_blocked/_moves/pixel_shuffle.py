@@ -15,6 +15,7 @@ from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.shapes import SYMBOLIC_HINT, Shape, require_countable
 from jax_blocked._moves.movement import Copy, SameRank, define_move, is_view
+from jax_blocked._moves.replay import replayed
 from jax_blocked._xla.blocking import block, unblock
 from jax_blocked._xla.custom_call import custom_call, descriptor
 from jax_blocked._xla.primitive import Arrays
@@ -22,6 +23,7 @@ from jax_blocked._xla.primitive import Arrays
 _MODES = ("DCR", "CRD")  # Exported programs store the index.
 
 
+@replayed
 def depth_to_space(x: Any, factor: int, *, axis: int, mode: str) -> Any:
     """Pixel shuffle: each pixel's `C` channels become `factor` by `factor` pixels.
 
@@ -48,6 +50,7 @@ def depth_to_space(x: Any, factor: int, *, axis: int, mode: str) -> Any:
     return _pixel_shuffle(x, factor, axis, mode, inverse=False)
 
 
+@replayed
 def space_to_depth(x: Any, factor: int, *, axis: int, mode: str) -> Any:
     """Undoes `depth_to_space`: `factor` by `factor` pixels become the channels of one.
 

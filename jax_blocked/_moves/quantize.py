@@ -7,18 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_blocked._array.array import BlockedArray
-from jax_blocked._array.tensor import Tensor, pack, pack_like, unpack, unpack_static
-from jax_blocked._layout.arguments import as_axis, long_shape
-from jax_blocked._layout.errors import ShapeError
+from jax_blocked._array.tensor import Tensor, pack, pack_like, unpack
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import Layout, require_rank
 from jax_blocked._moves.check import Checked, check
 from jax_blocked._moves.convert import as_dtype
+from jax_blocked._moves.grain import Grain, is_real
 from jax_blocked._moves.reorder import plan, relaid
+from jax_blocked._moves.replay import replayed
 from jax_blocked._moves.scaling import Dequantize, Quantize, Scaling, working_dtype
 
 
+@replayed
 def quantize(
     x: Any,
     scale: Any,
@@ -26,6 +26,7 @@ def quantize(
     *,
     dtype: Any,
     axis: int | None = None,
+    block_size: int | None = None,
     layout: Layout | str | None = None,
 ) -> Any:
     """ONNX's `QuantizeLinear`: `saturate(round(x / scale) + zero_point)`, with ties to even.
@@ -38,6 +39,8 @@ def quantize(
         zero_point: Likewise. For an integer `dtype` it is one of that type's values.
         dtype: An integer type, or a floating one of at most 8 bits, which rounds after the sum.
         axis: The axis that the vectors run along.
+        block_size: How many consecutive entries along `axis` share a scale. In place of a vector,
+            `scale` then has the shape of `x`, with one entry for each block along `axis`.
         layout: The result's. Without it, that of `x` is kept.
 
     Returns:
@@ -67,16 +70,17 @@ def quantize(
         )
     tensor = _unpack_real(x, "quantize")
     working = working_dtype(tensor.data.dtype, dtype)
-    axis = None if axis is None else as_axis(axis, tensor.form.ndim, "quantize")
-    scale = _as_vector(scale, tensor.form, axis, "quantize: scale").astype(working)
-    zero_point = _as_vector(zero_point, tensor.form, axis, "quantize: zero_point")
+    grain = Grain.of(tensor.form, axis, block_size, "quantize")
+    scale = grain.given(scale, "scale").astype(working)
+    zero_point = grain.given(zero_point, "zero_point")
     if is_integer:
         zero_point = _as_value_of(dtype, zero_point)
     if not is_integer or dtype.itemsize < 4:
         zero_point = zero_point.astype(working)
-    return _scaled(Quantize, x, tensor, (scale, zero_point), dtype, axis, layout)
+    return _scaled(Quantize, x, tensor, (scale, zero_point), dtype, grain, layout)
 
 
+@replayed
 def dequantize(
     x: Any,
     scale: Any,
@@ -84,6 +88,7 @@ def dequantize(
     *,
     dtype: Any = jnp.float32,
     axis: int | None = None,
+    block_size: int | None = None,
     layout: Layout | str | None = None,
 ) -> Any:
     """`(x - zero_point) * scale`: ONNX's `DequantizeLinear`, and an image's normalization.
@@ -96,6 +101,8 @@ def dequantize(
         zero_point: Likewise. It may be fractional.
         dtype: The floating type that the result is rounded to.
         axis: The axis that the vectors run along.
+        block_size: How many consecutive entries along `axis` share a scale. In place of a vector,
+            `scale` then has the shape of `x`, with one entry for each block along `axis`.
         layout: The result's. Without it, that of `x` is kept.
 
     Returns:
@@ -117,49 +124,29 @@ def dequantize(
         raise TypeError(f"dequantize: dtype must be floating, got {dtype}; for that, use quantize")
     tensor = _unpack_real(x, "dequantize")
     working = working_dtype(tensor.data.dtype, dtype)
-    axis = None if axis is None else as_axis(axis, tensor.form.ndim, "dequantize")
-    scale = _as_vector(scale, tensor.form, axis, "dequantize: scale").astype(working)
-    zero_point = _as_vector(zero_point, tensor.form, axis, "dequantize: zero_point")
+    grain = Grain.of(tensor.form, axis, block_size, "dequantize")
+    scale = grain.given(scale, "scale").astype(working)
+    zero_point = grain.given(zero_point, "zero_point")
     source = tensor.data.dtype
     if not jnp.issubdtype(source, jnp.integer) or source.itemsize < working.itemsize:
         zero_point = zero_point.astype(working)
-        return _scaled(Dequantize, x, tensor, (scale, zero_point), dtype, axis, layout)
+        return _scaled(Dequantize, x, tensor, (scale, zero_point), dtype, grain, layout)
 
     # The working type would round these integers, so the whole part is subtracted first.
     whole, rest = _whole_and_rest(zero_point, source)
     if isinstance(rest, np.ndarray | np.generic) and not rest.any():
-        return _scaled(Dequantize, x, tensor, (scale, whole), dtype, axis, layout)
-    centered = _scaled(Dequantize, x, tensor, (np.ones((), working), whole), working, axis, None)
-    return dequantize(centered, scale, rest, dtype=dtype, axis=axis, layout=layout)
-
-
-def _is_real(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jnp.integer) or jnp.issubdtype(dtype, jnp.floating)
+        return _scaled(Dequantize, x, tensor, (scale, whole), dtype, grain, layout)
+    centered = _scaled(Dequantize, x, tensor, (np.ones((), working), whole), working, grain, None)
+    return dequantize(
+        centered, scale, rest, dtype=dtype, axis=axis, block_size=block_size, layout=layout
+    )
 
 
 def _unpack_real(x: Any, operation: str) -> Tensor:
     tensor = unpack(x, operation)
-    if not _is_real(tensor.data.dtype):
+    if not is_real(tensor.data.dtype):
         raise TypeError(f"{operation}: x must hold integers or floats, got {tensor.data.dtype}")
     return tensor
-
-
-def _as_vector(value: Any, form: Form, axis: int | None, what: str) -> Any:
-    """Or a scalar. What is not JAX's stays NumPy's, where it is exact and can be checked."""
-    _require_fit(long_shape(value) or (), form, axis, what)
-    if isinstance(value, BlockedArray):
-        unpack_static(value, what)
-        value = value.to_dense()
-    traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
-    try:
-        array = jnp.asarray(value) if traced else np.asarray(value)
-    except ValueError as error:
-        raise ShapeError(f"{what} is no scalar or vector: {error}") from None
-    if not _is_real(array.dtype):
-        found = type(value).__name__ if array.dtype.kind in "OSU" else array.dtype
-        raise TypeError(f"{what} must hold integers or floats, got {found}")
-    _require_fit(array.shape, form, axis, what)
-    return array.reshape(()) if array.shape == (1,) else array
 
 
 def _fits(integers: Any, dtype: np.dtype) -> bool:
@@ -229,37 +216,17 @@ def _scaled(
     kind: type[Scaling],
     x: Any,
     tensor: Tensor,
-    vectors: tuple[Any, Any],
+    values: tuple[Any, Any],
     dtype: np.dtype,
-    axis: int | None,
+    grain: Grain,
     layout: Layout | str | None,
 ) -> Any:
-    operation, form = kind.__name__.lower(), tensor.form
-    target = form.layout if layout is None else Layout(layout)
-    require_rank(target, form.ndim, operation)
-    varies = any(vector.ndim for vector in vectors)
-    shape = tuple(n if a == axis and varies else 1 for a, n in enumerate(form.extents))
-    tables = [_as_table(vector, shape, axis) for vector in vectors]
-    result = relaid(tensor, *plan(kind, form, target, tensor.data.dtype, dtype), *tables)
+    target = Form(tensor.form.layout if layout is None else Layout(layout), tensor.form.shape)
+    require_rank(target.layout, target.ndim, grain.operation)
+    source, inner, tables = grain.tables(values, target)
+    if source != tensor.form:
+        tensor = Tensor(lax.reshape(tensor.data, source.stored_shape), source)
+    result = relaid(tensor, *plan(kind, source, inner, tensor.data.dtype, dtype), *tables)
+    if result.form != target:
+        result = Tensor(lax.reshape(result.data, target.stored_shape), target)
     return pack_like(x, result) if layout is None else pack(*result)
-
-
-def _require_fit(shape: Any, form: Form, axis: int | None, what: str) -> None:
-    if shape in ((), (1,)):  # ONNX files spell a scalar either way.
-        return
-    if axis is None:
-        raise ShapeError(
-            f"{what} has shape {shape}, but must be a scalar, or a vector together with the axis "
-            f"of {form.shape} that it runs along"
-        )
-    if shape != (form.extents[axis],):
-        raise ShapeError(
-            f"{what} has shape {shape}, but must be a scalar, or a vector of length "
-            f"{form.extents[axis]} for axis {axis} of {form.shape}"
-        )
-
-
-def _as_table(vector: Any, shape: Any, axis: int | None) -> jax.Array:
-    if axis is None:
-        return jnp.asarray(vector.reshape(shape))
-    return lax.broadcast_in_dim(vector, shape, (axis,) * vector.ndim)

@@ -15,6 +15,7 @@ from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import ROW_MAJOR, Layout, require_rank
 from jax_blocked._moves.convert import Convert, as_dtype, require_convertible
 from jax_blocked._moves.movement import Copy, SameRank, define_move, is_view
+from jax_blocked._moves.replay import replayed
 from jax_blocked._moves.sizes import rebatched
 from jax_blocked._xla.blocking import block, unblock, zero_padding
 from jax_blocked._xla.custom_call import custom_call, descriptor
@@ -23,6 +24,7 @@ from jax_blocked._xla.primitive import Arrays
 reorder_p = define_move("blocked_reorder")
 
 
+@replayed
 def to_blocked(x: Any, layout: Layout | str, *, dtype: Any = None) -> BlockedArray:
     """Stores `x` in `layout`, from dense or from any other layout, in one pass.
 
@@ -48,6 +50,7 @@ def to_blocked(x: Any, layout: Layout | str, *, dtype: Any = None) -> BlockedArr
     return pack(*_converted(tensor, layout, dtype, "to_blocked"))
 
 
+@replayed
 def to_dense(x: Any, *, dtype: Any = None) -> jax.Array:
     """The row-major array.
 

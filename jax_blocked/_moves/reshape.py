@@ -24,6 +24,7 @@ from jax_blocked._layout.views import NoView, batch_preserving_view_layout, same
 from jax_blocked._moves.movement import Copy, OneToOne, define_move, with_mapped_axis
 from jax_blocked._moves.reorder import Reorder, reorder
 from jax_blocked._moves.repack import repack
+from jax_blocked._moves.replay import replayed
 from jax_blocked._moves.reshaped_sizes import require_int32_counts, sizes_after, with_counts_checked
 from jax_blocked._moves.sizes import require_owned_axes
 from jax_blocked._xla.blocking import block, unblock
@@ -40,6 +41,7 @@ class _Plan(NamedTuple):
     may_differ: bool = False  # Whether the sides' run-time counts are not known to be equal.
 
 
+@replayed
 def reshape(
     x: Any, shape: Any, *, allowzero: bool = False, layout: Layout | str | None = None
 ) -> Any:
@@ -73,6 +75,7 @@ def reshape(
     return pack(*(result if result.form.layout == layout else reorder(result, layout)))
 
 
+@replayed
 def view(x: Any, shape: Any, *, allowzero: bool = False) -> Any:
     """The reshape that moves no data.
 

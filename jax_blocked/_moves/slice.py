@@ -27,6 +27,7 @@ from jax_blocked._layout.indexing import Range, read_index, rearranged
 from jax_blocked._layout.shapes import Dim, Shape, as_dim, require_countable
 from jax_blocked._moves.movement import Copy, SameRank, define_move, is_view
 from jax_blocked._moves.padding import clear_padding
+from jax_blocked._moves.replay import replayed
 from jax_blocked._moves.sizes import with_axes
 from jax_blocked._xla.blocking import block, unblock, with_zeros, zero_padding
 from jax_blocked._xla.custom_call import custom_call, descriptor
@@ -35,6 +36,7 @@ from jax_blocked._xla.primitive import Arrays
 _WHOLE_AXIS = -1
 
 
+@replayed
 def pad(x: Any, widths: Any) -> Any:
     """Puts zeros around logical axes.
 
@@ -96,6 +98,7 @@ def _as_widths(widths: Any, ndim: int) -> list[tuple[Dim, Dim]]:
 
 
 @method("__getitem__")
+@replayed
 def _getitem(self: BlockedArray, index: Any) -> BlockedArray:
     if index is Ellipsis:  # Flax reads any variable as `variable[...]`.
         return self
@@ -108,9 +111,10 @@ def _getitem(self: BlockedArray, index: Any) -> BlockedArray:
     data, target, _ = cut = _cut(tensor, ranges, dropped)
 
     result = rearranged(target, kept)
-    data = lax.squeeze(data, [target.digits(axis)[0] for axis in dropped])
+    if dropped:
+        data = lax.squeeze(data, [target.digits(axis)[0] for axis in dropped])
     added = [result.digits(axis)[0] for axis, origin in enumerate(kept) if origin is None]
-    return pack(*with_axes(cut, kept, lax.expand_dims(data, added), result))
+    return pack(*with_axes(cut, kept, lax.expand_dims(data, added) if added else data, result))
 
 
 def _cut(tensor: Tensor, ranges: tuple[Range, ...], dropped: list[int]) -> Tensor:

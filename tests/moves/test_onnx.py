@@ -52,6 +52,38 @@ def test_quantize_and_dequantize(source, dtype):
             assert found[1].tobytes() == dequantized
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int4", "uint4"])
+@pytest.mark.parametrize(
+    ("axis", "block_size", "layouts"),
+    [
+        (1, 32, ("abc", "aBc16b")),
+        (1, 8, ("aBc16b", "acb")),  # Two blocks in one of the layout's.
+        (1, 24, ("aBc8b", "abc")),  # The last is short.
+        (-1, 2, ("abC4c", "abc")),
+        (0, 100, ("abc", "abc")),
+    ],
+)
+def test_blocks(dtype, axis, block_size, layouts):
+    dtype, random = jnp.dtype(dtype), np.random.default_rng(0)
+    x = random.integers(-40, 40, (3, 64, 6)).astype(np.float32) / 4
+    shape = list(x.shape)
+    shape[axis] = -(-shape[axis] // block_size)
+    vectors = random.choice(SCALES, shape), random.integers(0, 7, shape).astype(dtype)
+    options = {"axis": axis, "block_size": block_size}
+    quantized = onnx_oracle.run("QuantizeLinear", [x, *vectors], dtype, **options)
+    steps = np.asarray(jb.from_buffer(quantized, x.shape, "abc", dtype))
+    dequantized = onnx_oracle.run("DequantizeLinear", [steps, *vectors], np.float32, **options)
+
+    def moves(xb, *vectors):
+        stored = jb.quantize(xb, *vectors, dtype=dtype, layout=layouts[1], **options)
+        return stored, jb.dequantize(stored, *vectors, layout=layouts[0], **options)
+
+    for stored, back in results(moves, dirty(x, layouts[0]), *vectors):
+        assert [stored.layout, back.layout] == [jb.Layout(layouts[1]), jb.Layout(layouts[0])]
+        assert jb.to_blocked(stored, "abc").tobytes() == quantized
+        assert np.asarray(back).tobytes() == dequantized
+
+
 def test_subnormal_values_and_scales(isa, on_cpu):
     x, scale = np.float32([1e-38, -1e-38, 4e-39, 7e-39]), np.float32(2e-39)
     expected = onnx_oracle.run("QuantizeLinear", [x, scale, np.int8(0)], np.dtype("int8"))
