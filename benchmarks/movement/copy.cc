@@ -37,7 +37,12 @@ ffi::Error Copy(ffi::ThreadPool threads, ffi::BufferR1<ffi::U8> src, ffi::Buffer
   return ffi::Error::Success();
 }
 
+ffi::Error Nothing(ffi::RemainingArgs, ffi::RemainingRets) { return ffi::Error::Success(); }
+
 }  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(BenchmarkNothing, Nothing,
+                              ffi::Ffi::Bind().RemainingArgs().RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(BenchmarkCopy, Copy,
                               ffi::Ffi::Bind()

@@ -15,9 +15,10 @@ from benchmarks.timing import Rival, blocking, fastest
 from . import cases
 from .cases import Case
 from .forms import forms
+from .limit import empty_call
 from .operations import Shuffle
 from .processes import in_new_process
-from .rivals import Problem, adopt, apply, on_stored
+from .rivals import Problem, adopt, applying, on_stored
 from .rows import Options, Row, measure, progress
 
 
@@ -30,12 +31,15 @@ def small(options: Options) -> list[Row]:
             blocking(*rival).checked(problem.expected)
             for rival in (
                 ("jit", jax.jit(on_stored(case)), inputs),
-                ("eager", functools.partial(apply, case), adopt(case, inputs)),
+                ("eager", applying(case), adopt(case, inputs)),
                 *((name, jax.jit(f), inputs) for name, f in forms(jnp, case).items()),
             )
         )
-        others = {"eager": eager, "jnp": fastest(plain, rounds=3)}
-        rows.append(measure(case.name, {jb.isa(): ours}, others, rounds=15))
+        empty = blocking("empty", jax.jit(functools.partial(empty_call, problem.expected)), inputs)
+        others = {"eager": eager, "empty": empty, "jnp": fastest(plain, rounds=3)}
+        rows.append(
+            measure(case.name, {jb.isa(): ours}, others, rounds=15, bytes=problem.moved_bytes)
+        )
     return rows
 
 

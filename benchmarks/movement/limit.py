@@ -1,6 +1,7 @@
 """The limit of any data movement: a plain copy."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,12 @@ def copy_rival(size: int) -> Rival:
         for i, name in enumerate(_METHODS)
     ]
     return fastest(rivals, rounds=3)
+
+
+def empty_call(results: Sequence[np.ndarray], *inputs: jax.Array) -> Sequence[jax.Array]:
+    """A custom call with such results that does nothing."""
+    shapes = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in results]
+    return jax.ffi.ffi_call(library.target("BenchmarkNothing"), shapes)(*inputs)
 
 
 def device_copy_rival(size: int) -> Rival:

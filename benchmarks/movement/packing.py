@@ -12,10 +12,15 @@ from .rivals import on_each_isa
 from .rows import Options, Row, measure
 
 
+_BATCHES = (64, 512, 768), (1_000_000, 8, 1)
+
+
 def packing(options: Options) -> list[Row]:
-    name, (batch, longest, width) = "pack 64x512x768 half full f32", (64, 512, 768)
-    if not options.wants(name):
-        return []
+    names = {shape: f"pack {'x'.join(map(str, shape))} half full f32" for shape in _BATCHES}
+    return [_packed(name, *shape) for shape, name in names.items() if options.wants(name)]
+
+
+def _packed(name: str, batch: int, longest: int, width: int) -> Row:
     random = np.random.default_rng(0)
     data = random.random((batch, longest, width), np.float32)
     half = random.integers(0, longest + 1, batch // 2)
@@ -53,4 +58,4 @@ def packing(options: Options) -> list[Row]:
         "jnp": fastest([rival.checked([expected]) for rival in plain]),
         "copy": copy_rival(expected.nbytes),
     }
-    return [measure(name, on_each_isa(ours, inputs, [expected]), rivals, bytes=expected.nbytes)]
+    return measure(name, on_each_isa(ours, inputs, [expected]), rivals, bytes=expected.nbytes)

@@ -8,6 +8,8 @@ from .rows import NOTABLE_LEAD, Row, best_peer
 
 Results = dict[str, list[Row]]
 
+_TINY_BYTES = 4096
+
 
 def ratios(rows: Iterable[Row], top: str, bottom: str) -> list[float]:
     """Of two rivals' times, in each row that has both. "peer" is the row's best peer."""
@@ -94,10 +96,21 @@ def _scaling(rows: Sequence[Row]) -> str:
 
 def _other_figures(results: Results) -> list[list[str]]:
     small, large = results.get("small", []), results.get("large", [])
+    tiny = [row["seconds"] for row in small if row["bytes"] < _TINY_BYTES]
+    converted = (
+        ratios(results.get("convert", []), results["convert"][0]["ours"][0], "plain")
+        if "convert" in results
+        else []
+    )
     eager = ratios(small, "eager", small[0]["ours"][0]) if small else []
     per_byte = [row["seconds"][row["ours"][0]] / row["bytes"] for row in large]
     figures = {
         "eager over jitted, worst case": eager,
+        "µs over an empty call at 1.5 KB, worst case": [
+            (t[small[0]["ours"][0]] - t["empty"]) * 1e6 for t in tiny
+        ],
+        "conversion over the plain move, geometric mean": converted
+        and [statistics.geometric_mean(converted)],
         "time per byte at 2 GB over that at 200 MB": [cost / per_byte[0] for cost in per_byte[1:]],
         "peak memory growth over the result's size": [r["peak_growth"] / r["bytes"] for r in large],
     }

@@ -20,7 +20,8 @@ from jax_blocked import _native
 from .cases import Case, Shape
 from .forms import forms
 from .layouts import store, tag
-from .operations import DTYPES, Slice
+from .limit import copy_rival
+from .operations import DTYPES, Reorder, Slice
 
 _LINE_BYTES = 64
 # After AVX-512 code, a Skylake core runs AVX2 code a third slower until it has been idle.
@@ -58,13 +59,14 @@ def adopt(case: Case, stored: Sequence[Any]) -> list[Any]:
     return [jb.from_buffer(x, shape, layout) for x, shape in zip(stored, case.input_shapes)]
 
 
-def apply(case: Case, *inputs: Any) -> list[jax.Array]:
+def applying(case: Case) -> Callable[..., list[jax.Array]]:
     """The stored results of the case in jax_blocked, from the arrays that `adopt` gives."""
-    return [y.data for y in case.operation.ours(inputs, tag(case.target, len(case.shape)))]
+    layout, ours = tag(case.target, len(case.shape)), case.operation.ours
+    return lambda *inputs: [y.data for y in ours(inputs, layout)]
 
 
 def on_stored(case: Case) -> Callable[..., list[jax.Array]]:
-    return lambda *stored: apply(case, *adopt(case, stored))
+    return lambda *stored: applying(case)(*adopt(case, stored))
 
 
 @functools.cache
@@ -126,6 +128,15 @@ class Problem:
 
     def ours(self) -> dict[str, Rival]:
         return on_each_isa(on_stored(self.case), self.stored, self.expected)
+
+    def plain(self) -> Rival:
+        """For a conversion: our move between its layouts of 2-byte elements, and about its bytes."""
+        case = dataclasses.replace(self.case, operation=Reorder(), dtype="bf16")
+        if case.source == case.target:
+            return copy_rival(self.moved_bytes)
+        first = round(case.shape[0] * self.moved_bytes / Problem(case).moved_bytes)
+        like = Problem(dataclasses.replace(case, shape=(first, *case.shape[1:])))
+        return reusing_output("plain", on_stored(like.case), like.stored).checked(like.expected)
 
     def peers(self, names: Sequence[str]) -> dict[str, Rival]:
         """Those of `names` that can do the case."""

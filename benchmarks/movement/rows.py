@@ -13,7 +13,7 @@ from benchmarks.timing import Rival, race
 from .cases import Case
 
 PEERS = ("onednn", "jnp", "torch")
-NOTABLE_LEAD = 1.15
+NOTABLE_LEAD = 1.1
 ROUNDS, RERUN_ROUNDS = 5, 11
 
 # "seconds" has each rival's time, and "ours" lists the rivals that are jax_blocked. The summary

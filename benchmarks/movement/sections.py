@@ -32,6 +32,8 @@ def _beside_a_copy(
     for case in progress(options.select(table), table.__name__):
         problem = Problem(case)
         others = {**problem.peers(options.peers), "copy": copy_rival(problem.moved_bytes)}
+        if case.converts:
+            others["plain"] = problem.plain()
         facts = {"kind": case.kind, "bytes": problem.moved_bytes}
         if table is cases.main:
             facts["group"] = case.dtype
