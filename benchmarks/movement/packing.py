@@ -11,7 +11,6 @@ from .limit import copy_rival
 from .rivals import on_each_isa
 from .rows import Options, Row, measure
 
-
 _BATCHES = (64, 512, 768), (1_000_000, 8, 1)
 
 

@@ -69,7 +69,9 @@ class Grain(NamedTuple):
         self._require_fit(array.shape, what)
         return array.reshape(()) if array.shape == (1,) else array
 
-    def tables(self, values: Sequence[Any], target: Form) -> tuple[Form, Layout, list[jax.Array]]:
+    def tables(
+        self, values: Sequence[Any], target: Form, is_sharded: bool
+    ) -> tuple[Form, Layout, list[jax.Array]]:
         """Views of the source and the target, and the values as they broadcast against those."""
         axis, form = self.axis, self.form
         if axis is None or not any(value.ndim for value in values):
@@ -83,7 +85,7 @@ class Grain(NamedTuple):
         size = min(self.block_size, extent) if isinstance(extent, int) else self.block_size
         shape = self._along(blocks, size)
         # Where the blocks can be an axis of their own, nothing has to be repeated.
-        if blocks * size == extent and form.count and not form.bounded:
+        if blocks * size == extent and form.count and not form.bounded and not is_sharded:
             with contextlib.suppress(NoView):
                 return Form(view_layout(form, shape), shape), view_layout(target, shape), tables
         tables = [jnp.broadcast_to(x, shape).reshape(self._along(blocks * size)) for x in tables]

@@ -16,6 +16,7 @@ from jax_blocked._moves.grain import Grain, is_real
 from jax_blocked._moves.reorder import plan, relaid
 from jax_blocked._moves.replay import replayed
 from jax_blocked._moves.scaling import Dequantize, Quantize, Scaling, working_dtype
+from jax_blocked._xla.sharding import partitions
 
 
 @replayed
@@ -223,7 +224,9 @@ def _scaled(
 ) -> Any:
     target = Form(tensor.form.layout if layout is None else Layout(layout), tensor.form.shape)
     require_rank(target.layout, target.ndim, grain.operation)
-    source, inner, tables = grain.tables(values, target)
+    # A shard could end inside a block, which no view of the blocks can say.
+    is_sharded = any(partitions(jax.typeof(tensor.data))[grain.axis or 0 :])
+    source, inner, tables = grain.tables(values, target, is_sharded)
     if source != tensor.form:
         tensor = Tensor(lax.reshape(tensor.data, source.stored_shape), source)
     result = relaid(tensor, *plan(kind, source, inner, tensor.data.dtype, dtype), *tables)

@@ -89,7 +89,8 @@ def _describe_arrays(x: Any, arrays: list[Any], parts: list[Any]) -> None:
         if len(arrays) == _MOST_ITEMS or (is_blocked and item._sizes is not None):
             raise LookupError
         aval = data.aval
-        parts += item._signature if is_blocked else None, type(data), aval.shape, aval.dtype
+        parts += item._signature if is_blocked else None, type(data)
+        parts += aval.shape, aval.dtype, aval.weak_type
         arrays.append(data)
 
 
@@ -118,12 +119,16 @@ def _recorded(key: Hashable, arrays: list[Any], moves: list[Move], result: Any) 
     signatures = [y._signature if type(y) is BlockedArray else None for y in results]
     stored = [y._data if signature else y for y, signature in zip(results, signatures)]
     is_all = len(moves) == 1 and _same(moves[0].arrays, arrays) and _same(moves[0].results, stored)
-    # Under a mesh, tables are tied to its devices.
-    if is_all and not any(getattr(table, "committed", True) for table in moves[0].tables):
+    if is_all and all(map(_may_keep, moves[0].tables)):
         if len(_replays) >= _MOST_REPLAYS:
             _replays.clear()
         _replays[key] = _Replay(moves[0].run, moves[0].tables, signatures, type(result) is tuple)
     return result
+
+
+def _may_keep(table: Any) -> bool:
+    """Under a mesh, it is tied to that mesh's devices."""
+    return not getattr(table, "committed", True) and table.size <= _MOST_PARTS
 
 
 def _same(first: Sequence[Any], second: Sequence[Any]) -> bool:

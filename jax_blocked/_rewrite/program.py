@@ -23,6 +23,7 @@ from jax_blocked._rewrite.passes.pipeline import rewrite
 from jax_blocked._xla.embedded import embedded
 from jax_blocked._xla.jaxprs import equations, opened
 from jax_blocked._xla.portable import is_portable
+from jax_blocked._xla.program import has_callers_rule
 from jax_blocked._xla.sharding import partitions
 
 # While true, a program is traced as the CPU's, with the reasons for all that stays as it is.
@@ -56,8 +57,9 @@ def run_optimized(original: Any, arrays: Sequence[Any], platform: str | None = N
     if platform:
         return on_cpu()
     branches = {"cpu": on_cpu, "default": _embedding(original, arrays, math.inf)}
-    if not original.effects:
-        # A pullback has room for each branch's residuals, so the unlikely one keeps none.
+    # A pullback has room for each branch's residuals, so the unlikely one keeps none. But a
+    # checkpoint takes no effects, which a caller's derivative rule may hide.
+    if not original.effects and not any(has_callers_rule(e) or "_prim" in e.params for e in steps):
         unlikely = "default" if likely_platform([*original.consts, *arrays]) == "cpu" else "cpu"
         branches[unlikely] = jax.checkpoint(branches[unlikely], prevent_cse=False)
     return lax.platform_dependent(**branches)

@@ -38,7 +38,7 @@ def as_program(
     return Program(tuple(flattening.steps), outputs, keeps_rules), flattening.operands
 
 
-def _has_callers_rule(equation: Any) -> bool:
+def has_callers_rule(equation: Any) -> bool:
     has_rule = equation.primitive.name in ("custom_jvp_call", "custom_vjp_call")
     return has_rule and not pure_rule(equation)
 
@@ -98,14 +98,14 @@ class _Flattening:
 
     def _runnable(self, equation: Any) -> Any:
         is_loop = equation.primitive.name in ("cond", "scan", "while")
-        if self._keeps_rules or not is_loop or not any(map(_has_callers_rule, equations(equation))):
+        if self._keeps_rules or not is_loop or not any(map(has_callers_rule, equations(equation))):
             return equation
         return equation.replace(params={k: _without_rules(v) for k, v in equation.params.items()})
 
     def _callee(self, equation: Any) -> Any:
         if is_plain_jit(equation):
             return equation.params["jaxpr"]
-        if not self._keeps_rules and _has_callers_rule(equation):
+        if not self._keeps_rules and has_callers_rule(equation):
             return equation.params["call_jaxpr"]
         return None
 

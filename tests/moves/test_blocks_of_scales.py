@@ -49,14 +49,14 @@ def test_run_time_sizes():
     np.testing.assert_array_equal(y.to_dense(), X * repeated(scale, 4) * ragged.mask())
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_an_explicitly_sharded_batch(axis):
+@pytest.mark.parametrize(("axis", "size"), [(0, 2), (1, 2), (0, 8)])
+def test_an_explicitly_sharded_batch(axis, size):
     x, mesh = np.tile(X, (2, 1)), jax.make_mesh((jax.device_count(),), ("d",))
-    scale = counting(*((4, 12), (8, 6))[axis])
+    scale = counting(*((8 // size, 12), (8, 12 // size))[axis])
     with jax.set_mesh(mesh):
-        y = jb.dequantize(jax.device_put(x, jax.P("d")), scale, axis=axis, block_size=2)
+        y = jb.dequantize(jax.device_put(x, jax.P("d")), scale, axis=axis, block_size=size)
         assert jax.typeof(y).sharding.spec[0] == "d"
-    np.testing.assert_array_equal(y, x * np.repeat(scale, 2, axis))
+    np.testing.assert_array_equal(y, x * np.repeat(scale, size, axis))
 
 
 def test_a_scalar_and_no_blocks():

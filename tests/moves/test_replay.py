@@ -65,6 +65,17 @@ def test_options_that_are_equal_but_of_other_types_or_bits():
         assert np.signbit(jb.dequantize(x, scale)).all() == np.signbit(scale)
 
 
+def test_a_weak_type_is_dropped_after_a_strong_one():
+    for x in jnp.ones((2, 4)), jnp.full((2, 4), 1.0):
+        assert not jb.to_blocked(x, "aB8b", dtype="float32").data.weak_type
+
+
+def test_it_keeps_no_repeated_scales():
+    jb.dequantize(jnp.zeros(100_001, "int8"), [0.5, 0.25], axis=0, block_size=70_000)
+    gc.collect()
+    assert all(x.size != 100_001 for x in jax.live_arrays())
+
+
 def test_a_list_that_has_changed():
     x, scales = jnp.asarray(X), [1.0, 2.0, 3.0]
     for scales[0] in 1.0, 5.0:

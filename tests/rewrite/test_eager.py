@@ -238,6 +238,25 @@ def test_an_eager_pullback_keeps_one_programs_residuals(jit, kernels):
     assert kernels and ours < 1.3 * plain
 
 
+def test_a_callback_in_a_derivative_rule():
+    seen, kernel = [], normal(3, 3, 3, 16)
+
+    def forward(x):
+        io_callback(seen.append, None, x.sum())
+        return x, None
+
+    logged = jax.custom_vjp(lambda x: x)
+    logged.defvjp(forward, lambda _, g: (g,))
+
+    def function(x):
+        y = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, NUMBERS)
+        return jnp.tanh(logged(y)).sum()
+
+    assert_close(jax.jit(jax.grad(jb.optimize(function)))(X), jax.grad(function)(X))
+    jax.effects_barrier()
+    assert len(seen) == 2
+
+
 @pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])
 def test_transfer_guard(jit, kernels):
     model, x = Model(2400), jnp.asarray(X)
