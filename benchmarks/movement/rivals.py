@@ -130,7 +130,7 @@ class Problem:
         return on_each_isa(on_stored(self.case), self.stored, self.expected)
 
     def plain(self) -> Rival:
-        """For a conversion: our move between its layouts of 2-byte elements, and about its bytes."""
+        """For a conversion: our move of about its bytes between its layouts, in bf16."""
         case = dataclasses.replace(self.case, operation=Reorder(), dtype="bf16")
         if case.source == case.target:
             return copy_rival(self.moved_bytes)

@@ -132,7 +132,7 @@ int64_t Teams::PortionSteps(const Table& table, const Tuning& tuning, bool strea
   return Max(most, 2) * leader.unrolled;
 }
 
-// Likewise.
+// Of the bursts that have none yet.
 void Teams::AddTeam(const Table& table, const PassPlanner& planner, const Tuning& tuning,
                     bool streaming) {
   const auto place_in = [&](int part, int64_t offset) {
