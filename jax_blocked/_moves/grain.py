@@ -50,6 +50,15 @@ class Grain(NamedTuple):
         extent = self.form.extents[self.axis]
         return self._along(ceil_div(extent, self.block_size)) if self.block_size else (extent,)
 
+    @property
+    def lacking(self) -> int:
+        """What would make the last of several blocks whole, if all sizes are static."""
+        if self.axis is None or not self.block_size or self.form.bounded:
+            return 0
+        extent = self.form.extents[self.axis]
+        is_cut = isinstance(extent, int) and extent > self.block_size
+        return -extent % self.block_size if is_cut else 0
+
     def given(self, value: Any, name: str) -> Any:
         """The argument as an array. What is not JAX's stays NumPy's, where it is exact."""
         what = f"{self.operation}: {name}"

@@ -16,6 +16,7 @@ from jax_blocked._moves.grain import Grain, is_real
 from jax_blocked._moves.reorder import plan, relaid
 from jax_blocked._moves.replay import replayed
 from jax_blocked._moves.scaling import Dequantize, Quantize, Scaling, working_dtype
+from jax_blocked._moves.slice import with_extent
 from jax_blocked._xla.sharding import partitions
 
 
@@ -222,14 +223,22 @@ def _scaled(
     grain: Grain,
     layout: Layout | str | None,
 ) -> Any:
-    target = Form(tensor.form.layout if layout is None else Layout(layout), tensor.form.shape)
-    require_rank(target.layout, target.ndim, grain.operation)
+    stored = tensor.form.layout if layout is None else Layout(layout)
+    require_rank(stored, tensor.form.ndim, grain.operation)
+    axis = grain.axis or 0
     # A shard could end inside a block, which no view of the blocks can say.
-    is_sharded = any(partitions(jax.typeof(tensor.data))[grain.axis or 0 :])
-    source, inner, tables = grain.tables(values, target, is_sharded)
+    is_sharded = any(partitions(jax.typeof(tensor.data))[axis:])
+    # Two more moves cost less than a scale for each element.
+    lacking = 0 if is_sharded or not any(value.ndim for value in values) else grain.lacking
+    if lacking:
+        tensor = with_extent(tensor, axis, tensor.form.extents[axis] + lacking)
+    target = Form(stored, tensor.form.shape)
+    source, inner, tables = grain._replace(form=tensor.form).tables(values, target, is_sharded)
     if source != tensor.form:
         tensor = Tensor(lax.reshape(tensor.data, source.stored_shape), source)
     result = relaid(tensor, *plan(kind, source, inner, tensor.data.dtype, dtype), *tables)
     if result.form != target:
         result = Tensor(lax.reshape(result.data, target.stored_shape), target)
+    if lacking:
+        result = with_extent(result, axis, grain.form.extents[axis])
     return pack_like(x, result) if layout is None else pack(*result)

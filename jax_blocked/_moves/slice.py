@@ -67,6 +67,15 @@ def pad(x: Any, widths: Any) -> Any:
     return pack_like(x, Tensor(plan_slice(source, target, ranges)(tensor.data)[0], target))
 
 
+def with_extent(tensor: Tensor, axis: int, extent: int) -> Tensor:
+    """Cuts off the end of a static axis, or pads it with zeros."""
+    source = tensor.form
+    target = Form(source.layout, (*source.shape[:axis], extent, *source.shape[axis + 1 :]))
+    ranges = [Range(n) for n in source.extents]
+    ranges[axis] = Range(min(extent, source.extents[axis]))
+    return Tensor(plan_slice(source, target, tuple(ranges))(tensor.data)[0], target)
+
+
 def _as_widths(widths: Any, ndim: int) -> list[tuple[Dim, Dim]]:
     if isinstance(widths, dict):
         by_axis = {as_axis(axis, ndim, "pad"): pair for axis, pair in widths.items()}

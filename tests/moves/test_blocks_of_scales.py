@@ -35,12 +35,13 @@ def test_gradients_and_vmap(size):
         np.testing.assert_allclose(a, b, rtol=1e-6)
 
 
-def test_whole_blocks_repeat_no_scale():
+@pytest.mark.parametrize("size", [4, 5])
+def test_no_scale_is_repeated(size):
     def quantize(x, scale):
-        return jb.quantize(x, scale, dtype="int8", axis=1, block_size=4)
+        return jb.quantize(x, scale, dtype="int8", axis=1, block_size=size)
 
     text = lowered_for("cpu", quantize, X, np.ones((4, 3), np.float32))
-    assert "tensor<4x3x4xf32>, tensor<4x3x1xf32>, tensor<4x3x1xf32>" in text
+    assert f"tensor<4x3x{size}xf32>, tensor<4x3x1xf32>, tensor<4x3x1xf32>" in text
 
 
 def test_run_time_sizes():

@@ -71,9 +71,11 @@ def test_a_weak_type_is_dropped_after_a_strong_one():
 
 
 def test_it_keeps_no_repeated_scales():
-    jb.dequantize(jnp.zeros(100_001, "int8"), [0.5, 0.25], axis=0, block_size=70_000)
+    jb.dequantize(
+        jb.to_blocked(jnp.zeros(100_002, "int8"), "A16a"), [2, 4], axis=0, block_size=50_001
+    )
     gc.collect()
-    assert all(x.size != 100_001 for x in jax.live_arrays())
+    assert all(x.size != 100_002 for x in jax.live_arrays())
 
 
 def test_a_list_that_has_changed():
