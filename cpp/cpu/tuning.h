@@ -72,8 +72,9 @@ inline constexpr int64_t kSideBytes = 256;
 inline constexpr int64_t kListedBytes = 1 << 10, kListedRuns = 64;
 // Tiles cross so few columns before they take the next rows, and so use up a source's lines.
 inline constexpr int64_t kInnerColumns = 32;
-// Shorter runs of one scale are converted together, from an array of scales.
-inline constexpr int64_t kScaledRun = 32;
+// Shorter runs of one scale are converted together, from an array of scales. The others must
+// fill the widest vector of floats.
+inline constexpr int64_t kScaledRun = kLineBytes / sizeof(float);
 
 // ---- Gathers
 // Runs of this length fill whole cache lines, so writing them in separate passes wastes little.

@@ -59,6 +59,8 @@ def test_quantize_and_dequantize(source, dtype):
         (1, 32, ("abc", "aBc16b")),
         (1, 8, ("aBc16b", "acb")),  # Two blocks in one of the layout's.
         (1, 24, ("aBc8b", "abc")),  # The last is short.
+        (1, 16, ("acb", "acb")),  # Runs that are shorter than a vector.
+        (1, 27, ("acb", "abc")),
         (-1, 2, ("abC4c", "abc")),
         (0, 100, ("abc", "abc")),
     ],

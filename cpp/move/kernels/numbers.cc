@@ -32,12 +32,13 @@ JB_INLINE bool QuantizeByProduct([[maybe_unused]] char* dst, [[maybe_unused]] co
 #endif
 }
 
-// Writes one vector. scale(i) and the others give those of the i-th vector of floats in it.
+// Writes one vector. scale(i) and the others give those of the i-th vector of floats in it, which
+// starts no later than the element `last`.
 template <Number kFrom, Number kTo, bool kScaled, class Scale>
-JB_INLINE void ConvertVector(char* dst, const char* src, const Scale& scale,
+JB_INLINE void ConvertVector(char* dst, const char* src, int64_t last, const Scale& scale,
                              const Scale& zero_point, const Scale& reciprocal) {
   const auto load = [&](int i) JB_INLINE_LAMBDA {
-    return LoadNumbers<kFrom>(src + i * kVectorFloats * WidthOf(kFrom));
+    return LoadNumbers<kFrom>(src + Min(i * kVectorFloats, last) * WidthOf(kFrom));
   };
   const Floats low = Splat(kTo == Number::kS8 ? -128 : 0), high = low + 255;
   if constexpr (kScaled && IsInteger(kTo)) {
@@ -58,7 +59,8 @@ JB_INLINE void ConvertVector(char* dst, const char* src, const Scale& scale,
   }
 }
 
-// Runs fill a vector at least. The last vector of each overlaps the one before.
+// Runs fill a vector at least, or one of floats if each has its scale. The last vector of each
+// overlaps the one before.
 template <Number kFrom, Number kTo, Scaling kScaling>
 void ConvertRuns(const NumberRuns runs) {
   constexpr int kFromBytes = WidthOf(kFrom), kToBytes = WidthOf(kTo),
@@ -73,6 +75,20 @@ void ConvertRuns(const NumberRuns runs) {
       scale = Splat(runs.scale[run]);
       zero_point = Splat(runs.zero_point[run]);
       reciprocal = Splat(runs.reciprocal[run]);
+      if (kStep > kVectorFloats && last < 0) {
+        const auto same = [](Floats one) JB_INLINE_LAMBDA {
+          return [=](int) JB_INLINE_LAMBDA { return one; };
+        };
+        const int64_t last_floats = runs.length - kVectorFloats;
+        char out[kVectorBytes];
+        ConvertVector<kFrom, kTo, true>(out, src, last_floats, same(scale), same(zero_point),
+                                        same(reciprocal));
+        JB_UNROLL
+        for (int at = 0; at < kStep; at += kVectorFloats)
+          __builtin_memcpy(dst + Min(at, last_floats) * kToBytes, out + at * kToBytes,
+                           kVectorFloats * kToBytes);
+        continue;
+      }
     }
     for (int64_t at = 0, phase = 0; at < runs.length;) {
       if (at > last) at = last, phase = last_phase;
@@ -94,7 +110,7 @@ void ConvertRuns(const NumberRuns runs) {
         }
         if (runs.lead.dst) Prefetch(dst + at * kToBytes, runs.lead.dst);
         ConvertVector<kFrom, kTo, kScaling != Scaling::kNone>(
-            dst + at * kToBytes, src + at * kFromBytes, either(scale, runs.scale),
+            dst + at * kToBytes, src + at * kFromBytes, kStep, either(scale, runs.scale),
             either(zero_point, runs.zero_point), either(reciprocal, runs.reciprocal));
       } while ((at += kStep) < end);
       phase += phase + kLeastPeriod < period ? kLeastPeriod : kLeastPeriod - period;
@@ -118,7 +134,7 @@ void ConvertNumbers(const NumberRuns& runs) {
   NumberKernel* const kernel =
       KernelOf(runs, std::make_integer_sequence<int, kNumbers * kNumbers * kScalings>());
   const int64_t least = kVectorBytes / WidthOf(runs.to);
-  if (runs.length >= least) return kernel(runs);
+  if (runs.length >= least || runs.scaling == Scaling::kEachRun) return kernel(runs);
   char from[sizeof(float) * kVectorBytes] = {}, to[kVectorBytes];
   NumberRuns one = runs;
   one.src = from;
@@ -129,7 +145,6 @@ void ConvertNumbers(const NumberRuns& runs) {
     __builtin_memcpy(from, runs.src + run * runs.src_stride, runs.length * WidthOf(runs.from));
     kernel(one);
     __builtin_memcpy(runs.dst + run * runs.dst_stride, to, runs.length * WidthOf(runs.to));
-    if (runs.scaling == Scaling::kEachRun) ++one.scale, ++one.zero_point, ++one.reciprocal;
   }
 }
 
