@@ -86,8 +86,8 @@ inline constexpr int64_t kLoopedBytes = 1024;
 inline constexpr int64_t kUnrolledTransfers = 48;
 // A shorter burst takes several steps at a time, until it is whole vectors.
 inline constexpr int64_t kUnrolledBytes = 256;
-// Longer transfers are copied as runs.
-inline constexpr int64_t kGatheredRunBytes = 128;
+// Longer transfers are copied as runs. The second is for those that have a loop of their own.
+inline constexpr int64_t kGatheredRunBytes = 128, kApartRunBytes = 56;
 // What a run costs beyond its stores, in picks.
 inline constexpr int64_t kRunCost = 5;
 // Addresses that are this far apart fall into the same set of a first-level cache.

@@ -46,7 +46,8 @@ void PassPlanner::Plan(std::vector<Burst>& bursts, bool tiled) {
 
 auto PassPlanner::ChooseVectors(const Burst& burst) const -> std::optional<Choice> {
   const int64_t count = burst.transfers.size(), vector_bytes = support_.vector_bytes;
-  if (!support_.count || burst.one_run || burst.bytes >= count * kGatheredRunBytes) return {};
+  const int64_t run_bytes = CopiesApart(burst) ? kApartRunBytes : kGatheredRunBytes;
+  if (!support_.count || burst.one_run || burst.bytes >= count * run_bytes) return {};
   // Short bursts that adjoin fill whole vectors together.
   const bool adjoining = IsShort(burst) || parts_[burst.target].step_stride == burst.bytes;
   int64_t unrolled = 1;

@@ -48,6 +48,11 @@ class PassPlanner {
     return burst.bytes < support_.vector_bytes && parts_[burst.target].step_stride != burst.bytes;
   }
 
+  // Whether a portion has enough steps for each of its transfers to take a loop of its own.
+  bool CopiesApart(const Burst& burst) const {
+    return Min(steps_, tuning_.lead_bytes / burst.bytes) >= kGatheredSteps;
+  }
+
   // `tiled` allows the search for tiles, which takes as long as the rest.
   void Plan(std::vector<Burst>& bursts, bool tiled);
 

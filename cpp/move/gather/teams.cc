@@ -173,10 +173,14 @@ void Teams::AddTeam(const Table& table, const PassPlanner& planner, const Tuning
         store = placed(offset + store) - pass.to.offset;
       }
     }
-    if (!burst.unrolled) {
-      const Transfer& first = transfers[burst.transfers.begin];
-      fill({to, place_in(first.source, first.offset), burst.bytes, burst.transfers, burst.one_run,
+    const bool apart = planner.CopiesApart(burst) && (buffered || !streaming);
+    Place at = to;
+    for (int64_t j = burst.transfers.begin; !burst.unrolled && j < burst.transfers.end;) {
+      const auto [source, offset, bytes] = transfers[j];
+      const Range some = apart ? Range{j, j + 1} : burst.transfers;
+      fill({at, place_in(source, offset), apart ? bytes : burst.bytes, some, burst.one_run,
             streaming && !buffered});
+      at.offset += bytes, j = some.end;
     }
     for (int64_t plane = 0; buffered && plane < burst.planes; ++plane, to.offset += plane_bytes)
       fill({place_in(burst.target, bursts[i + plane].offset),
