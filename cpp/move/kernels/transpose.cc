@@ -32,7 +32,8 @@ struct Addresses {
 // bytes.
 template <int kCount, bool kEven>
 JB_INLINE void PrefetchEach(Addresses<kEven> each, int64_t lead) {
-  each.at += lead;
+  // Or else the compiler would keep the offsets for the tile, and spill them.
+  each.at += lead, each.table = Opaque(each.table);
   JB_UNROLL
   for (int i = 0; i < kCount; ++i) Prefetch(Address(each.Next()));
 }
