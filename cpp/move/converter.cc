@@ -86,20 +86,21 @@ void Converter::Visit(int depth, const char* src, char* dst, int64_t first) {
 }
 
 void Converter::TakeScales(int64_t first) {
-  scale_.resize(offsets_.size());
-  zero_point_.resize(offsets_.size());
-  reciprocal_.resize(offsets_.size());
-  for (size_t i = 0; i < offsets_.size(); ++i) {
+  // Each table starts a line, since a load from two takes twice as long.
+  constexpr int64_t kLineFloats = kLineBytes / sizeof(float);
+  const int64_t count = offsets_.size(), room = CeilDiv(count, kLineFloats) * kLineFloats;
+  tables_.resize(3 * room + kLineFloats);
+  float* const scale =
+      tables_.data() + -reinterpret_cast<uintptr_t>(tables_.data()) % kLineBytes / sizeof(float);
+  float *const zero_point = scale + room, *const reciprocal = zero_point + room;
+  for (int64_t i = 0; i < count; ++i) {
     // Padding has no scale, and any will do for it.
     const int64_t index = Min(first + offsets_[i], scales_.count - 1);
-    scale_[i] = scales_.scale[index];
-    zero_point_[i] = scales_.zero_point[index];
+    scale[i] = scales_.scale[index];
+    zero_point[i] = scales_.zero_point[index];
   }
-  for (size_t i = 0; IsInteger(runs_.to) && i < offsets_.size(); ++i)
-    reciprocal_[i] = 1 / scale_[i];
-  runs_.reciprocal = reciprocal_.data();
-  runs_.scale = scale_.data();
-  runs_.zero_point = zero_point_.data();
+  for (int64_t i = 0, end = IsInteger(runs_.to) * count; i < end; ++i) reciprocal[i] = 1 / scale[i];
+  runs_.scale = scale, runs_.zero_point = zero_point, runs_.reciprocal = reciprocal;
   taken_ = first;
 }
 

@@ -47,7 +47,7 @@ class Converter {
   NumberRuns runs_ = {};
   // For each scale that a kernel call takes, its distance from the first. Then their values.
   std::vector<int64_t> offsets_;
-  std::vector<float> scale_, zero_point_, reciprocal_;
+  std::vector<float> tables_;
   int64_t taken_;
 };
 
