@@ -95,7 +95,7 @@ void ConvertRuns(const NumberRuns runs) {
       const int64_t end = Min(kScaling == Scaling::kPeriodic ? at + kLeastPeriod : runs.length,
                               last + 1),
                     shift = phase - at;
-      do {
+      const auto convert = [&](auto vectors) JB_INLINE_LAMBDA {
         const auto either = [&](Floats one, const float* periodic) JB_INLINE_LAMBDA {
           return [=](int i) JB_INLINE_LAMBDA {
             return kScaling == Scaling::kPeriodic
@@ -105,14 +105,25 @@ void ConvertRuns(const NumberRuns runs) {
         };
         if (runs.lead.src) {
           JB_UNROLL
-          for (int i = 0; i < kStep * kFromBytes; i += kLineBytes)
+          for (int i = 0; i < vectors.value * kStep * kFromBytes; i += kLineBytes)
             Prefetch(src + at * kFromBytes, runs.lead.src + i);
         }
-        if (runs.lead.dst) Prefetch(dst + at * kToBytes, runs.lead.dst);
-        ConvertVector<kFrom, kTo, kScaling != Scaling::kNone>(
-            dst + at * kToBytes, src + at * kFromBytes, kStep, either(scale, runs.scale),
-            either(zero_point, runs.zero_point), either(reciprocal, runs.reciprocal));
-      } while ((at += kStep) < end);
+        if (runs.lead.dst) {
+          JB_UNROLL
+          for (int i = 0; i < vectors.value * kVectorBytes; i += kLineBytes)
+            Prefetch(dst + at * kToBytes, runs.lead.dst + i);
+        }
+        JB_UNROLL
+        for (int i = 0; i < vectors.value; ++i, at += kStep) {
+          ConvertVector<kFrom, kTo, kScaling != Scaling::kNone>(
+              dst + at * kToBytes, src + at * kFromBytes, kStep, either(scale, runs.scale),
+              either(zero_point, runs.zero_point), either(reciprocal, runs.reciprocal));
+        }
+      };
+      // A vector of wide numbers is too little work to pay for the loop.
+      if constexpr (kToBytes > 1)
+        while (at + (kToBytes - 1) * kStep < end) convert(Constant<kToBytes>{});
+      while (at < end) convert(Constant<1>{});
       phase += phase + kLeastPeriod < period ? kLeastPeriod : kLeastPeriod - period;
     }
   }
