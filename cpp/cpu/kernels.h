@@ -51,7 +51,7 @@ struct ResampledRow;
 struct Squares;
 struct Stencil;
 struct TapSums;
-struct WeightKinds;
+struct WeightSigns;
 struct WeightSquares;
 }  // namespace nn
 
@@ -65,8 +65,10 @@ struct WeightSquares;
   X(void, ConvertNumbers, const NumberRuns&)                                                   \
   X(void, TransformInputs, const nn::Squares&, const float* x, float* points)                  \
   X(void, TransformGradients, const nn::Squares&, const float* dy, float* points)              \
-  X(void, TransformWeights, const nn::WeightSquares&, const float* weights, float* points,     \
-    nn::WeightKinds&)                                                                          \
+  X(uint32_t, TransformWeights, const nn::WeightSquares&, const float* weights, float* points, \
+    nn::WeightSigns&)                                                                          \
+  X(void, AddDirectTerms, const nn::Squares&, const float* channel, const float* taps,         \
+    float* sums)                                                                               \
   X(void, UntransformWeights, const nn::WeightSquares&, const float* points, float* weights)   \
   X(bool, UntransformOutputs, const nn::Squares&, const float* points, int64_t lanes,          \
     const nn::Epilogue&, float* y)                                                             \

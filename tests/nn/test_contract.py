@@ -86,7 +86,8 @@ def drawn(kind, shape, outputs, rng, dilation=1):
         x, kernel, dy = (np.sign(a) * np.ceil(abs(a)) for a in (x, kernel, dy))
     if kind == "masks":
         x, dy = x > 1, dy > 1
-    if kind == "flat":
+    if kind == "flat":  # With a few inputs that are added directly.
+        kernel.flat[:: kernel.size // 7 + 1] = 0
         x, dy = (rectangles(rng, a.shape, 5 * dilation) for a in (x, dy))
     if kind == "one sign":  # Quiet and loud pixels, some of them so sparse that a tap meets none.
         x, dy = (a**2 * 10.0 ** rng.integers(-9, 3, (*a.shape[:-1], 1)) for a in (x, dy))
@@ -158,13 +159,35 @@ def test_a_causal_mask_hides_later_pixels(way):
     assert not (dx * is_later).any()
 
 
-def test_one_zero_sends_only_its_block_to_the_direct_method(isa):
+def test_many_zeros_send_only_their_block_to_the_direct_method(isa):
     x, kernel, dy = image_and_kernel()
-    kernel[1, 2, 40, 20] = 0
+    kernel[1, 2, :, 20] = kernel[0, 1, 40, :] = 0
     ours, direct = (passes("nn.conv", 1, each)(x, kernel, dy) for each in (None, "highest"))
     for found, expected, block in zip(ours, direct, (1, 2)):
         same = (found == expected).reshape(-1, 4, 16).all((0, 2))
         assert same.tolist() == [each == block for each in range(4)]
+
+
+@pytest.mark.parametrize("every", [1, 16], ids=["all channels", "a few"])
+@pytest.mark.parametrize(("shape", "outputs", "dilation"), SHAPES)
+def test_a_tiny_tap_keeps_its_sign_and_a_zero_hides(shape, outputs, dilation, every, isa):
+    rng, run = np.random.default_rng(every), passes("nn.conv", dilation)
+    x, kernel, dy = drawn("normal", shape, outputs, rng)
+    centre = kernel[(1,) * (len(shape) - 2)]
+    # Pixels so far apart that no window has two, and that fall on each output of a square.
+    comb = slice(None), *[slice(0, None, 3 * dilation)] * (len(shape) - 2)
+    for tiny in 1e-4, 2e-5, 1e-6, 1e-7, 1e-9, 1e-30, 0:
+        centre[::every, ::every] = tiny
+        lone = [np.zeros_like(image) for image in (x, dy)]
+        for image in lone:
+            image[*comb, ::every] = 1
+        found = run(lone[0], kernel, lone[1])
+        for ours in found[:2]:
+            np.testing.assert_array_equal(np.sign(ours[*comb, ::every]), np.sign(tiny))
+        for ours, (exact, size) in zip(run(x, kernel, dy), exact_passes(x, kernel, dy, dilation)):
+            assert np.all(abs(ours - exact) <= 1e-5 * size)
+    direct = passes("nn.conv", dilation, "highest")(x, kernel, dy)[0]
+    assert (np.mean(run(x, kernel, dy)[0] != direct) > 0.5) == (every > 1)
 
 
 def test_a_full_mask_is_counted_exactly():

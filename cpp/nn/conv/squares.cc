@@ -104,6 +104,14 @@ void SquareGrid::TransformInputs(Range squares, Range segments, const float* x,
   });
 }
 
+void SquareGrid::AddDirectTerms(const Squares& outputs, Range squares, int64_t segment,
+                                const float* channel, const float* taps, float* sums) const {
+  ForEachSegment(squares, {segment, segment + 1}, channel, [&](Squares all, const float* first) {
+    all.sheet_floats = outputs.sheet_floats;
+    conv_.kernels->AddDirectTerms(all, first, taps, sums);
+  });
+}
+
 void SquareGrid::AddInputs(Range squares, Range segments, const float* x,
                            std::vector<Range>& upcoming) const {
   ForEachSegment(squares, segments, x,

@@ -42,7 +42,10 @@ class SquareGrid {
 
   // The points are (sheets, segments, squares).
   void TransformInputs(Range squares, Range segments, const float* x, float* points) const;
-  // Adds the memory that it reads.
+  // Adds the terms of one input of a segment to the points of a block's sums.
+  void AddDirectTerms(const Squares& outputs, Range squares, int64_t segment, const float* channel,
+                      const float* taps, float* sums) const;
+  // Adds the memory that TransformInputs reads.
   void AddInputs(Range squares, Range segments, const float* x, std::vector<Range>& upcoming) const;
   // Fills `room` with the squares of the output's first block. Their points have `blocks`.
   Squares Outputs(Range squares, int64_t blocks, SquareRun* room) const;

@@ -60,14 +60,27 @@ struct WinogradPlan {
   double operations;  // On blocks.
 };
 
-// The transforms cancel terms, so a zero would no longer hide its input, and weights of one sign
-// could give a sum of the other.
-bool NeedsDirectMethod(const WeightKinds& kinds, int64_t lanes) {
-  for (int64_t lane = 0; lane < lanes; ++lane) {
-    if (kinds.hole[lane] || kinds.positive[lane] != kinds.negative[lane]) return true;
+// The transforms cancel terms, so a zero would no longer hide its input, nor a tiny tap keep its
+// sign. An input that has such taps for a block is left out of them, and added directly.
+struct DirectInput {
+  int64_t segment, lane;
+  float taps[Power(kWinogradTaps, kMostWinogradRank)][kLanes];
+};
+
+// What transforming a block's weights has shown.
+struct BlockWeights {
+  // Each such input costs what two do by the direct method.
+  bool HasTooManyDirect(int64_t terms) const { return int64_t(direct.size()) * 4 > terms; }
+
+  // With weights of one sign, even a sum that underflows must have that sign.
+  bool NeedsDirectMethod(int64_t terms, int64_t lanes) const {
+    return HasTooManyDirect(terms) ||
+           !std::equal(signs.positive, signs.positive + lanes, signs.negative);
   }
-  return false;
-}
+
+  WeightSigns signs = {};
+  std::vector<DirectInput> direct;
+};
 
 // Each thread has its own copy, which remembers whether its scratch holds the weights.
 struct WinogradTask {
@@ -77,6 +90,7 @@ struct WinogradTask {
     const Range piece = plan.outputs[task % plan.outputs.pieces()];
     const EvenCut panels = EvenCut::AtMost(piece, plan.panel_blocks);
     if (AllDirect(piece)) return;
+    found.resize(Blocks(conv.outputs));
     Scratch& scratch = ThreadScratch();
     float* const inputs =
         scratch.inputs.Room(grid.Sheets() * SheetFloats(all.end * squares.size()));
@@ -92,8 +106,7 @@ struct WinogradTask {
     for (int64_t panel = 0; panel < panels.pieces(); ++panel) {
       const Range blocks = panels[panel];
       if (AllDirect(blocks)) continue;
-      WeightKinds kinds[kMostWinogradBlocks];
-      if (!has_weights) std::fill_n(kinds, blocks.size(), WeightKinds{});
+      if (!has_weights) std::fill_n(&found[blocks.begin], blocks.size(), BlockWeights{});
       for (int64_t span = 0; span < spans; ++span) {
         const Range segments = plan.spans[span];
         scratch.upcoming.clear();
@@ -109,14 +122,17 @@ struct WinogradTask {
         product.input_sheet = SheetFloats(all.end * outputs.count);
         product.weights = weights + plan.keeps_weights * (panel * spans + span) * span_floats;
         product.sums = sums, product.accumulates = span > 0;
-        if (!has_weights) TransformWeights(scratch, segments, blocks, product, kinds);
+        if (!has_weights) TransformWeights(scratch, segments, blocks, product);
         conv.microkernel->MultiplyPoints(product);
       }
       for (int64_t i = 0, block = blocks.begin; block < blocks.end; ++i, ++block) {
         const int64_t lanes = LanesOf(block, conv.outputs), at = block * conv.OutputPlaneSize();
-        if (!has_weights && NeedsDirectMethod(kinds[i], lanes)) direct[block] = true;
+        if (!has_weights && found[block].NeedsDirectMethod(grid.Terms(), lanes))
+          direct[block] = true;
         if (direct[block]) continue;
-        const float* const points = sums + SheetFloats(i * outputs.count);
+        float* const points = sums + SheetFloats(i * outputs.count);
+        for (const auto& [segment, lane, taps] : found[block].direct)
+          grid.AddDirectTerms(outputs, squares, segment, stage.x + lane, taps[0], points);
         const Epilogue part = epilogue.At(block, at);
         if (!conv.kernels->UntransformOutputs(outputs, points, lanes, part, y + at)) finite = false;
       }
@@ -129,21 +145,21 @@ struct WinogradTask {
   }
 
   void AddWeights(Range segments, Range blocks, std::vector<Range>& upcoming) const {
-    const KernelStrides strides = conv.Strides();
-    for (int64_t block = blocks.begin; conv.packed && block < blocks.end; ++block) {
-      for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
-        for (int64_t tap = 0; tap < grid.Taps(); ++tap) {
+    if (!conv.packed) return;
+    // At each tap, the weights for all inputs of a block adjoin.
+    ForEachPart(segments, Blocks(conv.inputs), [&](int64_t outer_tap, Range part) {
+      for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+        for (int64_t tap = outer_tap * grid.Taps(); tap < (outer_tap + 1) * grid.Taps(); ++tap) {
           const float* const first =
-              stage.kernel + grid.WeightsOf(segment) + strides.At(tap, 0, 0, block * kLanes);
-          upcoming.push_back({intptr_t(first), intptr_t(first + kLanes * kLanes)});
+              stage.kernel + strides.At(tap, 0, part.begin * kLanes, block * kLanes);
+          upcoming.push_back({intptr_t(first), intptr_t(first + part.size() * kLanes * kLanes)});
         }
       }
-    }
+    });
   }
 
-  void TransformWeights(Scratch& scratch, Range segments, Range blocks, const PointProduct& product,
-                        WeightKinds* kinds) const {
-    const KernelStrides strides = conv.Strides();
+  void TransformWeights(Scratch& scratch, Range segments, Range blocks,
+                        const PointProduct& product) {
     const int64_t plane = segments.size() * kLanes * kLanes, taps = grid.Taps();
     const int64_t first = strides.At(0, 0, 0, blocks.begin * kLanes) - strides.first;
     for (int64_t segment = 0; segment < segments.size(); ++segment) {
@@ -161,10 +177,25 @@ struct WinogradTask {
         from = scratch.matrix, squares.tap_floats = squares.floats;
         block_floats = taps * squares.floats;
       }
-      float* const points = product.weights + segment * kLanes * kLanes;
-      for (int64_t i = 0; i < blocks.size(); ++i)
-        conv.kernels->TransformWeights(squares, from + i * block_floats, points + i * plane,
-                                       kinds[i]);
+      float* points = product.weights + segment * kLanes * kLanes;
+      for (int64_t block = blocks.begin; block < blocks.end;
+           ++block, from += block_floats, points += plane) {
+        squares.lanes = LanesOf(block, conv.outputs);
+        TransformBlock(squares, segments.begin + segment, from, points, found[block]);
+      }
+    }
+  }
+
+  void TransformBlock(const WeightSquares& squares, int64_t segment, const float* weights,
+                      float* points, BlockWeights& block) const {
+    uint32_t wide = conv.kernels->TransformWeights(squares, weights, points, block.signs);
+    for (; wide != 0 && !block.HasTooManyDirect(grid.Terms()); wide &= wide - 1) {
+      DirectInput& input = block.direct.emplace_back(DirectInput{segment, __builtin_ctz(wide), {}});
+      const int64_t row = input.lane * kLanes;
+      for (int64_t tap = 0; tap < grid.Taps(); ++tap)
+        std::copy_n(weights + row + tap * squares.tap_floats, squares.lanes, input.taps[tap]);
+      for (int64_t point = 0; point < grid.Points(); ++point)
+        std::fill_n(points + row + point * squares.point_floats, kLanes, 0.f);
     }
   }
 
@@ -175,8 +206,10 @@ struct WinogradTask {
   std::atomic<bool>* direct;  // For each block, whether it is left to the direct method.
   std::atomic<bool>& finite;  // Whether all sums of the others are.
   const Conv& conv = stage.conv;
+  const KernelStrides strides = conv.Strides();
   float* y = stage.y;
   bool has_weights = false;
+  std::vector<BlockWeights> found = {};
 };
 
 }  // namespace

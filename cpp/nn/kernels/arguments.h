@@ -229,13 +229,18 @@ static void ForEachPixels(const Squares& s, const SquareRun& run, Visit visit) {
 // A run of weights at each of the taps, and at each point.
 struct WeightSquares {
   int64_t rank, floats, tap_floats, point_floats;
+  int64_t lanes = kLanes;  // That are channels.
 };
 
-// What TransformWeights has met in each lane, as masks. A hole is a zero among other taps, or a
-// tiny one among others of its sign.
-struct WeightKinds {
-  int32_t positive[kLanes], negative[kLanes], hole[kLanes];
+// The signs that TransformWeights has met in each lane, as masks.
+struct WeightSigns {
+  int32_t positive[kLanes], negative[kLanes];
 };
+
+// The transforms' rounding is relative to a channel's largest tap, and under 1e-5 of it. So it
+// cannot outweigh a tap that is within this factor. TransformWeights gives a bit for each input
+// whose taps span more in some lane, as with a zero among others. AddDirectTerms takes those.
+inline constexpr float kWidestTapSpan = 0x1p16f;
 
 // At each point, MultiplyPoints gives sums[block][square] as the sum of
 // inputs[segment][square][term] * weights[block][segment][term]. CorrelatePoints is its transpose,

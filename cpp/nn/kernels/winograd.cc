@@ -163,46 +163,95 @@ template <int kRank, int kFrom>
 }
 
 // Stops once each lane has had both signs, which most do within a few weights.
-JB_INLINE void FindSigns(const WeightSquares& s, const float* weights, WeightKinds& kinds) {
+JB_INLINE void FindSigns(const WeightSquares& s, const float* weights, WeightSigns& signs) {
   for (int lane = 0; lane < kLanes; lane += kVectorFloats) {
-    Mask positive = Load(kinds.positive + lane), negative = Load(kinds.negative + lane);
+    Mask positive = Load(signs.positive + lane), negative = Load(signs.negative + lane);
     for (int64_t at = lane; at < s.floats && Any(~(positive & negative)); at += kLanes) {
       for (int tap = 0; tap < Power(kTaps, s.rank); ++tap) {
         const Floats weight = Load(weights + at + tap * s.tap_floats);
         positive |= weight > 0, negative |= weight < 0;
       }
     }
-    Store(kinds.positive + lane, positive);
-    Store(kinds.negative + lane, negative);
+    Store(signs.positive + lane, positive);
+    Store(signs.negative + lane, negative);
   }
 }
 
 template <int kRank>
-[[gnu::noinline]] void TransformTaps(const WeightSquares& given, const float* weights,
-                                     float* points, int32_t* holes) {
+[[gnu::noinline]] uint32_t TransformTaps(const WeightSquares& given, const float* weights,
+                                         float* points) {
   constexpr int kAll = Power(kTaps, kRank);
   const WeightSquares s = given;
+  uint32_t wide_inputs = 0;
   for (int64_t at = 0; at < s.floats; at += kVectorFloats) {
     Floats taps[kAll];
     const float* from = weights + at;
-    Floats low = Load(from), high = low;
-    Mask has_zero = {};
+    Floats low = Magnitude(Load(from)), high = low;
     JB_UNROLL
     for (int tap = 0; tap < kAll; ++tap, from = Opaque(from + s.tap_floats)) {
-      has_zero |= (taps[tap] = Load(from)) == 0;
-      low = AtMost(low, taps[tap]), high = AtLeast(high, taps[tap]);
+      const Floats size = Magnitude(taps[tap] = Load(from));
+      low = AtMost(low, size), high = AtLeast(high, size);
     }
-    // Among taps of one sign, the others' rounding could outweigh a tiny one, and change a sign.
-    constexpr float kTiny = 0x1p-20f;
-    const Mask has_tiny = ((low > 0) & (low < high * kTiny)) | ((high < 0) & (high > low * kTiny));
-    int32_t* const hole = holes + (at & (kLanes - 1));
-    Store(hole, Load(hole) | (has_zero & (low != high)) | has_tiny);
+    const Mask is_wide = low * kWidestTapSpan < high;
+    if (__builtin_expect(Any(is_wide), false))
+      wide_inputs |= Any(is_wide & FirstFloats(s.lanes - at % kLanes)) << at / kLanes;
     float* to = points + at;
     Convert<kRank, kTaps, kReach>([&](int tap) JB_INLINE_LAMBDA { return taps[tap]; },
                                   [&](int, Floats point) JB_INLINE_LAMBDA {
                                     Store(to, point);
                                     to = Opaque(to + s.point_floats);
                                   });
+  }
+  return wide_inputs;
+}
+
+// Along each axis, the first point goes to the first output alone and the last to the second. So
+// the corners can carry terms that must not be transformed.
+template <int kRank>
+[[gnu::noinline]] void AddToCorners(const Squares& given, const float* channel, const float* taps,
+                                    float* sums) {
+  constexpr int kOutputs = Power(kSide, kRank), kLines = Power(kReach, kRank - 1);
+  constexpr int kAll = Power(kTaps, kRank);
+  const Squares s = given;
+  for (const SquareRun *run = s.runs, *end = run + s.run_count; run != end; ++run) {
+    for (int lane = 0; lane < kLanes; lane = Opaque(lane + kVectorFloats)) {
+      // Padding is multiplied, as lax does.
+      uintptr_t lines[kLines], steps[kLines];
+      JB_UNROLL
+      for (int i = 0; i < kLines; ++i) {
+        const int64_t offset = run->offset + i / kReach * s.depth_step + i % kReach * s.row_step;
+        const bool is_within = run->lines >> i & 1;
+        lines[i] = is_within ? Address(channel) + offset * sizeof(float) : Address(kZeros);
+        steps[i] = is_within ? s.col_step * sizeof(float) : 0;
+      }
+      int64_t col = -run->cols.begin;
+      const auto read = [&, width = uint64_t(run->cols.size())](Floats* to) JB_INLINE_LAMBDA {
+        const bool is_within = uint64_t(col++) < width;
+        JB_UNROLL
+        for (int i = 0; i < kLines; lines[i] += steps[i], ++i)
+          to[i] = __builtin_expect(is_within, true) ? Splat(*FloatsAt(lines[i])) : Floats{};
+      };
+      Floats cols[kReach][kLines];
+      read(cols[2]), read(cols[3]);
+      for (int64_t square = 0; square < run->count; ++square) {
+        JB_UNROLL
+        for (int i = 0; i < kLines; ++i) cols[0][i] = cols[2][i], cols[1][i] = cols[3][i];
+        read(cols[2]), read(cols[3]);
+        JB_UNROLL
+        for (int i = 0; i < kOutputs; ++i) {
+          const int depth = i / 4, row = i / 2 % 2, first = i % 2;
+          Floats sum = {};
+          JB_UNROLL
+          for (int tap = 0; tap < kAll; ++tap) {
+            const int line = (depth + tap / 9) * kReach + row + tap / 3 % 3;
+            sum += cols[first + tap % 3][line] * Load(taps + tap * kLanes + lane);
+          }
+          const int point = ((depth * kReach + row) * kReach + first) * (kReach - 1);
+          AddTo(sums + square * kSquareFloats + OffsetOfPoint(point, s.sheet_floats) + lane, sum);
+        }
+      }
+    }
+    sums += run->count * kSquareFloats;
   }
 }
 
@@ -271,12 +320,20 @@ void TransformGradients(const Squares& squares, const float* dy, float* points) 
   });
 }
 
-void TransformWeights(const WeightSquares& squares, const float* weights, float* points,
-                      WeightKinds& kinds) {
+uint32_t TransformWeights(const WeightSquares& squares, const float* weights, float* points,
+                          WeightSigns& signs) {
+  uint32_t wide_inputs = 0;
   WithConstant<kMostWinogradRank>(squares.rank, [&](auto rank) {
-    TransformTaps<decltype(rank)::value>(squares, weights, points, kinds.hole);
+    wide_inputs = TransformTaps<decltype(rank)::value>(squares, weights, points);
   });
-  FindSigns(squares, weights, kinds);
+  FindSigns(squares, weights, signs);
+  return wide_inputs;
+}
+
+void AddDirectTerms(const Squares& squares, const float* channel, const float* taps, float* sums) {
+  WithConstant<kMostWinogradRank>(squares.rank, [&](auto rank) {
+    AddToCorners<decltype(rank)::value>(squares, channel, taps, sums);
+  });
 }
 
 void UntransformWeights(const WeightSquares& given, const float* points, float* weights) {
