@@ -121,8 +121,9 @@ class Movement(abc.ABC):
         # An eager call through jit's cache takes a fraction of the time that binding does.
         results = self._jitted[portable](*operands)
         if (moves := MOVES.get()) is not None:
-            count = len(self.sources)
-            moves.append(Move(self._jitted[portable], operands[:count], operands[count:], results))
+            first, end = len(self.sources), len(self.sources) + self.table_count
+            parts = operands[:first], operands[first:end], operands[end:]
+            moves.append(Move(self._jitted[portable], *parts, results))
         return results
 
     @functools.cached_property

@@ -5,6 +5,7 @@ If all that a call did to its arrays was one move, a later call like it goes str
 
 import contextvars
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -28,13 +29,15 @@ class Move(NamedTuple):
     run: Callable[..., Sequence[jax.Array]]
     arrays: Sequence[Any]
     tables: Sequence[Any]
+    sizes: Sequence[Any]
     results: Sequence[Any]
 
 
 class _Replay(NamedTuple):
     run: Callable[..., Sequence[jax.Array]]
     tables: Sequence[Any]
-    signatures: list[Signature | None]  # None for a dense result.
+    sizes_count: int
+    results: list[tuple[Signature | None, bool]]  # None if it is dense, and whether it has sizes.
     is_tuple: bool
 
 
@@ -48,11 +51,12 @@ def replayed(function: Function) -> Function:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         arrays: list[Any] = []
+        named: list[jax.Array] = []
         # One flat list is the quickest to make and to compare.
         parts = [function, is_portable(), jax.enable_x64.value, len(args), *kwargs]
         try:
-            _describe_arrays(args[0], arrays, parts)
-            _describe((*args[1:], *kwargs.values()), parts)
+            sizes = _describe_arrays(args[0], arrays, parts)
+            _describe((*args[1:], *kwargs.values()), parts, named)
         except (LookupError, AttributeError):
             arrays.clear()
         if not arrays:
@@ -65,37 +69,45 @@ def replayed(function: Function) -> Function:
                 result = function(*args, **kwargs)
             finally:
                 MOVES.reset(token)
-            return _recorded(key, arrays, moves, result)
-        run, tables, signatures, is_tuple = replay
-        results = run(*arrays, *tables)
+            if len(moves) == 1 and (replay := _replay_of(moves[0], arrays, sizes, result)):
+                _keep(key, replay, named)
+            return result
+        run, tables, sizes_count, results, is_tuple = replay
+        stored = run(*arrays, *tables, *[sizes] * sizes_count)
         if is_tuple:
-            return tuple(map(_packed, signatures, results))
-        return _packed(signatures[0], results[0])
+            return tuple(_packed(*kind, data, sizes) for kind, data in zip(results, stored))
+        return _packed(*results[0], stored[0], sizes)
 
     return cast(Function, call)
 
 
-def _packed(signature: Signature | None, data: jax.Array) -> Any:
-    return data if signature is None else from_leaves(signature, (data,))
+def _packed(signature: Signature | None, has_sizes: bool, data: jax.Array, sizes: Any) -> Any:
+    return from_leaves(signature, (data, sizes) if has_sizes else (data,)) if signature else data
 
 
-def _describe_arrays(x: Any, arrays: list[Any], parts: list[Any]) -> None:
-    """Adds the stored arrays, and what of them decides a plan."""
-    is_list = type(x) is list or type(x) is tuple
+def _describe_arrays(x: Any, arrays: list[Any], parts: list[Any]) -> Any:
+    """Adds the stored arrays, and what of them decides a plan. Gives their run-time sizes."""
+    is_list, sizes = type(x) is list or type(x) is tuple, None
     parts += is_list, len(x) if is_list else 1
     for item in x[: _MOST_ITEMS + 1] if is_list else (x,):
         is_blocked = type(item) is BlockedArray
-        data = item._data if is_blocked else item
-        if len(arrays) == _MOST_ITEMS or (is_blocked and item._sizes is not None):
-            raise LookupError
+        data, sizes = (item._data, item._sizes) if is_blocked else (item, None)
+        if len(arrays) == _MOST_ITEMS or (is_list and sizes is not None):
+            raise LookupError  # The sizes of several have to be compared.
         aval = data.aval
         parts += item._signature if is_blocked else None, type(data)
         parts += aval.shape, aval.dtype, aval.weak_type
         arrays.append(data)
+    if sizes is not None:
+        parts += type(sizes), sizes.shape, sizes.dtype
+    return sizes
 
 
-def _describe(options: Sequence[Any], parts: list[Any]) -> None:
-    """Parts are equal only for the same types and bits, unlike `1`, `1.0` and `True`."""
+def _describe(options: Sequence[Any], parts: list[Any], named: list[jax.Array]) -> None:
+    """Parts are equal only for the same types and bits, unlike `1`, `1.0` and `True`.
+
+    An array of JAX's never changes, so it is `named` by its identity.
+    """
     for option in options:
         kind = type(option)
         if kind is int:
@@ -106,24 +118,45 @@ def _describe(options: Sequence[Any], parts: list[Any]) -> None:
             parts += kind, option.hex()
         elif kind is slice:
             parts.append(kind)
-            _describe((option.start, option.stop, option.step), parts)
+            _describe((option.start, option.stop, option.step), parts, named)
         elif (kind is tuple or kind is list) and len(option) + len(parts) <= _MOST_PARTS:
             parts += kind, len(option)
-            _describe(option, parts)
+            _describe(option, parts, named)
+        elif kind is np.ndarray or isinstance(option, np.number):
+            if option.size > _MOST_PARTS or option.dtype.hasobject:
+                raise LookupError
+            parts += kind, option.dtype, option.shape, option.tobytes()
+        elif isinstance(option, jax.Array) and not isinstance(option, jax.core.Tracer):
+            parts += kind, id(option)
+            named.append(option)
         else:
             raise LookupError
 
 
-def _recorded(key: Hashable, arrays: list[Any], moves: list[Move], result: Any) -> Any:
+def _replay_of(move: Move, arrays: list[Any], sizes: Any, result: Any) -> _Replay | None:
+    """If the move was all that led to the result."""
     results = result if type(result) is tuple else (result,)
-    signatures = [y._signature if type(y) is BlockedArray else None for y in results]
-    stored = [y._data if signature else y for y, signature in zip(results, signatures)]
-    is_all = len(moves) == 1 and _same(moves[0].arrays, arrays) and _same(moves[0].results, stored)
-    if is_all and all(map(_may_keep, moves[0].tables)):
-        if len(_replays) >= _MOST_REPLAYS:
-            _replays.clear()
-        _replays[key] = _Replay(moves[0].run, moves[0].tables, signatures, type(result) is tuple)
-    return result
+    leaves = [
+        (y._signature, y._data, y._sizes) if type(y) is BlockedArray else (None, y, None)
+        for y in results
+    ]
+    is_all = _same(move.arrays, arrays) and _same(move.results, [data for _, data, _ in leaves])
+    used = (*move.sizes, *(own for *_, own in leaves if own is not None))
+    if not is_all or any(x is not sizes for x in used) or not all(map(_may_keep, move.tables)):
+        return None
+    kinds = [(signature, own is not None) for signature, _, own in leaves]
+    return _Replay(move.run, move.tables, len(move.sizes), kinds, type(result) is tuple)
+
+
+def _keep(key: Hashable, replay: _Replay, named: list[jax.Array]) -> None:
+    """Until an array in its key is freed, which a table that is that array would prevent."""
+    if any(table is array for table in replay.tables for array in named):
+        replay = replay._replace(tables=[table.copy() for table in replay.tables])
+    if len(_replays) >= _MOST_REPLAYS:
+        _replays.clear()
+    _replays[key] = replay
+    for array in named:
+        weakref.finalize(array, _replays.pop, key, None)
 
 
 def _may_keep(table: Any) -> bool:

@@ -49,6 +49,42 @@ def test_a_second_call_plans_nothing(ours, plain, planned):
     assert not planned
 
 
+@pytest.mark.parametrize("kind", [np.asarray, jnp.asarray])
+def test_scales_in_an_array(kind, planned):
+    x = jnp.asarray(X)
+    for first in range(20):  # JAX's may get the address of the one before.
+        scales = kind(np.float32([first, 2, 3]))
+        jb.dequantize(x, scales, axis=2)
+        planned.clear()
+        np.testing.assert_array_equal(jb.dequantize(-x, scales, axis=2), -X * [first, 2, 3])
+        assert not planned
+        kept = weakref.ref(scales)
+        del scales
+        assert kept() is None
+
+
+def test_scales_that_change_in_place():
+    x, scales = jnp.asarray(X), np.float32([1, 2, 3])
+    for scales[0] in 1, 5, 1:
+        np.testing.assert_array_equal(jb.dequantize(x, scales, axis=2), X * scales)
+
+
+@pytest.mark.parametrize(
+    ("ours", "plain"),
+    [(jb.to_dense, lambda x: x), (lambda x: jb.shuffle(x, 2, axis=1), shuffled)],
+)
+def test_each_call_has_its_own_run_time_sizes(ours, plain, planned):
+    for sizes in [1, 3], [2, 0]:
+        x = jb.with_sizes(jb.to_blocked(X, "aBc4b"), {2: np.int32(sizes)})
+        planned.clear()
+        y = ours(x)
+        assert bool(planned) == (sizes == [1, 3])
+        mask = np.arange(3) < np.reshape(sizes, (2, 1, 1))
+        np.testing.assert_array_equal(jb.to_dense(y), plain(X * mask))
+        if isinstance(y, jb.BlockedArray):
+            np.testing.assert_array_equal(y.sizes[2], sizes)
+
+
 def test_arrays_of_one_stored_shape_are_told_apart():
     for channels in 6, 8:
         x = counting(2, channels, 3)
