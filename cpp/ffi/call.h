@@ -48,6 +48,8 @@ class Call {
   int64_t version() const { return version_; }
   Workers& workers() const { return workers_; }
 
+  size_t buffer_count() const { return memory_.size(); }
+
   // Take each attribute once.
   int64_t Scalar(std::string_view name);
   int64_t ScalarOr0(std::string_view name) { return frame_.Scalar(name) ? Scalar(name) : 0; }

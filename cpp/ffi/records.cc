@@ -26,6 +26,7 @@ bool Uses(Stage::Kind kind, int64_t key) {
 // The first two buffers and the last choose it. The other kernels are all f32.
 const Microkernel* MicrokernelOf(const Record& record) {
   std::vector<Number> types;
+  types.reserve(record.fields[Record::kTypes].size());
   for (int64_t type : record.fields[Record::kTypes]) types.push_back(NumberOf(type));
   const bool multiplies = Stage::Multiplies(record.kind) && types.size() >= 3;
   const Number f32 = Number::kF32;
@@ -82,6 +83,7 @@ PostOps PostOpsOf(Ints fields, Stage::Kind kind) {
   Require(fields.size % kPostOpFields == 0 && fields.size <= kMostPostOps * kPostOpFields,
           "post_ops has ", fields.size, " entries, not 3 for each of up to ", kMostPostOps);
   PostOps post_ops;
+  post_ops.reserve(fields.size / kPostOpFields);
   while (fields.size > 0) {
     const Ints field = fields.Take(kPostOpFields);
     Require(Within(field[0], PostOp::kKinds), "a post-op's kind is ", field[0], ", outside 0..3");

@@ -129,6 +129,7 @@ class Problems {
     batch_ = shape.First(SizeOfImage(shape, rank_).data - 2 - shape.data);
     examples_ = shape[batch_.size];
     Require(records.size() <= kMostStages, "a chain has over ", kMostStages, " stages");
+    stages_.reserve(records.size()), bindings_.reserve(call.buffer_count());
     for (const Record& record : records) Add(record, &record == &records.back());
     if (!ragged) return;
     Require(ragged == rank_, "ragged is ", ragged, " for images of ", rank_, " axes");

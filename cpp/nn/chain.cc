@@ -69,8 +69,9 @@ void Unshuffle(Stage& stage, int64_t groups, AlignedFloats& room) {
   float* const kernel = room.Zeros(stage.conv.KernelSize() + stage.post_ops.size() * channels);
   const KernelStrides strides = stage.conv.Strides();
   ForEachShuffled(channels, groups, [&](int64_t before, int64_t after) {
-    for (int64_t tap = 0; stage.kernel && tap < taps; ++tap)
-      kernel[strides.At(tap, before, 0, 0)] = stage.kernel[strides.At(tap, after, 0, 0)];
+    const int64_t to = strides.At(0, before, 0, 0), from = strides.At(0, after, 0, 0);
+    for (int64_t at = 0; stage.kernel && at < taps * strides.tap; at += strides.tap)
+      kernel[to + at] = stage.kernel[from + at];
   });
   if (stage.kernel) stage.kernel = kernel;
   float* vector = kernel + stage.conv.KernelSize();

@@ -211,7 +211,6 @@ template <int kRank>
 [[gnu::noinline]] void AddToCorners(const Squares& given, const float* channel, const float* taps,
                                     float* sums) {
   constexpr int kOutputs = Power(kSide, kRank), kLines = Power(kReach, kRank - 1);
-  constexpr int kAll = Power(kTaps, kRank);
   const Squares s = given;
   for (const SquareRun *run = s.runs, *end = run + s.run_count; run != end; ++run) {
     for (int lane = 0; lane < kLanes; lane = Opaque(lane + kVectorFloats)) {
@@ -224,30 +223,30 @@ template <int kRank>
         lines[i] = is_within ? Address(channel) + offset * sizeof(float) : Address(kZeros);
         steps[i] = is_within ? s.col_step * sizeof(float) : 0;
       }
-      int64_t col = -run->cols.begin;
-      const auto read = [&, width = uint64_t(run->cols.size())](Floats* to) JB_INLINE_LAMBDA {
-        const bool is_within = uint64_t(col++) < width;
-        JB_UNROLL
-        for (int i = 0; i < kLines; lines[i] += steps[i], ++i)
-          to[i] = __builtin_expect(is_within, true) ? Splat(*FloatsAt(lines[i])) : Floats{};
-      };
-      Floats cols[kReach][kLines];
-      read(cols[2]), read(cols[3]);
       for (int64_t square = 0; square < run->count; ++square) {
+        Floats outputs[kOutputs] = {};
         JB_UNROLL
-        for (int i = 0; i < kLines; ++i) cols[0][i] = cols[2][i], cols[1][i] = cols[3][i];
-        read(cols[2]), read(cols[3]);
+        for (int k = 0; k < kReach; ++k) {
+          const int64_t col = square * kSide + k;
+          const bool is_within = col >= run->cols.begin && col < run->cols.end;
+          const float* const weights = Opaque(taps + lane);
+          JB_UNROLL
+          for (int line = 0; line < kLines; ++line) {
+            const uintptr_t at = is_within ? lines[line] + col * steps[line] : Address(kZeros);
+            const Floats input = Splat(*FloatsAt(at));
+            JB_UNROLL
+            for (int i = 0; i < kOutputs; ++i) {
+              const int d = line / kReach - i / 4, r = line % kReach - i / 2 % 2, c = k - i % 2;
+              if (Within(d, kTaps) && Within(r, kTaps) && Within(c, kTaps))
+                AddProduct(outputs[i], input, Load(weights + ((d * 3 + r) * 3 + c) * kLanes));
+            }
+          }
+        }
         JB_UNROLL
         for (int i = 0; i < kOutputs; ++i) {
-          const int depth = i / 4, row = i / 2 % 2, first = i % 2;
-          Floats sum = {};
-          JB_UNROLL
-          for (int tap = 0; tap < kAll; ++tap) {
-            const int line = (depth + tap / 9) * kReach + row + tap / 3 % 3;
-            sum += cols[first + tap % 3][line] * Load(taps + tap * kLanes + lane);
-          }
-          const int point = ((depth * kReach + row) * kReach + first) * (kReach - 1);
-          AddTo(sums + square * kSquareFloats + OffsetOfPoint(point, s.sheet_floats) + lane, sum);
+          const int point = ((i / 4 * kReach + i / 2 % 2) * kReach + i % 2) * (kReach - 1);
+          AddTo(sums + square * kSquareFloats + OffsetOfPoint(point, s.sheet_floats) + lane,
+                outputs[i]);
         }
       }
     }
