@@ -12,14 +12,16 @@ inline constexpr int kGranuleBytes = 16;
 
 // Longer runs are written with aligned stores.
 inline constexpr int kLongCopyBytes = 8 * kLineBytes;
-// The fewest vectors that pay for setting up a pass of a gather.
-inline constexpr int kGatheredSteps = 8;
+// From this length on, `memcpy` writes lines without fetching them first.
+inline constexpr int64_t kLibraryCopyBytes = 2 << 10;
+// The fewest vectors that pay for setting up a pass of a gather, and the most that it takes.
+inline constexpr int kGatheredSteps = 8, kMostGatheredSteps = 48;
 // How far the network kernels prefetch ahead.
 inline constexpr int64_t kLeadFloats = 32 * kLineBytes / sizeof(float);
 // The same for the kernel gradient's patches, and in pixels for a product's.
 inline constexpr int64_t kGradientLeadFloats = 16 * kLineBytes / sizeof(float), kLeadPixels = 16;
-// A box with fewer rows than this loops over its columns inside.
-inline constexpr int64_t kLoopedRows = 4;
+// A box with fewer rows than this loops over its columns inside, for so many bytes at a time.
+inline constexpr int64_t kLoopedRows = 4, kTurnBytes = 2 << 10;
 // The pixels in a register tile. Image networks' widths are mostly multiples of 7.
 inline constexpr int kStencilColumns = 7, kLayerPixels = 8;
 // As float_sum_terms below: the channels of a pixel, and the terms of a resized one.
@@ -30,10 +32,10 @@ inline constexpr int64_t kLayerSumChannels = 2048, kResampledTerms = 256;
 inline constexpr double kTileCost = 2.2, kGatherCost = 2, kPickCost = 0.6;
 // As bytes of such a copy: a cell that is copied alone, and finding the next box.
 inline constexpr double kLoneCellBytes = 56, kBoxWalkBytes = 4000;
-// As picks: what a gather's tile adds to each, and one of its rounds of interleaves.
-inline constexpr double kTilePickToll = 0.25, kInterleavePicks = 0.6;
-// As picks: what a load of a whole line adds if it lies in two.
-inline constexpr double kStraddleToll = 0.6;
+// As picks: what a gather's tile adds to each vector, and one of its rounds of interleaves.
+inline constexpr double kTileToll = 1, kInterleavePicks = 0.6;
+// As picks: one that shares its permute, and what a load of a whole line adds if it lies in two.
+inline constexpr double kPairedPick = 0.75, kStraddleToll = 0.6;
 // With fewer picks for a vector, no tile could save any.
 inline constexpr int kTiledPicks = 4;
 
@@ -86,8 +88,8 @@ inline constexpr int64_t kLoopedBytes = 1024;
 inline constexpr int64_t kUnrolledTransfers = 48;
 // A shorter burst takes several steps at a time, until it is whole vectors.
 inline constexpr int64_t kUnrolledBytes = 256;
-// Longer transfers are copied as runs. The second is for those that have a loop of their own.
-inline constexpr int64_t kGatheredRunBytes = 128, kApartRunBytes = 56;
+// Transfers are copied as runs if they are so long on average, or if all are so long.
+inline constexpr int64_t kMeanRunBytes = 128, kLeastRunBytes = 48;
 // What a run costs beyond its stores, in picks.
 inline constexpr int64_t kRunCost = 5;
 // Addresses that are this far apart fall into the same set of a first-level cache.
@@ -178,7 +180,7 @@ struct Tuning {
   // The longest burst of several transfers.
   int64_t burst_bytes = 4 << 10;
   // What each pass of a team writes before the next has its turn.
-  int64_t portion_bytes = 1536;
+  int64_t portion_bytes = 3072;
   // A smaller table is not worth the search for tiles.
   int64_t tiled_table_bytes = 16 << 10;
   // The memory that the kept plans may take.

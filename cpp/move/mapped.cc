@@ -17,6 +17,12 @@ bool IsEven(const View& view, int axis) {
   });
 }
 
+bool Keeps(const Mapping& mapping, int axis) {
+  const Rule& rule = mapping.rules[axis];
+  return rule.terms.size() == 1 && rule.terms[0].axis == axis && rule.terms[0].step == 1 &&
+         rule.Count() == mapping.sources[0].view.axes[axis].size;
+}
+
 // Whether a mapping only regroups or thins even axes, so that it is a strided copy. Tiles may then
 // do it with fewer swizzles than a gather.
 bool IsTranspose(const Mapping& mapping) {
@@ -28,10 +34,9 @@ bool IsTranspose(const Mapping& mapping) {
     const auto [size, capacity] = target.axes[axis];
     terms += rule.terms.size();
     if (rule.start || mapping.source_starts[axis] || rule.Count() != size) return false;
-    if (rule.Keeps(axis) ? source.axes[axis].size != size
-                         : size != capacity || !IsEven(source, axis) || !IsEven(target, axis)) {
+    if (!Keeps(mapping, axis) &&
+        (size != capacity || !IsEven(source, axis) || !IsEven(target, axis)))
       return false;
-    }
   }
   return terms <= kMaxRank + 2;
 }
@@ -40,12 +45,13 @@ bool IsTranspose(const Mapping& mapping) {
 View SplitByTerms(const Mapping& mapping, const View& whole, bool is_target) {
   View view = whole;
   for (int i = view.digits.size() - 1; i >= 0; --i) {
-    if (!mapping.rules[view.digits[i].axis].Keeps(view.digits[i].axis)) view.digits.Take(i);
+    if (!Keeps(mapping, view.digits[i].axis)) view.digits.Take(i);
   }
   for (int axis = 0; axis < mapping.rules.size(); ++axis) {
     const Rule& rule = mapping.rules[axis];
     int64_t weight = 1;
-    for (int i = 0; i < rule.terms.size() && !rule.Keeps(axis); weight *= rule.terms[i++].extent) {
+    for (int i = 0; i < rule.terms.size() && !Keeps(mapping, axis);
+         weight *= rule.terms[i++].extent) {
       const auto [extent, from, step] = rule.terms[i];
       if (i > 0) view.axes.push_back({});
       const int added = i > 0 ? view.axes.size() - 1 : axis;

@@ -21,7 +21,7 @@ inline constexpr int kSwizzles = 1;
 inline constexpr int kSwizzles = 0;  // SSE2 cannot swizzle bytes.
 #endif
 
-// Swizzles one load within granules. Bytes whose control is all ones become zeros.
+// Swizzles one load within granules. Here and below, units whose control is all ones become zeros.
 template <Swizzle kSwizzle>
 JB_INLINE Bytes<> SwizzleGranules([[maybe_unused]] const char* src, Bytes<> control) {
   [[maybe_unused]] constexpr bool kWhole = kSwizzle == Swizzle::kBytesInGranules;
@@ -41,91 +41,31 @@ JB_INLINE Bytes<> SwizzleGranules([[maybe_unused]] const char* src, Bytes<> cont
 #endif
 }
 
-// Makes a vector from kLoads loads. control(i) has each unit's index in the i-th load, or all ones
-// if it is not there, and address(i) is where that load lies. Units that none has are zeros.
-template <Swizzle kSwizzle, int kLoads,
-          bool kWithinGranules = kSwizzle <= Swizzle::kBytesInGranules>
-class Swizzler {
- public:
-  template <class ControlOf>
-  JB_INLINE void Take(ControlOf control) {
-    JB_UNROLL
-    for (int i = 0; i < kLoads; ++i) controls_[i] = control(i);
-  }
-
-  template <class AddressOf>
-  JB_INLINE Bytes<> operator()(AddressOf address) const {
-    Bytes<> out = {};
-    JB_UNROLL
-    for (int i = 0; i < kLoads; ++i)
-      out |= SwizzleGranules<kSwizzle>(reinterpret_cast<const char*>(address(i)), controls_[i]);
-    return out;
-  }
-
- private:
-  Bytes<> controls_[kLoads + !kLoads];
-};
-
+// The union of two swizzled loads, which may be the same.
+template <Swizzle kSwizzle>
+JB_INLINE Bytes<> SwizzlePair(const char* first, Bytes<> first_control, const char* second,
+                              Bytes<> second_control) {
 #if defined(__AVX512F__)
-// One permute takes two loads. Those of bytes are written out, since only some CPUs that run this
-// code have them.
-template <Swizzle kSwizzle, int kLoads>
-class Swizzler<kSwizzle, kLoads, false> {
- public:
-  template <class ControlOf>
-  JB_INLINE void Take(ControlOf control) {
-    JB_UNROLL
-    for (int i = 0; i < kPairs; ++i) {
-      const auto first = Units(control(2 * i));
-      const auto second = 2 * i + 1 < kLoads
-                              ? Units(control(2 * i + 1)) | Unit{kVectorBytes / sizeof(Unit)}
-                              : first;
-      const auto index = indices_[i] = __m512i(first < 0 ? second : first);
-      masks_[i] = sizeof(Unit) == 4   ? _mm512_cmpge_epi32_mask(index, __m512i{})
-                  : sizeof(Unit) == 2 ? _mm512_cmpge_epi16_mask(index, __m512i{})
-                                      : _mm512_cmpge_epi8_mask(index, __m512i{});
+  if constexpr (kSwizzle > Swizzle::kBytesInGranules) {
+    using Unit =
+        std::conditional_t<kSwizzle == Swizzle::kWords32, int32_t,
+                           std::conditional_t<kSwizzle == Swizzle::kWords16, int16_t, int8_t>>;
+    const auto both = Vector<Unit>(first_control) &
+                      (Vector<Unit>(second_control) | Unit{kVectorBytes / sizeof(Unit)});
+    __m512i a = __m512i(Load(first)), b = __m512i(Load(second)), index = __m512i(both);
+    if constexpr (sizeof(Unit) == 4) {
+      a = _mm512_maskz_permutex2var_epi32(_mm512_cmpge_epi32_mask(index, __m512i{}), a, index, b);
+    } else if constexpr (sizeof(Unit) == 2) {
+      a = _mm512_maskz_permutex2var_epi16(_mm512_cmpge_epi16_mask(index, __m512i{}), a, index, b);
+    } else {  // Written out, since only some CPUs that run this code have it.
+      const __mmask64 mask = _mm512_cmpge_epi8_mask(index, __m512i{});
+      asm("vpermt2b %3, %2, %0%{%1%}%{z%}" : "+v"(a) : "Yk"(mask), "v"(index), "v"(b));
     }
+    return Bytes<>(a);
   }
-
-  template <class AddressOf>
-  JB_INLINE Bytes<> operator()(AddressOf address) const {
-    const auto load = [&](int i) JB_INLINE_LAMBDA {
-      return __m512i(Load(reinterpret_cast<const char*>(address(i))));
-    };
-    __m512i out = {};
-    JB_UNROLL
-    for (int i = 0; i < kPairs; ++i) {
-      const __m512i index = indices_[i];
-      const auto mask = masks_[i];
-      __m512i a = load(2 * i);
-      if (2 * i + 1 == kLoads) {
-        if constexpr (sizeof(Unit) == 4) out = _mm512_mask_permutexvar_epi32(out, mask, index, a);
-        if constexpr (sizeof(Unit) == 2) out = _mm512_mask_permutexvar_epi16(out, mask, index, a);
-        if constexpr (sizeof(Unit) == 1)
-          asm("vpermb %3, %2, %0%{%1%}" : "+v"(out) : "Yk"(mask), "v"(index), "v"(a));
-        continue;
-      }
-      const __m512i b = load(2 * i + 1);
-      if constexpr (sizeof(Unit) == 4) out |= _mm512_maskz_permutex2var_epi32(mask, a, index, b);
-      if constexpr (sizeof(Unit) == 2) out |= _mm512_maskz_permutex2var_epi16(mask, a, index, b);
-      if constexpr (sizeof(Unit) == 1) {
-        asm("vpermt2b %3, %2, %0%{%1%}%{z%}" : "+v"(a) : "Yk"(mask), "v"(index), "v"(b));
-        out |= a;
-      }
-    }
-    return Bytes<>(out);
-  }
-
- private:
-  using Unit =
-      std::conditional_t<kSwizzle == Swizzle::kWords32, int32_t,
-                         std::conditional_t<kSwizzle == Swizzle::kWords16, int16_t, int8_t>>;
-  using Units = Vector<Unit>;
-  static constexpr int kPairs = (kLoads + 1) / 2;
-
-  __m512i indices_[kPairs + !kPairs];
-  std::conditional_t<sizeof(Unit) == 1, __mmask64, __mmask32> masks_[kPairs + !kPairs];
-};
 #endif
+  return SwizzleGranules<kSwizzle>(first, first_control) |
+         SwizzleGranules<kSwizzle>(second, second_control);
+}
 
 }  // namespace jb::JB_ISA

@@ -113,9 +113,9 @@ bool CopyPlan::Extend(Role role) {
   // The best tiles for a narrow side need the other to be evenly spaced.
   const int64_t other =
       sides[role == kRows ? kColumns : kRows].cells() * sides[kCell].cells() * width_;
-  if (other < kGranuleBytes && kGranuleBytes % other == 0 && side.loop.*across == other)
-    return false;
   const int64_t bytes = side.loop.*stride * side.loop.extent;
+  const int64_t narrow = bytes < kLineBytes ? kGranuleBytes / 2 : kLineBytes;
+  if (other > 0 && narrow % other == 0 && side.loop.*across == other) return false;
   if (side.loop.bound != kUnbounded || side.loop.extent == 1) return false;
   // An empty source has strides of 0, which would continue one another without end.
   if (bytes == 0 || bytes >= kSideBytes) return false;

@@ -21,9 +21,6 @@ struct Term {
 struct Rule {
   static Rule Keeping(int axis, int64_t size) { return {0, 1, {{size, axis, 1}}}; }
 
-  bool Keeps(int axis) const {
-    return terms.size() == 1 && terms[0].axis == axis && terms[0].step == 1;
-  }
   int64_t Count() const {
     int64_t count = 1;
     for (const Term& term : terms) count *= term.extent;

@@ -29,7 +29,7 @@ bool PickFinder::Cover(Swizzle swizzle, std::vector<PickedWord> words,
         return other.source != source || other.offset + word_bytes > start + reach;
       });
     };
-    auto [readable, stride, row_stride] = parts[source];
+    auto [readable, stride] = parts[source];
     (stride < 0 ? readable.begin : readable.end) += (unrolled - 1) * stride;
     // An aligned load crosses no line.
     const int64_t aligned = word->offset & -reach;

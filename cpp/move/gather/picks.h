@@ -12,7 +12,7 @@ namespace jb {
 // A part of a table, as loads see it.
 struct PickedPart {
   Range readable;  // At the first step, so that every step stays within the part.
-  int64_t step_stride, row_stride;
+  int64_t step_stride;
 };
 
 // A word of a vector, and where it comes from.

@@ -22,9 +22,9 @@ TablePlan::TablePlan(const Kernels& kernels, const Tuning& tuning, const Mapping
 void TablePlan::CutItems() {
   const int64_t box = tuning_.box_bytes, steps = loops_[0].extent, rows = loops_[1].extent;
   const int64_t count = teams_.teams.size(), bytes = teams_.BytesOf({0, count});
-  for (const Burst& burst : teams_.bursts)
-    step_unit_ = Max(step_unit_, burst.unrolled * kGatheredSteps);
-  const int target = teams_.bursts[0].target;
+  for (const Team& team : teams_.teams)
+    step_unit_ = Max(step_unit_, team.unrolled * kGatheredSteps);
+  const int target = teams_.first_target;
   const bool rows_continue =
       loops_[1].strides[target] <= kLoopedSteps * steps * loops_[0].strides[target];
   const int64_t wanted = Max(box * count / bytes, 1);
@@ -33,7 +33,7 @@ void TablePlan::CutItems() {
   const int64_t most_rows = rows_continue
                                 ? wanted / item_steps_
                                 : Max(box / bytes / item_steps_,
-                                      kLeastBoxBytes * teams_.bursts.size() / bytes / item_steps_);
+                                      kLeastBoxBytes * teams_.burst_count / bytes / item_steps_);
   item_rows_ = CeilDiv(rows, CeilDiv(rows, Max(most_rows, 1)));
 
   const int64_t uses = item_steps_ * item_rows_, bundles = Max(bytes * uses / box, 1);
@@ -82,10 +82,12 @@ void TablePlan::Locate(const Mapping& mapping, int64_t index, Item& item) const 
 
 void TablePlan::Run(const Mapping& mapping, Range items) const {
   Item item = {}, next = {};
+  std::vector<uintptr_t> bases(2 * parts_.size() + 1);
   Locate(mapping, items.begin, next);
   for (int64_t index = items.begin; index < items.end; ++index) {
     std::swap(item, next);
-    Bursts bursts = teams_.Of(bundles_[item.bundle], item.walks.data(), item.steps, item.rows);
+    Bursts bursts =
+        teams_.Of(bundles_[item.bundle], item.walks.data(), item.steps, item.rows, bases.data());
     // This thread will most likely take the next range too.
     if (index + 1 < items_) {
       Locate(mapping, index + 1, next);

@@ -11,6 +11,12 @@
 
 namespace jb {
 
+// Contiguous bytes of a source, which a table copies at each step.
+struct Transfer {
+  int source;
+  int64_t offset, bytes;
+};
+
 struct Table {
   struct Entry {
     int target;

@@ -39,12 +39,13 @@ class Sharing {
   }
 
   // All that are connected with `first`. Each shares the most with those just before it.
-  std::vector<int> TakeTeam(int first) {
-    std::vector<int> team;
+  std::vector<const Burst*> TakeTeam(int first) {
+    std::vector<const Burst*> team;
     for (std::map<int, double> shared = {{first, 0}}; !shared.empty();) {
       const auto most = std::max_element(shared.begin(), shared.end(),
                                          [](auto a, auto b) { return a.second < b.second; });
-      const int next = team.emplace_back(most->first);
+      const int next = most->first;
+      team.push_back(&bursts_[next]);
       shared.erase(most);
       taken_[next] = true;
       for (auto entry = shared.begin(); entry != shared.end();)
@@ -73,183 +74,200 @@ std::vector<PickedPart> PartsOf(const Mapping& mapping, const Table& table) {
     Range readable = {0, BytesOf(mapping.ViewOf(table.parts[i]))};
     for (const auto& [extent, strides] : table.loops)
       (strides[i] < 0 ? readable.begin : readable.end) -= (extent - 1) * strides[i];
-    parts.push_back({readable, table.loops[0].strides[i], table.loops[1].strides[i]});
+    parts.push_back({readable, table.loops[0].strides[i]});
   }
   return parts;
 }
 
+int64_t PortionSteps(const std::vector<const Burst*>& team, int64_t stride, const Tuning& tuning,
+                     bool streaming) {
+  const int64_t bytes = team[0]->bytes, unrolled = team[0]->unrolled;
+  // The prefetches run a portion ahead, and streamed runs must be long.
+  if (!unrolled)
+    return Max(tuning.lead_bytes * (streaming ? kLeadRange : 1) / bytes,
+               team[0]->shortest < kLongCopyBytes ? kGatheredSteps : 1);
+  // A vector writes a line or less at a time.
+  int64_t most = tuning.portion_bytes / Min(bytes * unrolled, kLineBytes);
+  // Lines that are a multiple of a page apart share a set of the cache, which has room for few.
+  most = Min(most, kGatheredSteps * kSetBytes / std::gcd(stride * unrolled, kSetBytes));
+  // A short burst has to fit the scratch.
+  for (const Burst* burst : team)
+    most = Min(most, kScratchBytes * 2 / 3 / (burst->bytes * unrolled));
+  return std::clamp<int64_t>(most, 2, kMostGatheredSteps) * unrolled;
+}
+
+Place PlaceIn(const Table& table, int part, int64_t offset) {
+  if (part == kPadding) return {part, 0, 0, 0};
+  return {part, offset, table.loops[0].strides[part], table.loops[1].strides[part]};
+}
+
 }  // namespace
+
+// The loads and stores of a team, and the lines that they are the first to meet.
+struct Teams::Uses {
+  const Team& team;
+  int64_t vector_bytes;
+  std::vector<Access> all = {}, lines = {};
+  std::map<int, int> anchors = {};
+  std::set<std::pair<int, int64_t>> seen = {};
+};
 
 Teams::Teams(const Kernels& kernels, const Tuning& tuning, const Mapping& mapping,
              const Table& table, bool streaming)
     : prefetches_(mapping.result_bytes >= tuning.prefetch_bytes) {
   std::vector<Burst> all;
+  std::vector<Transfer> transfers;
   int64_t bytes = 0;
   for (const auto& [target, offset, transfer] : table.entries) {
     const int64_t next = transfers.size();
     if (all.empty() || all.back().target != target ||
         all.back().offset + all.back().bytes != offset ||
         all.back().bytes + transfer.bytes > tuning.burst_bytes)
-      all.push_back({target, offset, 0, {next, next}});
+      all.push_back({{}, target, offset, 0, {next, next}});
     Burst& burst = all.back();
     burst.bytes += transfer.bytes, bytes += transfer.bytes, ++burst.transfers.end;
+    burst.shortest = Min(burst.shortest, transfer.bytes);
     const std::vector<int64_t>& strides = table.loops[0].strides;
     burst.one_run = burst.transfers.size() == 1 && strides[target] == burst.bytes &&
                     (transfer.source == kPadding || strides[transfer.source] == burst.bytes);
     transfers.push_back(transfer);
   }
   for (const Table::Loop& loop : table.loops) bytes *= loop.extent;
-  const SwizzleSupport support = kernels.SupportedSwizzles(ActiveFeatures());
-  PassPlanner planner(support, tuning, PartsOf(mapping, table), transfers, table.loops[0].extent,
-                      list_);
+  const PassPlanner planner = {kernels.SupportedSwizzles(ActiveFeatures()), tuning,
+                               PartsOf(mapping, table), transfers, table.loops[0].extent};
   planner.Plan(all, bytes >= tuning.tiled_table_bytes);
+  burst_count = all.size(), first_target = all[0].target;
 
   Sharing sharing(all, transfers, table.loops[0]);
   for (size_t first = 0; first < all.size(); first += all[first].planes) {
-    if (sharing.IsTaken(first)) continue;
-    for (int i : sharing.TakeTeam(first))
-      bursts.insert(bursts.end(), &all[i], &all[i] + all[i].planes);
-    AddTeam(table, planner, tuning, streaming);
-    if (prefetches_) AddStreams(teams.back(), table.loops[0], support.vector_bytes);
+    if (!sharing.IsTaken(first)) AddTeam(sharing.TakeTeam(first), table, planner, streaming);
   }
-  list_.passes = {};
+  control_indices_.clear();
 }
 
-// For the bursts that have no team yet.
-int64_t Teams::PortionSteps(const Table& table, const Tuning& tuning, bool streaming) const {
-  const Burst& leader = bursts[starts_.back()];
-  // The prefetches run a portion ahead, and streamed runs must be long.
-  if (!leader.unrolled)
-    return Max(tuning.lead_bytes * (streaming ? kLeadRange : 1) / leader.bytes, 2);
-  // A pass writes a line or less at a time.
-  int64_t most = tuning.portion_bytes / Min(leader.bytes * leader.unrolled, kLineBytes);
-  // Lines that are a multiple of a page apart share a set of the cache, which has room for few.
-  const int64_t stride = table.loops[0].strides[leader.target] * leader.unrolled;
-  most = Min(most, kGatheredSteps * kSetBytes / std::gcd(stride, kSetBytes));
-  // A short burst has to fit the scratch.
-  for (size_t i = starts_.back(); i < bursts.size(); ++i)
-    most = Min(most, kScratchBytes * 2 / 3 / (bursts[i].bytes * leader.unrolled));
-  return Max(most, 2) * leader.unrolled;
-}
-
-// Of the bursts that have none yet.
-void Teams::AddTeam(const Table& table, const PassPlanner& planner, const Tuning& tuning,
-                    bool streaming) {
-  const auto place_in = [&](int part, int64_t offset) {
-    return part == kPadding
-               ? Place{part, 0, 0, 0}
-               : Place{part, offset, table.loops[0].strides[part], table.loops[1].strides[part]};
-  };
-  const auto fill = [&](const Filling& filling) {
-    passes_.push_back({filling.to, 0, 0, 1, int(fillings_.size()), 0, kFills, 0, 0});
-    fillings_.push_back(filling);
-  };
-  const int64_t most = PortionSteps(table, tuning, streaming);
+void Teams::AddTeam(const std::vector<const Burst*>& bursts, const Table& table,
+                    const PassPlanner& planner, bool streaming) {
+  const int64_t most = PortionSteps(bursts, table.loops[0].strides[bursts[0]->target],
+                                    planner.tuning, streaming),
+                unrolled = bursts[0]->unrolled;
   const int64_t steps = Min(most + most / 2, table.loops[0].extent);
-  Team team = {{int64_t(passes_.size()), 0}, most, Max(most / steps, 1), {}, {}};
-  for (size_t i = starts_.back(); i < bursts.size(); i += bursts[i].planes) {
-    const Burst& burst = bursts[i];
-    Place to = place_in(burst.target, burst.offset);
-    int64_t plane_stride = bursts[i + (burst.planes > 1)].offset - burst.offset;
-    const bool adjoins = to.step_stride == burst.bytes;
-    const int64_t row_bytes = steps * burst.bytes, plane_bytes = team.rows * row_bytes;
+  Team& team = teams.emplace_back(Team{{int64_t(passes_.size()), 0},
+                                       most,
+                                       unrolled ? 1 : Max(most / steps, 1),
+                                       Max(unrolled, 1),
+                                       {int64_t(anchors_.size()), 0},
+                                       int64_t(vectors_.size()),
+                                       int64_t(accesses_.size())});
+  Uses uses = {team, planner.support.vector_bytes};
+  written_.push_back(written_.back());
+  for (const Burst* burst : bursts) {
+    const int64_t planes = burst->planes, bytes = burst->bytes;
+    written_.back() += planes * bytes;
+    Place to = PlaceIn(table, burst->target, burst->offset);
+    int64_t plane_stride = burst[planes > 1].offset - burst->offset;
+    const bool adjoins = to.step_stride == bytes;
+    const int64_t row_bytes = steps * bytes, plane_bytes = team.rows * row_bytes;
     // Long runs stream by themselves.
-    const bool streams = streaming && adjoins && !burst.one_run && row_bytes >= kLongCopyBytes &&
-                         burst.bytes < burst.transfers.size() * kLongCopyBytes &&
-                         burst.planes * plane_bytes <= kScratchBytes;
-    const bool buffered = streams || (burst.unrolled && planner.IsShort(burst));
-    if (buffered) to = {kScratchPart, 0, burst.bytes, row_bytes}, plane_stride = plane_bytes;
-    for (int64_t j = burst.passes.begin; j < burst.passes.end; ++j) {
-      Pass& pass = passes_.emplace_back(list_.passes[j]);
-      const auto placed = [&, bytes = burst.unrolled * burst.bytes](int64_t offset) {
-        return to.offset + offset / bytes * plane_stride + offset % bytes;
-      };
-      const int64_t offset = pass.to.offset;
-      pass.to = {to.part, placed(offset), to.step_stride, to.row_stride},
-      pass.unrolled = burst.unrolled;
-      const auto [vectors, adds, tile_width] = kPassShapes[pass.kind % kPassShapeCount];
-      for (int v = 0; tile_width && v < vectors; ++v) {
-        int64_t& store = list_.picks[pass.first_pick + pass.picks + v].offset;
-        store = placed(offset + store) - pass.to.offset;
+    const bool streams = streaming && adjoins && !burst->one_run && row_bytes >= kLongCopyBytes &&
+                         bytes < burst->transfers.size() * kLongCopyBytes &&
+                         planes * plane_bytes <= kScratchBytes;
+    const bool buffered = streams || (unrolled && planner.IsShort(*burst));
+    if (buffered) to = {kScratchPart, 0, bytes, row_bytes}, plane_stride = plane_bytes;
+    const auto place_of = [&](int64_t index) {
+      const int64_t offset = burst->drafts[index].offset, each = unrolled * bytes;
+      Place place = to;
+      return place.offset += offset / each * plane_stride + offset % each, place;
+    };
+    for (int64_t i = 0, count = 1; i < int64_t(burst->drafts.size()); i += count) {
+      const int shape = i < burst->tiled ? burst->shape : 0, before = vectors_.size();
+      count = kTileShapes[shape].vectors;
+      for (int64_t row = 0; row < count; ++row) {
+        const Place held = {kScratchPart, kScratchBytes + row * kTileRowBytes, 0, 0};
+        AddVector(burst->drafts[i + row], shape ? held : place_of(i), table, uses);
       }
+      for (int64_t row = 0; shape && row < count; ++row) Use(place_of(i + row), nullptr, uses);
+      const bool joins = int64_t(passes_.size()) > team.passes.begin && passes_.back().vectors &&
+                         !passes_.back().tile_shape && !shape;
+      (joins ? passes_.back() : passes_.emplace_back(Pass{0, shape})).vectors +=
+          vectors_.size() - before;
     }
-    const bool apart = planner.CopiesApart(burst) && (buffered || !streaming);
     Place at = to;
-    for (int64_t j = burst.transfers.begin; !burst.unrolled && j < burst.transfers.end;) {
-      const auto [source, offset, bytes] = transfers[j];
-      const Range some = apart ? Range{j, j + 1} : burst.transfers;
-      fill({at, place_in(source, offset), apart ? bytes : burst.bytes, some, burst.one_run,
-            streaming && !buffered});
-      at.offset += bytes, j = some.end;
+    for (int64_t i = burst->transfers.begin; !unrolled && i < burst->transfers.end; ++i) {
+      const auto [source, offset, length] = planner.transfers[i];
+      passes_.push_back({0, 0, at, PlaceIn(table, source, offset), length, streaming && !buffered});
+      at.offset += length;
     }
-    for (int64_t plane = 0; buffered && plane < burst.planes; ++plane, to.offset += plane_bytes)
-      fill({place_in(burst.target, bursts[i + plane].offset),
-            to,
-            burst.bytes,
-            {},
-            adjoins,
-            streams});
+    for (int64_t plane = 0; buffered && plane < planes; ++plane, to.offset += plane_bytes) {
+      const Place target = PlaceIn(table, burst->target, burst[plane].offset);
+      passes_.push_back({0, 0, target, to, bytes, streams});
+    }
   }
   team.passes.end = passes_.size();
-  teams.push_back(team);
-  starts_.push_back(bursts.size());
+  team.anchors.end = anchors_.size();
+  AddAccesses(team, uses, planner.tuning);
 }
 
-// Each vector or filling prefetches a stream of either side that is first used a little later.
-void Teams::AddStreams(Team& team, const Table::Loop& steps, int64_t vector_bytes) {
-  std::vector<Stream> sources, targets;
-  std::set<std::pair<int, int64_t>> seen;
-  int64_t vectors = 0, most_picks = 1, most_vectors = 1;
-  Pass *const first = &passes_[team.passes.begin], *const last = first + team.passes.size();
-  for (Pass* pass = first; pass != last; ++pass) {
-    const auto add = [&](std::vector<Stream>& streams, int part, int64_t offset) {
-      if (part >= 0 &&
-          seen.insert({part, offset / ShareOfLine(steps.strides[part] * pass->unrolled)}).second)
-        streams.push_back({part, offset});
-    };
-    const bool fills = pass->kind == kFills;
-    const auto [picks, adds, tile_width] = kPassShapes[fills ? 0 : pass->kind % kPassShapeCount];
-    const Filling* const filling = fills ? &fillings_[pass->first_pick] : nullptr;
-    const int64_t count = tile_width ? picks : !adds;
-    if (fills) add(sources, filling->from.part, filling->from.offset);
-    for (int i = 0; i < pass->picks; ++i)
-      add(sources, list_.picks[pass->first_pick + i].source,
-          list_.picks[pass->first_pick + i].offset);
-    const bool is_cached = pass->to.part >= 0 && !(fills && filling->streaming);
-    pass->first_source = vectors, pass->first_target = is_cached ? targets.size() : -1;
-    for (int v = 0; is_cached && v < count; ++v)
-      targets.push_back(
-          {pass->to.part,
-           pass->to.offset +
-               (tile_width ? list_.picks[pass->first_pick + pass->picks + v].offset : 0)});
-    if (!fills || filling->from.part != kScratchPart) vectors += count;
-    most_picks = Max(most_picks, pass->picks), most_vectors = Max(most_vectors, count);
-  }
-  const int64_t count = sources.size();
-  for (Pass* pass = first; pass != last; ++pass) {
-    pass->first_source = pass->first_source * count / vectors + Min(most_picks + 1, count);
-    if (pass->first_target >= 0)
-      pass->first_target += Min(Max(most_vectors, 2 * kLineBytes / vector_bytes), targets.size());
-  }
-  for (auto [range, streams] :
-       {std::pair(&team.sources, &sources), std::pair(&team.targets, &targets)}) {
-    *range = {int64_t(streams_.size()), int64_t(streams_.size() + streams->size())};
-    streams_.insert(streams_.end(), streams->begin(), streams->end());
-  }
+// Picks that are too many, or that have another stride, are added to those before.
+void Teams::AddVector(const Draft& draft, const Place& to, const Table& table, Uses& uses) {
+  const std::vector<int64_t>& strides = table.loops[0].strides;
+  auto load = draft.loads.begin();
+  do {
+    const auto first = load;
+    for (; load != draft.loads.end() && load - first < kMostPicks &&
+           strides[load->source] == strides[first->source];
+         ++load)
+      Use(PlaceIn(table, load->source, load->offset), &load->control, uses);
+    vectors_.push_back({draft.swizzle, 0, int(load - first), first != draft.loads.begin()});
+    Use(to, nullptr, uses);
+  } while (load != draft.loads.end());
 }
 
-int64_t Teams::BytesOf(Range some) const {
-  int64_t bytes = 0;
-  for (int64_t i = starts_[some.begin]; i < starts_[some.end]; ++i) bytes += bursts[i].bytes;
-  return bytes;
+void Teams::Use(const Place& place, const Control* control, Uses& uses) {
+  const int64_t stride = place.step_stride * uses.team.unrolled;
+  Access& access = uses.all.emplace_back(Access{place.offset, stride, 0, 0});
+  if (control) {
+    const std::string bytes(std::begin(control->bytes), std::end(control->bytes));
+    access.control = control_indices_.try_emplace(bytes, controls_.size()).first->second;
+    if (access.control == int(controls_.size())) controls_.push_back(*control);
+  }
+  if (place.part == kScratchPart) return void(access.stride = stride ? stride : uses.vector_bytes);
+  const auto [anchor, is_new] = uses.anchors.try_emplace(place.part, uses.anchors.size());
+  if (is_new) anchors_.push_back(place);
+  access.base = 2 * anchor->second + 1;
+  access.offset -= anchors_[uses.team.anchors.begin + anchor->second].offset;
+  if (prefetches_ && uses.seen.insert({place.part, place.offset / ShareOfLine(stride)}).second)
+    uses.lines.push_back(access);
+}
+
+// Each vector prefetches its share of the team's lines, which are first used a little later.
+void Teams::AddAccesses(const Team& team, const Uses& uses, const Tuning& tuning) {
+  const int64_t count = uses.lines.size(), total = vectors_.size() - team.first_vector;
+  int64_t lead = 0, index = 0;
+  for (int64_t i = 0; i < total; ++i) lead = Max(lead, vectors_[team.first_vector + i].picks);
+  lead = Min(lead + CeilDiv(tuning.lead_bytes * team.unrolled, team.steps * kLineBytes), count);
+  auto own = uses.all.begin();
+  const auto take = [&](int64_t some) {
+    accesses_.insert(accesses_.end(), own, own + some);
+    own += some;
+  };
+  for (int64_t i = team.passes.begin; i < team.passes.end; ++i) {
+    for (const int64_t end = index + passes_[i].vectors; index < end; ++index) {
+      PickedVector& vector = vectors_[team.first_vector + index];
+      const Range lines = {lead + index * count / total, lead + (index + 1) * count / total};
+      for (int64_t line = lines.begin; line < lines.end; ++line)
+        accesses_.emplace_back(uses.lines[line % count]).base += line >= count;
+      vector.prefetches = lines.size();
+      take(vector.picks + 1);
+    }
+    if (passes_[i].tile_shape) take(kTileShapes[passes_[i].tile_shape].vectors);
+  }
 }
 
 int64_t Teams::held_bytes() const {
   const auto bytes_of = [](const auto&... lists) {
     return ((lists.size() * sizeof lists[0]) + ...);
   };
-  return bytes_of(teams, bursts, transfers, list_.picks, list_.controls, passes_, fillings_,
-                  streams_, starts_);
+  return bytes_of(teams, passes_, vectors_, accesses_, controls_, anchors_, written_);
 }
 
 }  // namespace jb

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "move/gather/passes.h"
@@ -15,41 +17,47 @@ class Teams {
         bool streaming);
 
   // What they write at each step.
-  int64_t BytesOf(Range some) const;
+  int64_t BytesOf(Range some) const { return written_[some.end] - written_[some.begin]; }
   int64_t held_bytes() const;
-  Bursts Of(Range some, const Walk* walks, int64_t steps, int64_t rows) const {
-    return {teams.data() + some.begin,
+  Bursts Of(Range some, const Walk* walks, int64_t steps, int64_t rows, uintptr_t* bases) const {
+    const Team* const first = &teams[some.begin];
+    return {first,
             some.size(),
-            fillings_.data(),
-            transfers.data(),
             passes_.data(),
-            list_.picks.data(),
-            list_.controls.data(),
-            streams_.data(),
+            vectors_.data(),
+            accesses_.data(),
+            controls_.data(),
+            anchors_.data(),
             walks,
             steps,
             rows,
             prefetches_,
-            &teams[some.begin],
+            bases,
+            first,
             walks};
   }
 
   std::vector<Team> teams;
-  std::vector<Burst> bursts;  // In the order of their teams.
-  std::vector<Transfer> transfers;
+  int64_t burst_count;
+  int first_target;
 
  private:
-  int64_t PortionSteps(const Table& table, const Tuning& tuning, bool streaming) const;
-  void AddTeam(const Table& table, const PassPlanner& planner, const Tuning& tuning,
-               bool streaming);
-  void AddStreams(Team& team, const Table::Loop& steps, int64_t vector_bytes);
+  struct Uses;
+
+  void AddTeam(const std::vector<const Burst*>& bursts, const Table& table,
+               const PassPlanner& planner, bool streaming);
+  void AddVector(const Draft& draft, const Place& to, const Table& table, Uses& uses);
+  void Use(const Place& place, const Control* control, Uses& uses);
+  void AddAccesses(const Team& team, const Uses& uses, const Tuning& tuning);
 
   const bool prefetches_;
-  PassList list_;
   std::vector<Pass> passes_;
-  std::vector<Stream> streams_;
-  std::vector<Filling> fillings_;
-  std::vector<int64_t> starts_ = {0};  // Of each team's bursts.
+  std::vector<PickedVector> vectors_;
+  std::vector<Access> accesses_;
+  std::vector<Control> controls_;
+  std::vector<Place> anchors_;
+  std::map<std::string, int> control_indices_;
+  std::vector<int64_t> written_ = {0};  // By the teams before each.
 };
 
 }  // namespace jb

@@ -53,12 +53,6 @@ struct Box {
 // The part that a transfer of zeros comes from.
 inline constexpr int kPadding = -1;
 
-// Contiguous bytes of a source, which a table copies at each step.
-struct Transfer {
-  int source;
-  int64_t offset, bytes;
-};
-
 // Where a part's steps lie.
 struct Walk {
   char* origin;
@@ -79,74 +73,67 @@ struct Control {
   alignas(kLineBytes) uint8_t bytes[kLineBytes];
 };
 
-// One load, and the control that swizzles it.
-struct Pick {
-  int64_t offset;
-  int source, control;
+// A load, a store or a prefetch for each of a portion's vectors. Base 0 is the scratch. Base
+// 2 * i + 1 is its team's i-th anchor, and the one after it is that anchor in the next portion.
+struct Access {
+  int64_t offset, stride;
+  int base;
+  int control;  // That swizzles a load.
 };
 
-// A pass writes the union of its picks to one vector of a burst, or adds it to what is there.
-// A tile's pass makes `picks` vectors instead, each from one pick of every round. It interleaves
-// their elements within each granule, and writes them to the offsets of as many further picks.
-struct PassShape {
-  int picks;
+// The union of some picks, which are swizzled loads of one stride, and perhaps of what its target
+// holds. Its accesses are the prefetches, the picks and one store.
+struct PickedVector {
+  Swizzle swizzle;
+  int prefetches, picks;
   bool adds;
-  int tile_width;  // Of those elements.
 };
-inline constexpr PassShape kPassShapes[] = {
-    {0, false, 0}, {1, false, 0}, {2, false, 0}, {3, false, 0}, {4, false, 0}, {5, false, 0},
-    {6, false, 0}, {7, false, 0}, {8, false, 0}, {9, false, 0}, {2, true, 0},  {4, true, 0},
-    {8, true, 0},  {4, false, 1}, {4, false, 2}, {4, false, 4}, {8, false, 1}, {8, false, 2}};
-inline constexpr int kPassShapeCount = sizeof(kPassShapes) / sizeof(PassShape);
-inline constexpr int kMostPicks = 9, kMostTileRounds = 4;
+inline constexpr int kMostPicks = 9;
 
+// So many vectors interleave their elements of this width within each granule.
+struct TileShape {
+  int vectors, width;
+};
+inline constexpr TileShape kTileShapes[] = {
+    {1, kGranuleBytes}, {4, 1}, {4, 2}, {4, 4}, {8, 1}, {8, 2}};
+inline constexpr int kTileShapeCount = sizeof(kTileShapes) / sizeof(TileShape),
+                     kMostTileVectors = 8;
+
+// Writes its team's next vectors, and then transposes a tile of them from the scratch to as many
+// further accesses. Without any, it copies `bytes` at each step.
 struct Pass {
-  Place to;
-  int64_t step_stride, row_stride;  // Of all its picks' sources.
-  int64_t unrolled;                 // The steps that it takes at a time: a power of two.
-  int first_pick, picks;
-  int kind;                        // Its swizzle times kPassShapeCount, plus its shape.
-  int first_source, first_target;  // Among its team's streams: what its vectors prefetch.
-};
-// A pass of this kind runs the filling whose index is its `first_pick`.
-inline constexpr int kFills = -1;
-
-// Writes `bytes` at each step, from consecutive transfers or else from one place.
-struct Filling {
-  Place to, from;
-  int64_t bytes;
-  Range transfers;
-  bool one_run;  // Whether both places go on from step to step.
-  bool streaming;
+  int vectors, tile_shape;
+  Place to = {}, from = {};
+  int64_t bytes = 0;
+  bool streaming = false;
 };
 
-// The lines that lie at this offset of each step.
-struct Stream {
-  int part;
-  int64_t offset;
-};
+// What each vector of a tile has of the scratch, after what the passes have.
+inline constexpr int64_t kTileRowBytes = 2 * kMostGatheredSteps * kLineBytes + kLineBytes;
 
 // Passes that share their sources. All take a portion of so many steps and rows in turn, so that
 // they find those in the first-level cache. A last portion may be half as long again.
 struct Team {
   Range passes;
   int64_t steps, rows;
-  Range sources, targets;  // Its streams, in the order of their first use.
+  int64_t unrolled;  // The steps that one vector takes: a power of two.
+  Range anchors;     // Where it first meets each of its parts.
+  int64_t first_vector, first_access;
 };
 
 // For FillBursts. Parts are numbered as `walks` are.
 struct Bursts {
   const Team* teams;
   int64_t count;
-  const Filling* fillings;
-  const Transfer* transfers;
   const Pass* passes;
-  const Pick* picks;
+  const PickedVector* vectors;
+  const Access* accesses;
   const Control* controls;
-  const Stream* streams;
+  const Place* anchors;
   const Walk* walks;
   int64_t steps, rows;
   bool prefetches;
+  uintptr_t* bases;  // Room for those of any team.
   // Where the next call starts.
   const Team* next_team;
   const Walk* next_walks;

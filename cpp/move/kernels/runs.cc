@@ -4,18 +4,18 @@
 namespace jb::JB_ISA {
 namespace {
 
-// Writes at least kLongCopyBytes from source(offset), with aligned stores.
-template <class Source>
-JB_INLINE void WriteLongRun(char* dst, int64_t bytes, bool streaming, Lead lead,
-                            const Source& source) {
+// Writes at least kLongCopyBytes, with aligned stores. The mask applies to the source's offsets.
+JB_INLINE void WriteLongRun(char* dst, const char* src, int64_t mask, int64_t bytes, bool streaming,
+                            Lead lead) {
+  const auto source = [=](int64_t at) JB_INLINE_LAMBDA { return src + (at & mask); };
   const auto write_lines = [&](auto streams, auto prefetches) JB_INLINE_LAMBDA {
     const auto write = [&](int64_t at, int count) JB_INLINE_LAMBDA {
       JB_UNROLL
       for (int i = 0; i < count; i += kVectorBytes) {
-        if (prefetches.value && i % kLineBytes == 0) Prefetch(source(at + i), lead.src);
+        if (prefetches.value && i % kLineBytes == 0) Prefetch(source(at) + i, lead.src);
         if (prefetches.value && i % kLineBytes == 0 && !streams.value)
           Prefetch(dst + at + i, lead.dst);
-        Store(dst + at + i, Load(source(at + i)), streams.value);
+        Store(dst + at + i, Load(source(at) + i), streams.value);
       }
     };
     // A line that gets both plain and streaming stores takes many times as long.
@@ -87,15 +87,15 @@ void CopyMiddlingRuns(const Runs& runs) {
 }
 
 void CopyLongRuns(const Runs& runs) {
-  if (!runs.src) {
-    return ForEachRun<0>(runs, [runs](char* dst, const char*) JB_INLINE_LAMBDA {
-      WriteLongRun(dst, runs.bytes, runs.streaming, {0, runs.lead.dst},
-                   [](int64_t) JB_INLINE_LAMBDA { return +kZeros; });
-    });
-  }
-  ForEachRun<0>(runs, [runs](char* dst, const char* src) JB_INLINE_LAMBDA {
-    WriteLongRun(dst, runs.bytes, runs.streaming, runs.lead,
-                 [=](int64_t at) JB_INLINE_LAMBDA { return src + at; });
+  const bool by_library = runs.bytes >= kLibraryCopyBytes && !runs.streaming;
+  ForEachRun<0>(runs, [runs, by_library](char* dst, const char* src) JB_INLINE_LAMBDA {
+    if (by_library) {
+      runs.src ? __builtin_memcpy(dst, src, runs.bytes) : __builtin_memset(dst, 0, runs.bytes);
+    } else {
+      const int64_t mask = runs.src ? -1 : 0;  // Zeros are read from one place.
+      WriteLongRun(dst, src, mask, runs.bytes, runs.streaming,
+                   {runs.lead.src & mask, runs.lead.dst});
+    }
   });
 }
 
