@@ -44,25 +44,13 @@ Scales BindScales(const Conversion& conversion, const Tensor& source) {
   return scales;
 }
 
-// Room for one chunk.
-class ChunkScratch {
- public:
-  ChunkScratch(int64_t slots, int64_t width)
-      : width_(width), bytes_(slots * width + 2 * kLineBytes), memory_(new char[bytes_]) {}
-
-  // With the digits of `view`, and no gaps.
-  View Like(View view) const {
-    view.data = memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kLineBytes;
-    view.end = memory_.get() + bytes_;
-    view.width = width_;
-    PackDigits(view);
-    return view;
-  }
-
- private:
-  const int64_t width_, bytes_;
-  const std::unique_ptr<char[]> memory_;
-};
+// With the digits of `view`, and no gaps.
+View InScratch(View view, int64_t width, CacheLine* scratch) {
+  view.data = reinterpret_cast<char*>(scratch), view.width = width;
+  PackDigits(view);
+  view.end = view.data + BytesOf(view) + kLineBytes;
+  return view;
+}
 
 // Converts each chunk on its way through the cache: so any copy can convert. The copy comes on the
 // side that has the fewer bytes. Each thread needs its own.
@@ -87,40 +75,41 @@ class ChunkConverter {
       copies_last |= !copies_first && source.axes[axis].size < target.axes[axis].capacity;
     }
     const int64_t slots = copies_first ? chunks.TargetSlots() : chunks.SourceSlots();
-    if (copies_first) before_.emplace(slots, source.width);
-    if (copies_last) after_.emplace(slots, target.width);
+    if (copies_first) before_.reset(new CacheLine[slots * source.width / kLineBytes + 2]);
+    if (copies_last) after_.reset(new CacheLine[slots * target.width / kLineBytes + 2]);
   }
 
   void Run(const Chunk& chunk, int64_t first_scale) {
     if (!HasSlots(chunk.source)) return ZeroPadding(CallingThread(), chunk.target);
-    const View from = before_ ? before_->Like(chunk.target) : chunk.source;
-    const View to = after_ ? after_->Like(from) : chunk.target;
+    const View &source = chunk.source, &target = chunk.target;
+    const View from = before_ ? InScratch(target, source.width, before_.get()) : source;
+    const View to = after_ ? InScratch(from, target.width, after_.get()) : target;
     for (int axis = 0; axis < chunk.first.size(); ++axis) {
       first_scale += chunk.first[axis] * scales_.steps[axis];
     }
     // All but the last chunks along each axis have one shape.
-    const auto& axes = chunk.target.axes;
+    const auto& axes = target.axes;
     const auto same = [](Axis a, Axis b) { return a.size == b.size && a.capacity == b.capacity; };
     if (!std::equal(axes.begin(), axes.end(), planned_.begin(), planned_.end(), same)) {
       const Tuning& tuning = ActiveTuning();
       const int64_t counted = prefetches_ * Min(tuning.prefetch_bytes, tuning.streaming_bytes - 1),
                     lead = prefetches_ * tuning.lead_bytes;
-      if (before_) first_copier_.emplace(chunk.source, from, counted);
+      if (before_) first_copier_.emplace(source, from, counted);
       converter_.Plan(from, to, {before_ ? 0 : lead, after_ ? 0 : lead});
-      if (after_) last_copier_.emplace(to, chunk.target, Max(result_bytes_, counted));
+      if (after_) last_copier_.emplace(to, target, Max(result_bytes_, counted));
       planned_ = axes;
     }
     Workers& alone = CallingThread();
-    if (before_) first_copier_->Run(alone, chunk.source, from);
+    if (before_) first_copier_->Run(alone, source, from);
     converter_.Run(from, to, first_scale);
-    after_ ? last_copier_->Run(alone, to, chunk.target) : ZeroPadding(alone, chunk.target);
+    after_ ? last_copier_->Run(alone, to, target) : ZeroPadding(alone, target);
   }
 
  private:
   const Scales& scales_;
   const int64_t result_bytes_;
   Converter converter_;
-  std::optional<ChunkScratch> before_, after_;
+  std::unique_ptr<CacheLine[]> before_, after_;
   std::optional<Copier> first_copier_, last_copier_;
   decltype(View::axes) planned_;
   bool prefetches_;

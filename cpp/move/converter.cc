@@ -86,13 +86,10 @@ void Converter::Visit(int depth, const char* src, char* dst, int64_t first) {
 }
 
 void Converter::TakeScales(int64_t first) {
-  // Each table starts a line, since a load from two takes twice as long.
-  constexpr int64_t kLineFloats = kLineBytes / sizeof(float);
-  const int64_t count = offsets_.size(), room = CeilDiv(count, kLineFloats) * kLineFloats;
-  tables_.resize(3 * room + kLineFloats);
-  float* const scale =
-      tables_.data() + -reinterpret_cast<uintptr_t>(tables_.data()) % kLineBytes / sizeof(float);
-  float *const zero_point = scale + room, *const reciprocal = zero_point + room;
+  const int64_t count = offsets_.size(), lines = CeilDiv(count * sizeof(float), kLineBytes);
+  tables_.resize(3 * lines);
+  const auto table = [&](int i) { return reinterpret_cast<float*>(&tables_[i * lines]); };
+  float *const scale = table(0), *const zero_point = table(1), *const reciprocal = table(2);
   for (int64_t i = 0; i < count; ++i) {
     // Padding has no scale, and any will do for it.
     const int64_t index = Min(first + offsets_[i], scales_.count - 1);

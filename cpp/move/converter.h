@@ -47,7 +47,7 @@ class Converter {
   NumberRuns runs_ = {};
   // For each scale that a kernel call takes, its distance from the first. Then their values.
   std::vector<int64_t> offsets_;
-  std::vector<float> tables_;
+  std::vector<CacheLine> tables_;  // Aligned, since a load from two lines takes twice as long.
   int64_t taken_;
 };
 

@@ -6,7 +6,6 @@
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
 #include "cpu/workload.h"
-#include "move/copy/costs.h"
 #include "move/gather/gather.h"
 
 namespace jb {

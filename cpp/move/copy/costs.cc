@@ -1,8 +1,7 @@
-#include "move/copy/costs.h"
-
+// Chooses the engine for a strided copy.
 #include <cstdlib>
 
-#include "cpu/kernels.h"
+#include "move/copy/plan.h"
 
 namespace jb {
 

@@ -55,4 +55,7 @@ class CopyPlan {
   int64_t row_src_[kMaxBoxSide], column_dst_[kMaxBoxSide];
 };
 
+// costs.cc. Whether the gather engine would do a copy of `bytes` sooner than the plan's boxes.
+bool GatherIsFaster(const CopyPlan& plan, const View& source, int64_t bytes);
+
 }  // namespace jb

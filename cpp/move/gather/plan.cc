@@ -86,8 +86,10 @@ void TablePlan::Run(const Mapping& mapping, Range items) const {
   Locate(mapping, items.begin, next);
   for (int64_t index = items.begin; index < items.end; ++index) {
     std::swap(item, next);
-    Bursts bursts =
-        teams_.Of(bundles_[item.bundle], item.walks.data(), item.steps, item.rows, bases.data());
+    const Team* const first = &teams_.teams[bundles_[item.bundle].begin];
+    Bursts bursts = {teams_.program(),  first,      bundles_[item.bundle].size(),
+                     item.walks.data(), item.steps, item.rows,
+                     bases.data(),      first,      item.walks.data()};
     // This thread will most likely take the next range too.
     if (index + 1 < items_) {
       Locate(mapping, index + 1, next);

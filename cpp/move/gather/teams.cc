@@ -103,11 +103,11 @@ Place PlaceIn(const Table& table, int part, int64_t offset) {
 
 }  // namespace
 
-// The loads and stores of a team, and the lines that they are the first to meet.
+// The lines and the parts that a team meets.
 struct Teams::Uses {
   const Team& team;
   int64_t vector_bytes;
-  std::vector<Access> all = {}, lines = {};
+  std::vector<Access> lines = {};
   std::map<int, int> anchors = {};
   std::set<std::pair<int, int64_t>> seen = {};
 };
@@ -117,6 +117,7 @@ Teams::Teams(const Kernels& kernels, const Tuning& tuning, const Mapping& mappin
     : prefetches_(mapping.result_bytes >= tuning.prefetch_bytes) {
   std::vector<Burst> all;
   std::vector<Transfer> transfers;
+  const std::vector<int64_t>& strides = table.loops[0].strides;
   int64_t bytes = 0;
   for (const auto& [target, offset, transfer] : table.entries) {
     const int64_t next = transfers.size();
@@ -127,7 +128,6 @@ Teams::Teams(const Kernels& kernels, const Tuning& tuning, const Mapping& mappin
     Burst& burst = all.back();
     burst.bytes += transfer.bytes, bytes += transfer.bytes, ++burst.transfers.end;
     burst.shortest = Min(burst.shortest, transfer.bytes);
-    const std::vector<int64_t>& strides = table.loops[0].strides;
     burst.one_run = burst.transfers.size() == 1 && strides[target] == burst.bytes &&
                     (transfer.source == kPadding || strides[transfer.source] == burst.bytes);
     transfers.push_back(transfer);
@@ -147,17 +147,13 @@ Teams::Teams(const Kernels& kernels, const Tuning& tuning, const Mapping& mappin
 
 void Teams::AddTeam(const std::vector<const Burst*>& bursts, const Table& table,
                     const PassPlanner& planner, bool streaming) {
-  const int64_t most = PortionSteps(bursts, table.loops[0].strides[bursts[0]->target],
-                                    planner.tuning, streaming),
-                unrolled = bursts[0]->unrolled;
-  const int64_t steps = Min(most + most / 2, table.loops[0].extent);
-  Team& team = teams.emplace_back(Team{{int64_t(passes_.size()), 0},
-                                       most,
-                                       unrolled ? 1 : Max(most / steps, 1),
-                                       Max(unrolled, 1),
-                                       {int64_t(anchors_.size()), 0},
-                                       int64_t(vectors_.size()),
-                                       int64_t(accesses_.size())});
+  const int64_t stride = table.loops[0].strides[bursts[0]->target], unrolled = bursts[0]->unrolled;
+  Team& team = teams.emplace_back();
+  team.steps = PortionSteps(bursts, stride, planner.tuning, streaming);
+  const int64_t steps = Min(team.steps + team.steps / 2, table.loops[0].extent);
+  team.rows = unrolled ? 1 : Max(team.steps / steps, 1), team.unrolled = Max(unrolled, 1);
+  team.passes.begin = passes_.size(), team.anchors.begin = anchors_.size();
+  team.first_vector = vectors_.size(), team.first_access = accesses_.size();
   Uses uses = {team, planner.support.vector_bytes};
   written_.push_back(written_.back());
   for (const Burst* burst : bursts) {
@@ -185,7 +181,8 @@ void Teams::AddTeam(const std::vector<const Burst*>& bursts, const Table& table,
         const Place held = {kScratchPart, kScratchBytes + row * kTileRowBytes, 0, 0};
         AddVector(burst->drafts[i + row], shape ? held : place_of(i), table, uses);
       }
-      for (int64_t row = 0; shape && row < count; ++row) Use(place_of(i + row), nullptr, uses);
+      for (int64_t row = 0; shape && row < count; ++row)
+        Use(place_of(i + row), uses.vector_bytes, nullptr, uses);
       const bool joins = int64_t(passes_.size()) > team.passes.begin && passes_.back().vectors &&
                          !passes_.back().tile_shape && !shape;
       (joins ? passes_.back() : passes_.emplace_back(Pass{0, shape})).vectors +=
@@ -202,32 +199,33 @@ void Teams::AddTeam(const std::vector<const Burst*>& bursts, const Table& table,
       passes_.push_back({0, 0, target, to, bytes, streams});
     }
   }
-  team.passes.end = passes_.size();
-  team.anchors.end = anchors_.size();
-  AddAccesses(team, uses, planner.tuning);
+  team.passes.end = passes_.size(), team.anchors.end = anchors_.size();
+  team.first_prefetch = accesses_.size();
+  AddPrefetches(team, uses.lines, planner.tuning);
 }
 
 // Picks that are too many, or that have another stride, are added to those before.
 void Teams::AddVector(const Draft& draft, const Place& to, const Table& table, Uses& uses) {
   const std::vector<int64_t>& strides = table.loops[0].strides;
+  const int loaded = draft.swizzle == Swizzle::kBytesOfGranule ? kGranuleBytes : uses.vector_bytes;
   auto load = draft.loads.begin();
   do {
     const auto first = load;
     for (; load != draft.loads.end() && load - first < kMostPicks &&
            strides[load->source] == strides[first->source];
          ++load)
-      Use(PlaceIn(table, load->source, load->offset), &load->control, uses);
+      Use(PlaceIn(table, load->source, load->offset), loaded, &load->control, uses);
     vectors_.push_back({draft.swizzle, 0, int(load - first), first != draft.loads.begin()});
-    Use(to, nullptr, uses);
+    Use(to, uses.vector_bytes, nullptr, uses);
   } while (load != draft.loads.end());
 }
 
-void Teams::Use(const Place& place, const Control* control, Uses& uses) {
+void Teams::Use(const Place& place, int64_t bytes, const Control* control, Uses& uses) {
   const int64_t stride = place.step_stride * uses.team.unrolled;
-  Access& access = uses.all.emplace_back(Access{place.offset, stride, 0, 0});
+  Access& access = accesses_.emplace_back(Access{place.offset, stride, 0, 0});
   if (control) {
-    const std::string bytes(std::begin(control->bytes), std::end(control->bytes));
-    access.control = control_indices_.try_emplace(bytes, controls_.size()).first->second;
+    const std::string key(std::begin(control->bytes), std::end(control->bytes));
+    access.control = control_indices_.try_emplace(key, controls_.size()).first->second;
     if (access.control == int(controls_.size())) controls_.push_back(*control);
   }
   if (place.part == kScratchPart) return void(access.stride = stride ? stride : uses.vector_bytes);
@@ -235,32 +233,26 @@ void Teams::Use(const Place& place, const Control* control, Uses& uses) {
   if (is_new) anchors_.push_back(place);
   access.base = 2 * anchor->second + 1;
   access.offset -= anchors_[uses.team.anchors.begin + anchor->second].offset;
-  if (prefetches_ && uses.seen.insert({place.part, place.offset / ShareOfLine(stride)}).second)
-    uses.lines.push_back(access);
+  for (const int64_t at : {int64_t{0}, Min(bytes, ShareOfLine(stride)) - 1}) {
+    if (prefetches_ &&
+        uses.seen.insert({place.part, (place.offset + at) / ShareOfLine(stride)}).second)
+      uses.lines.emplace_back(access).offset += at;
+  }
 }
 
 // Each vector prefetches its share of the team's lines, which are first used a little later.
-void Teams::AddAccesses(const Team& team, const Uses& uses, const Tuning& tuning) {
-  const int64_t count = uses.lines.size(), total = vectors_.size() - team.first_vector;
-  int64_t lead = 0, index = 0;
-  for (int64_t i = 0; i < total; ++i) lead = Max(lead, vectors_[team.first_vector + i].picks);
-  lead = Min(lead + CeilDiv(tuning.lead_bytes * team.unrolled, team.steps * kLineBytes), count);
-  auto own = uses.all.begin();
-  const auto take = [&](int64_t some) {
-    accesses_.insert(accesses_.end(), own, own + some);
-    own += some;
-  };
-  for (int64_t i = team.passes.begin; i < team.passes.end; ++i) {
-    for (const int64_t end = index + passes_[i].vectors; index < end; ++index) {
-      PickedVector& vector = vectors_[team.first_vector + index];
-      const Range lines = {lead + index * count / total, lead + (index + 1) * count / total};
-      for (int64_t line = lines.begin; line < lines.end; ++line)
-        accesses_.emplace_back(uses.lines[line % count]).base += line >= count;
-      vector.prefetches = lines.size();
-      take(vector.picks + 1);
-    }
-    if (passes_[i].tile_shape) take(kTileShapes[passes_[i].tile_shape].vectors);
+void Teams::AddPrefetches(const Team& team, const std::vector<Access>& lines,
+                          const Tuning& tuning) {
+  const int64_t count = lines.size(), total = vectors_.size() - team.first_vector;
+  int64_t lead = 0;
+  for (int64_t i = 0; i < total; ++i) {
+    PickedVector& vector = vectors_[team.first_vector + i];
+    vector.prefetches = (i + 1) * count / total - i * count / total;
+    lead = Max(lead, vector.picks);
   }
+  lead = Min(lead + CeilDiv(tuning.lead_bytes * team.unrolled, team.steps * kLineBytes), count);
+  for (int64_t i = lead; i < lead + count; ++i)
+    accesses_.emplace_back(lines[i % count]).base += i >= count;
 }
 
 int64_t Teams::held_bytes() const {

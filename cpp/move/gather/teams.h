@@ -19,22 +19,9 @@ class Teams {
   // What they write at each step.
   int64_t BytesOf(Range some) const { return written_[some.end] - written_[some.begin]; }
   int64_t held_bytes() const;
-  Bursts Of(Range some, const Walk* walks, int64_t steps, int64_t rows, uintptr_t* bases) const {
-    const Team* const first = &teams[some.begin];
-    return {first,
-            some.size(),
-            passes_.data(),
-            vectors_.data(),
-            accesses_.data(),
-            controls_.data(),
-            anchors_.data(),
-            walks,
-            steps,
-            rows,
-            prefetches_,
-            bases,
-            first,
-            walks};
+  Program program() const {
+    return {passes_.data(),   vectors_.data(), accesses_.data(),
+            controls_.data(), anchors_.data(), prefetches_};
   }
 
   std::vector<Team> teams;
@@ -47,8 +34,8 @@ class Teams {
   void AddTeam(const std::vector<const Burst*>& bursts, const Table& table,
                const PassPlanner& planner, bool streaming);
   void AddVector(const Draft& draft, const Place& to, const Table& table, Uses& uses);
-  void Use(const Place& place, const Control* control, Uses& uses);
-  void AddAccesses(const Team& team, const Uses& uses, const Tuning& tuning);
+  void Use(const Place& place, int64_t bytes, const Control* control, Uses& uses);
+  void AddPrefetches(const Team& team, const std::vector<Access>& lines, const Tuning& tuning);
 
   const bool prefetches_;
   std::vector<Pass> passes_;

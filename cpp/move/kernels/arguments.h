@@ -68,10 +68,11 @@ struct Place {
   int64_t offset, step_stride, row_stride;
 };
 
-// For each unit of a vector, its index in a load, or all ones if it has none.
-struct Control {
+struct CacheLine {
   alignas(kLineBytes) uint8_t bytes[kLineBytes];
 };
+// For each unit of a vector, its index in a load, or all ones if it has none.
+using Control = CacheLine;
 
 // A load, a store or a prefetch for each of a portion's vectors. Base 0 is the scratch. Base
 // 2 * i + 1 is its team's i-th anchor, and the one after it is that anchor in the next portion.
@@ -82,7 +83,7 @@ struct Access {
 };
 
 // The union of some picks, which are swizzled loads of one stride, and perhaps of what its target
-// holds. Its accesses are the prefetches, the picks and one store.
+// holds. Its accesses are the picks and one store.
 struct PickedVector {
   Swizzle swizzle;
   int prefetches, picks;
@@ -118,21 +119,25 @@ struct Team {
   int64_t steps, rows;
   int64_t unrolled;  // The steps that one vector takes: a power of two.
   Range anchors;     // Where it first meets each of its parts.
-  int64_t first_vector, first_access;
+  int64_t first_vector, first_access, first_prefetch;
 };
 
-// For FillBursts. Parts are numbered as `walks` are.
-struct Bursts {
-  const Team* teams;
-  int64_t count;
+// The lists that a table's teams point into.
+struct Program {
   const Pass* passes;
   const PickedVector* vectors;
   const Access* accesses;
   const Control* controls;
   const Place* anchors;
+  bool prefetches;
+};
+
+// For FillBursts. Parts are numbered as `walks` are.
+struct Bursts : Program {
+  const Team* teams;
+  int64_t count;
   const Walk* walks;
   int64_t steps, rows;
-  bool prefetches;
   uintptr_t* bases;  // Room for those of any team.
   // Where the next call starts.
   const Team* next_team;

@@ -5,9 +5,6 @@
 
 namespace jb::JB_ISA {
 
-// The best of those below, with zeros for padding.
-void CopyBox(const BoxStrides& strides, const Box& box);
-
 // Cell by cell. Takes any box.
 void CopyCells(const BoxStrides& strides, const Box& box);
 

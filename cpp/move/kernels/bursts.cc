@@ -42,17 +42,13 @@ struct Portion : Start {
   const char* const src = from.part == kPadding ? nullptr : portion.At(from);
   Runs runs = {portion.At(to),
                src,
-               portion.steps,
-               to.step_stride,
-               from.step_stride,
-               portion.rows,
-               to.row_stride,
-               from.row_stride,
                pass.bytes,
+               {portion.steps, to.step_stride, from.step_stride},
+               {portion.rows, to.row_stride, from.row_stride},
                pass.streaming,
                lead};
   const bool is_one = to.step_stride == pass.bytes && (!src || from.step_stride == pass.bytes);
-  if (is_one) runs.bytes *= runs.count, runs.count = 1;
+  if (is_one) runs.bytes *= runs.inner.count, runs.inner.count = 1;
   CopierOf(runs.bytes)(runs);
 }
 
@@ -72,9 +68,9 @@ struct Sweep {
 
 // Its controls stay in registers while it runs along the steps.
 template <Swizzle kSwizzle, int kPicks, bool kAdds>
-void RunVector(const Sweep& sweep, const Access* access, int prefetches) {
+void RunVector(const Sweep& sweep, const Access* picks, const Access* ahead, int prefetches) {
   constexpr int kLines = kVectorBytes == kLineBytes ? 2 : 1;
-  const Access *const picks = access + prefetches, &target = picks[kPicks];
+  const Access& target = picks[kPicks];
   uintptr_t src[kPicks + 1];
   Bytes<> controls[kPicks + 1];
   JB_UNROLL
@@ -97,11 +93,11 @@ void RunVector(const Sweep& sweep, const Access* access, int prefetches) {
     Store(dst, out);
     at = Opaque(at + src_stride), dst = Opaque(dst + dst_stride);
   };
-  for (; prefetches > kLines; --prefetches, ++access) {
-    for (int64_t i = 0; i < left; ++i) Prefetch(sweep.At(*access), i * access->stride);
+  for (; prefetches > kLines; --prefetches, ++ahead) {
+    for (int64_t i = 0; i < left; ++i) Prefetch(sweep.At(*ahead), i * ahead->stride);
   }
   if (prefetches) {
-    const Access &first = *access, &second = picks[-1];
+    const Access &first = *ahead, &second = ahead[prefetches - 1];
     uintptr_t lines[] = {Address(sweep.At(first)), Address(sweep.At(second))};
     for (const int64_t strides[] = {first.stride, second.stride}; left > 0; --left, next()) {
       JB_UNROLL
@@ -152,18 +148,18 @@ void RunPortion(const Bursts& all, const Portion& portion) {
       all.bases[2 * i + 2] = portion.next.Of(all.anchors[later]);
   }
   const int shift = __builtin_ctzll(team.unrolled);
-  Sweep sweep = {
-      all.bases, all.controls, portion.steps >> shift, -portion.steps & (team.unrolled - 1),
-      shift,     false};
+  const int64_t lacking = -portion.steps & (team.unrolled - 1);
+  Sweep sweep = {all.bases, all.controls, portion.steps >> shift, lacking, shift, false};
   const PickedVector* vector = all.vectors + team.first_vector;
-  const Access* access = all.accesses + team.first_access;
+  const Access *access = all.accesses + team.first_access,
+               *ahead = all.accesses + team.first_prefetch;
   for (const Pass *pass = all.passes + team.passes.begin, *end = all.passes + team.passes.end;
        pass != end; ++pass) {
     if (pass->vectors == 0) Fill(all, *pass, portion);
     sweep.tiles = pass->tile_shape;
     for (const PickedVector* const last = vector + pass->vectors; vector != last; ++vector) {
-      KernelOf(*vector, kKinds)(sweep, access, vector->prefetches);
-      access += vector->prefetches + vector->picks + 1;
+      KernelOf(*vector, kKinds)(sweep, access, ahead, vector->prefetches);
+      access += vector->picks + 1, ahead += vector->prefetches;
     }
     if (!sweep.tiles) continue;
     WithConstant<kTileShapeCount - 1>(pass->tile_shape, [&](auto index) JB_INLINE_LAMBDA {

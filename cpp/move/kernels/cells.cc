@@ -25,15 +25,12 @@ void FillCells(const BoxStrides& s, const Box& box) {
         const char* src =
             !box.src ? nullptr
                      : box.src + repeat * s.repeat_src + column * s.column_src + s.rows.table[row];
-        const int64_t own_rows = Min(rows, box.rows - row),
-                      own_columns = Min(columns, box.columns - column);
-        if (own_rows < (box.cell_bytes < kLongCopyBytes ? Min(kLoopedRows, own_columns) : 2)) {
-          copy({dst, src, own_columns, column_dst, s.column_src, own_rows, s.row_dst, row_src,
-                box.cell_bytes, s.streaming, s.lead});
-        } else {
-          copy({dst, src, own_rows, s.row_dst, row_src, own_columns, column_dst, s.column_src,
-                box.cell_bytes, s.streaming, s.lead});
-        }
+        const Runs::Loop down = {Min(rows, box.rows - row), s.row_dst, row_src};
+        const Runs::Loop across = {Min(columns, box.columns - column), column_dst, s.column_src};
+        const bool is_flat =
+            down.count < (box.cell_bytes < kLongCopyBytes ? Min(kLoopedRows, across.count) : 2);
+        copy({dst, src, box.cell_bytes, is_flat ? across : down, is_flat ? down : across,
+              s.streaming, s.lead});
       }
     }
   }
@@ -70,6 +67,7 @@ void CopyCells(const BoxStrides& s, const Box& box) {
   if (present.rows > 0) FillCells(s, present);
 }
 
+// The best of both ways, with zeros for padding.
 void CopyBox(const BoxStrides& s, const Box& box) {
   if (box.present_rows > 0) {
     if (TransposeBox(s, box)) return;

@@ -1,7 +1,7 @@
 // Converts runs of numbers to another type.
 #include <utility>
 
-#include "move/kernels/runs.h"
+#include "move/kernels/arguments.h"
 #include "simd/convert.h"
 
 namespace jb::JB_ISA {

@@ -4,6 +4,13 @@
 namespace jb::JB_ISA {
 namespace {
 
+// The source of runs of padding.
+alignas(kLineBytes) constexpr char kZeros[kLongCopyBytes] = {};
+
+JB_INLINE void PrefetchBoth(const char* dst, const char* src, Lead lead) {
+  Prefetch(src, lead.src), Prefetch(dst, lead.dst);
+}
+
 // Writes at least kLongCopyBytes, with aligned stores. The mask applies to the source's offsets.
 JB_INLINE void WriteLongRun(char* dst, const char* src, int64_t mask, int64_t bytes, bool streaming,
                             Lead lead) {
@@ -43,20 +50,21 @@ template <int kBytes, class Copy>
 JB_INLINE void ForEachRun(const Runs& given, const Copy& copy) {
   constexpr int kTogether = kBytes ? 4 : 1;
   Runs runs = given;
-  if (!runs.src) runs.src = kZeros, runs.src_stride = runs.line_src = runs.lead.src = 0;
-  for (int64_t line = 0; line < runs.lines; ++line) {
-    uintptr_t dst = Address(runs.dst) + line * runs.line_dst;
-    uintptr_t src = Address(runs.src) + line * runs.line_src;
+  if (!runs.src)
+    runs.src = kZeros, runs.inner.src_stride = runs.outer.src_stride = runs.lead.src = 0;
+  for (int64_t line = 0; line < runs.outer.count; ++line) {
+    uintptr_t dst = Address(runs.dst) + line * runs.outer.dst_stride;
+    uintptr_t src = Address(runs.src) + line * runs.outer.src_stride;
     const auto next = [&](bool prefetches) JB_INLINE_LAMBDA {
       JB_UNROLL
       for (int at = 0; prefetches && at < kBytes; at += kLineBytes)
         Prefetch(src + runs.lead.src + at), Prefetch(dst + runs.lead.dst + at);
       copy(reinterpret_cast<char*>(dst), reinterpret_cast<const char*>(src));
-      dst = Opaque(dst + runs.dst_stride);
-      src = Opaque(src + runs.src_stride);
+      dst = Opaque(dst + runs.inner.dst_stride);
+      src = Opaque(src + runs.inner.src_stride);
     };
     const auto all = [&](auto prefetches) JB_INLINE_LAMBDA {
-      int64_t left = runs.count;
+      int64_t left = runs.inner.count;
       for (; left >= kTogether; left -= kTogether) {
         JB_UNROLL
         for (int i = 0; i < kTogether; ++i) next(prefetches && (i == 0 || kBytes > kGranuleBytes));
@@ -82,8 +90,15 @@ void CopyRunsByEnds(const Runs& runs) {
 }
 
 void CopyMiddlingRuns(const Runs& runs) {
-  ForEachRun<0>(runs, [bytes = runs.bytes, lead = runs.lead](char* dst, const char* src)
-                          JB_INLINE_LAMBDA { CopyShortRun(dst, src, bytes, lead); });
+  const int64_t last = runs.bytes - kVectorBytes;
+  ForEachRun<0>(runs, [last, lead = runs.lead](char* dst, const char* src) JB_INLINE_LAMBDA {
+    const auto copy = [&](int64_t at) JB_INLINE_LAMBDA {
+      if (lead.src | lead.dst) PrefetchBoth(dst + at, src + at, lead);
+      Store(dst + at, Load(src + at));
+    };
+    for (int64_t at = 0; at < last; at += kVectorBytes) copy(at);
+    copy(last);
+  });
 }
 
 void CopyLongRuns(const Runs& runs) {
@@ -115,10 +130,8 @@ RunCopier* CopierOf(int64_t bytes) {
   return bytes < kLongCopyBytes ? ShortCopierOf(bytes) : CopyLongRuns;
 }
 
-void CopyLongRun(char* dst, const char* src, int64_t bytes, bool streaming, Lead lead) {
-  CopyLongRuns({dst, src, 1, 0, 0, 1, 0, 0, bytes, streaming, lead});
+void StreamRun(char* dst, const char* src, int64_t bytes) {
+  CopierOf(bytes)({dst, src, bytes, {1, 0, 0}, {1, 0, 0}, true, {}});
 }
-
-void StreamRun(char* dst, const char* src, int64_t bytes) { CopyRun(dst, src, bytes, true, {}); }
 
 }  // namespace jb::JB_ISA

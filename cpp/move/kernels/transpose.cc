@@ -1,6 +1,5 @@
 // Copies boxes of small cells whose rows are contiguous in the target and columns in the source.
 #include "move/kernels/box.h"
-#include "move/kernels/runs.h"
 #include "simd/tile.h"
 
 namespace jb::JB_ISA {
