@@ -66,7 +66,7 @@ Tuning TuningForThisCpu() {
   tuning.prefetch_bytes = caches.last / (LastCacheIsFast() ? 4 : 16);
   tuning.streamed_box_bytes = caches.first;
   tuning.converted_bytes = caches.second / 2;
-  tuning.streaming_bytes = StreamingPays() ? caches.last / 8 * (LastCacheIsFast() ? 5 : 4) : kNever;
+  tuning.streaming_bytes = StreamingPays() ? caches.last / 2 : kNever;
   return tuning;
 }
 

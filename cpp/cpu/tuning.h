@@ -20,8 +20,8 @@ inline constexpr int kGatheredSteps = 8, kMostGatheredSteps = 48;
 inline constexpr int64_t kLeadFloats = 32 * kLineBytes / sizeof(float);
 // The same for the kernel gradient's patches, and in pixels for a product's.
 inline constexpr int64_t kGradientLeadFloats = 16 * kLineBytes / sizeof(float), kLeadPixels = 16;
-// A box with fewer rows than this loops over its columns inside, for so many bytes at a time.
-inline constexpr int64_t kLoopedRows = 4, kTurnBytes = 2 << 10;
+// A box with fewer rows than this loops over its columns inside.
+inline constexpr int64_t kLoopedRows = 4;
 // The pixels in a register tile. Image networks' widths are mostly multiples of 7.
 inline constexpr int kStencilColumns = 7, kLayerPixels = 8;
 // As float_sum_terms below: the channels of a pixel, and the terms of a resized one.
@@ -179,7 +179,7 @@ struct Tuning {
   int64_t table_transfers = 16 << 10;
   // The longest burst of several transfers.
   int64_t burst_bytes = 4 << 10;
-  // What each pass of a team writes before the next has its turn.
+  // What each vector of a team writes before the next has its turn.
   int64_t portion_bytes = 3072;
   // A smaller table is not worth the search for tiles.
   int64_t tiled_table_bytes = 16 << 10;

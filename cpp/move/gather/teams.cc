@@ -79,15 +79,16 @@ std::vector<PickedPart> PartsOf(const Mapping& mapping, const Table& table) {
   return parts;
 }
 
-int64_t PortionSteps(const std::vector<const Burst*>& team, int64_t stride, const Tuning& tuning,
-                     bool streaming) {
+int64_t PortionSteps(const std::vector<const Burst*>& team, int64_t stride,
+                     const PassPlanner& planner, bool prefetches, bool streaming) {
+  const Tuning& tuning = planner.tuning;
   const int64_t bytes = team[0]->bytes, unrolled = team[0]->unrolled;
   // The prefetches run a portion ahead, and streamed runs must be long.
   if (!unrolled)
     return Max(tuning.lead_bytes * (streaming ? kLeadRange : 1) / bytes,
                team[0]->shortest < kLongCopyBytes ? kGatheredSteps : 1);
-  // A vector writes a line or less at a time.
-  int64_t most = tuning.portion_bytes / Min(bytes * unrolled, kLineBytes);
+  // What is prefetched needs room in the cache too.
+  int64_t most = tuning.portion_bytes / (planner.support.vector_bytes << prefetches);
   // Lines that are a multiple of a page apart share a set of the cache, which has room for few.
   most = Min(most, kGatheredSteps * kSetBytes / std::gcd(stride * unrolled, kSetBytes));
   // A short burst has to fit the scratch.
@@ -149,7 +150,7 @@ void Teams::AddTeam(const std::vector<const Burst*>& bursts, const Table& table,
                     const PassPlanner& planner, bool streaming) {
   const int64_t stride = table.loops[0].strides[bursts[0]->target], unrolled = bursts[0]->unrolled;
   Team& team = teams.emplace_back();
-  team.steps = PortionSteps(bursts, stride, planner.tuning, streaming);
+  team.steps = PortionSteps(bursts, stride, planner, prefetches_, streaming);
   const int64_t steps = Min(team.steps + team.steps / 2, table.loops[0].extent);
   team.rows = unrolled ? 1 : Max(team.steps / steps, 1), team.unrolled = Max(unrolled, 1);
   team.passes.begin = passes_.size(), team.anchors.begin = anchors_.size();

@@ -11,10 +11,7 @@ void FillCells(const BoxStrides& s, const Box& box) {
   RunCopier* const copy = CopierOf(box.cell_bytes);
   // One call takes as many rows and columns as are evenly spaced.
   const int64_t rows = s.rows.step || !box.src ? box.rows : s.rows.even;
-  int64_t columns = rows < box.rows ? 1 : s.columns.step ? box.columns : s.columns.even;
-  // Few rows take turns, and must find their lines still in the first-level cache.
-  if (rows < kLoopedRows && s.columns.step)
-    columns = Min(columns, CeilDiv(kTurnBytes, box.cell_bytes));
+  const int64_t columns = rows < box.rows ? 1 : s.columns.step ? box.columns : s.columns.even;
   const int64_t row_src = box.rows > 1 ? s.rows.table[1] : 0;
   const int64_t column_dst = box.columns > 1 ? s.columns.table[1] : 0;
   for (int64_t repeat = 0; repeat < box.repeats; ++repeat) {

@@ -52,14 +52,21 @@ JB_INLINE void ForEachRun(const Runs& given, const Copy& copy) {
   Runs runs = given;
   if (!runs.src)
     runs.src = kZeros, runs.inner.src_stride = runs.outer.src_stride = runs.lead.src = 0;
-  for (int64_t line = 0; line < runs.outer.count; ++line) {
-    uintptr_t dst = Address(runs.dst) + line * runs.outer.dst_stride;
-    uintptr_t src = Address(runs.src) + line * runs.outer.src_stride;
-    const auto next = [&](bool prefetches) JB_INLINE_LAMBDA {
+  const Runs::Loop outer = runs.outer;
+  for (int64_t line = 0; line < outer.count; ++line) {
+    uintptr_t dst = Address(runs.dst) + line * outer.dst_stride;
+    uintptr_t src = Address(runs.src) + line * outer.src_stride;
+    // Short runs of two lines may share those of the cache, so they are copied together.
+    const bool is_pair = kBytes && kBytes < kLineBytes && ++line < outer.count;
+    const auto one = [&](uintptr_t to, uintptr_t from, bool prefetches) JB_INLINE_LAMBDA {
       JB_UNROLL
       for (int at = 0; prefetches && at < kBytes; at += kLineBytes)
-        Prefetch(src + runs.lead.src + at), Prefetch(dst + runs.lead.dst + at);
-      copy(reinterpret_cast<char*>(dst), reinterpret_cast<const char*>(src));
+        Prefetch(from + runs.lead.src + at), Prefetch(to + runs.lead.dst + at);
+      copy(reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from));
+    };
+    const auto next = [&](bool prefetches) JB_INLINE_LAMBDA {
+      one(dst, src, prefetches);
+      if (is_pair) one(dst + outer.dst_stride, src + outer.src_stride, prefetches);
       dst = Opaque(dst + runs.inner.dst_stride);
       src = Opaque(src + runs.inner.src_stride);
     };
