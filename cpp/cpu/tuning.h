@@ -33,9 +33,9 @@ inline constexpr double kTileCost = 2.2, kGatherCost = 2, kPickCost = 0.6;
 // As bytes of such a copy: a cell that is copied alone, and finding the next box.
 inline constexpr double kLoneCellBytes = 56, kBoxWalkBytes = 4000;
 // As picks: what a gather's tile adds to each vector, and one of its rounds of interleaves.
-inline constexpr double kTileToll = 1, kInterleavePicks = 0.6;
+inline constexpr double kTileToll = 1.5, kInterleavePicks = 0.6;
 // As picks: one that shares its permute, and what a load of a whole line adds if it lies in two.
-inline constexpr double kPairedPick = 0.75, kStraddleToll = 0.6;
+inline constexpr double kPairedPick = 0.6, kStraddleToll = 0.6;
 // With fewer picks for a vector, no tile could save any.
 inline constexpr int kTiledPicks = 4;
 
