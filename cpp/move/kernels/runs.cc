@@ -5,7 +5,7 @@ namespace jb::JB_ISA {
 namespace {
 
 // The source of runs of padding.
-alignas(kLineBytes) constexpr char kZeros[kLongCopyBytes] = {};
+alignas(kLineBytes) constexpr char kPadding[kLongCopyBytes] = {};
 
 JB_INLINE void PrefetchBoth(const char* dst, const char* src, Lead lead) {
   Prefetch(src, lead.src), Prefetch(dst, lead.dst);
@@ -51,7 +51,7 @@ JB_INLINE void ForEachRun(const Runs& given, const Copy& copy) {
   constexpr int kTogether = kBytes ? 4 : 1;
   Runs runs = given;
   if (!runs.src)
-    runs.src = kZeros, runs.inner.src_stride = runs.outer.src_stride = runs.lead.src = 0;
+    runs.src = kPadding, runs.inner.src_stride = runs.outer.src_stride = runs.lead.src = 0;
   const Runs::Loop outer = runs.outer;
   for (int64_t line = 0; line < outer.count; ++line) {
     uintptr_t dst = Address(runs.dst) + line * outer.dst_stride;
