@@ -1,6 +1,6 @@
+import importlib
 import itertools
 import math
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -136,8 +136,9 @@ def test_bounds_against_brute_force(count):
 @pytest.mark.slow
 @pytest.mark.any_jax
 def test_onnx_reshape_node_cases():
-    with warnings.catch_warnings(action="ignore"):  # ONNX builds every operator's cases.
-        cases = onnx_cases.collect_testcases("Reshape")
+    # The public collector would keep later tests from getting any other operator's cases.
+    importlib.import_module(f"{onnx_cases.__name__}.reshape")
+    cases = [c for c in onnx_cases._NodeTestCases if c.model.graph.node[0].op_type == "Reshape"]
     assert len(cases) >= 10
     for case in cases:
         [node], [((x, target), (expected,))] = case.model.graph.node, case.data_sets
