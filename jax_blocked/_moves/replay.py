@@ -39,6 +39,7 @@ class _Replay(NamedTuple):
     sizes_count: int
     results: list[tuple[Signature | None, bool]]  # None if it is dense, and whether it has sizes.
     is_tuple: bool
+    watches: Sequence[Any] = ()  # Weak references to the arrays in its key.
 
 
 MOVES = contextvars.ContextVar[list[Move] | None]("the moves of an eager call", default=None)
@@ -72,7 +73,7 @@ def replayed(function: Function) -> Function:
             if len(moves) == 1 and (replay := _replay_of(moves[0], arrays, sizes, result)):
                 _keep(key, replay, named)
             return result
-        run, tables, sizes_count, results, is_tuple = replay
+        run, tables, sizes_count, results, is_tuple, _ = replay
         stored = run(*arrays, *tables, *[sizes] * sizes_count)
         if is_tuple:
             return tuple(_packed(*kind, data, sizes) for kind, data in zip(results, stored))
@@ -127,7 +128,7 @@ def _describe(options: Sequence[Any], parts: list[Any], named: list[jax.Array]) 
                 raise LookupError
             parts += kind, option.dtype, option.shape, option.tobytes()
         elif isinstance(option, jax.Array) and not isinstance(option, jax.core.Tracer):
-            parts += kind, id(option)
+            parts += kind, id(option), option.is_deleted()
             named.append(option)
         else:
             raise LookupError
@@ -154,9 +155,8 @@ def _keep(key: Hashable, replay: _Replay, named: list[jax.Array]) -> None:
         replay = replay._replace(tables=[table.copy() for table in replay.tables])
     if len(_replays) >= _MOST_REPLAYS:
         _replays.clear()
-    _replays[key] = replay
-    for array in named:
-        weakref.finalize(array, _replays.pop, key, None)
+    forget = functools.partial(_replays.pop, key)
+    _replays[key] = replay._replace(watches=[weakref.ref(array, forget) for array in named])
 
 
 def _may_keep(table: Any) -> bool:

@@ -141,3 +141,20 @@ def test_it_keeps_no_array():
     del x, y
     gc.collect()
     assert [array() for array in kept] == [None, None]
+
+
+def test_a_lasting_scale_keeps_nothing_of_earlier_calls():
+    x, scales = jnp.ones((2, 3), "int8"), jnp.float32([1, 2, 3])
+    counts = []
+    for _ in range(20):
+        jb.dequantize(x, scales, jnp.zeros(3, "int8"), axis=1)
+        counts.append(weakref.getweakrefcount(scales))
+    assert counts[-1] == counts[1]
+
+
+def test_a_deleted_scale_is_refused():
+    x, scales = jnp.ones((2, 3), "int8"), jnp.float32([1, 2, 3])
+    jb.dequantize(x, scales, axis=1)
+    scales.delete()
+    with pytest.raises(RuntimeError, match="deleted"):
+        jb.dequantize(x, scales, axis=1)
