@@ -19,6 +19,12 @@ def chain_length(stages: Sequence[int], size: Sequence[int]) -> int:
 def packed_block(stage: Sequence[int]) -> int:
     """The block of outputs in which a convolution's constant weights should be packed, or 0."""
 
+def pairs_inputs(stage: Sequence[int]) -> bool:
+    """Whether a convolution of bf16 images should have its weights packed in pairs, in bf16.
+
+    It does not see the window, which must have no input dilation.
+    """
+
 def microkernel(stage: Sequence[int]) -> str:
     """The row of the table that a convolution would run on now."""
 

@@ -19,7 +19,18 @@ from .foreign import FOREIGN, PUBLISHED
 from .networks import NETWORKS
 from .release import released
 from .report import Row, means, plot, table
-from .rivals import CONSTANT, NAMES, OURS, RELEASED, THREADS, Case, Rival, prepare
+from .rivals import (
+    BF16,
+    CONSTANT,
+    NAMES,
+    OPENVINO_DEFAULT,
+    OURS,
+    RELEASED,
+    THREADS,
+    Case,
+    Rival,
+    prepare,
+)
 
 # A rival that is this many times behind, and this slow, gets no turns.
 HOPELESS_RATIO, HOPELESS_SECONDS = 3, 1.0
@@ -47,7 +58,8 @@ def compare(case: Case, rivals: dict[str, Rival]) -> None:
         rival.error = float(
             np.abs(outputs[name] - outputs[OURS]).max() / np.abs(outputs[OURS]).max()
         )
-        if not rival.error <= (1e-3 if case.training else 1e-4):
+        tolerance = 0.05 if name in (BF16, OPENVINO_DEFAULT) else 1e-3 if case.training else 1e-4
+        if not rival.error <= tolerance:
             raise SystemExit(f"{case}: {name} differs from {OURS} by {rival.error}")
     top_fives = {np.argsort(y)[..., -5:].tobytes() for y in outputs.values()}
     if case.network == PUBLISHED and len(top_fives) > 1:
@@ -111,7 +123,7 @@ def main() -> None:
     if not chosen:
         parser.error(f"the filter matches none of: {', '.join(map(str, cases))}")
 
-    print(f"jax {jax.__version__}, {jb.isa()}, {THREADS} threads, f32; medians", *options.tune)
+    print(f"jax {jax.__version__}, {jb.isa()}, {THREADS} threads; medians", *options.tune)
     options.output.mkdir(parents=True, exist_ok=True)
     rows = []
     with tqdm(chosen, unit="case", disable=None) as progress:

@@ -93,7 +93,7 @@ class Scale(nnx.Module):
         self.gain = nnx.Param(jnp.ones(channels))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return x * self.gain
+        return x * self.gain[...].astype(x.dtype)
 
 
 def exact_gelu(x: jax.Array) -> jax.Array:

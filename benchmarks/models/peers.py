@@ -207,12 +207,14 @@ def onnx_call(network: nnx.Module, images: np.ndarray, threads: int) -> Callable
     return lambda: np.moveaxis(session.run(None, inputs)[0], 1, -1)
 
 
-def openvino_call(network: nnx.Module, images: np.ndarray, threads: int) -> Callable[[], Any]:
+def openvino_call(
+    network: nnx.Module, images: np.ndarray, threads: int, *, in_f32: bool = True
+) -> Callable[[], Any]:
     import openvino  # Only where it is one of the peers.
 
     core = openvino.Core()
     options = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        **({"INFERENCE_PRECISION_HINT": "f32"} if in_f32 else {}),
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
     }

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -24,8 +25,10 @@ THREADS = len(os.sched_getaffinity(0))
 OURS = "optimize"
 CONSTANT = "constant-weights"
 RELEASED = "released "
-PEERS = "onnxruntime", "openvino", "torch", "torch-channels-last"
-NAMES = OURS, CONSTANT, "our-layers", "stock", *PEERS
+BF16 = "bf16"  # With f32 parameters, which are constant in inference.
+OPENVINO_DEFAULT = "openvino-default"  # It takes bf16 where the CPU has that.
+PEERS = "onnxruntime", "openvino", OPENVINO_DEFAULT, "torch", "torch-channels-last"
+NAMES = OURS, CONSTANT, BF16, "our-layers", "stock", *PEERS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Case:
     def has(self, rival: str) -> bool:
         if rival == "our-layers":
             return self.training and NETWORKS[self.network].has_twin
-        if rival in (CONSTANT, "onnxruntime", "openvino"):
+        if rival in (CONSTANT, "onnxruntime", "openvino", OPENVINO_DEFAULT):
             return self.is_compared and not self.training
         return self.is_compared or rival in (OURS, "stock")
 
@@ -120,11 +123,23 @@ def _training(network: nnx.Module, images: jax.Array, transform: Any) -> Rival:
 def _peer_call(case: Case, name: str, network: nnx.Module, images: np.ndarray) -> Callable[[], Any]:
     from . import peers  # The other rivals run without PyTorch and ONNX Runtime.
 
-    if runtime := {"onnxruntime": peers.onnx_call, "openvino": peers.openvino_call}.get(name):
+    runtimes = {
+        "onnxruntime": peers.onnx_call,
+        "openvino": peers.openvino_call,
+        OPENVINO_DEFAULT: functools.partial(peers.openvino_call, in_f32=False),
+    }
+    if runtime := runtimes.get(name):
         return runtime(network, images, THREADS)
     return peers.torch_call(
         network, images, THREADS, training=case.training, channels_last=name != "torch"
     )
+
+
+def _in_bf16(network: nnx.Module) -> nnx.Module:
+    """As if each layer had been given that `dtype`."""
+    mixed = nnx.Sequential(nnx.clone(network), jnp.float32)
+    mixed.set_attributes(dtype=jnp.bfloat16)
+    return mixed
 
 
 def prepare(case: Case, name: str) -> Rival:
@@ -134,7 +149,12 @@ def prepare(case: Case, name: str) -> Rival:
         return Rival(_peer_call(case, name, model.weights, images))
     transform = identity if name in ("stock", "our-layers") else jb.optimize
     if not case.training:
-        return _inference(model, jax.device_put(images), transform, constant=name == CONSTANT)
+        model = model._replace(weights=_in_bf16(model.weights)) if name == BF16 else model
+        return _inference(
+            model, jax.device_put(images), transform, constant=name in (CONSTANT, BF16)
+        )
     define = NETWORKS[case.network].define
     network = build((lambda: with_our_layers(define())) if name == "our-layers" else define)
-    return _training(network, jax.device_put(images), transform)
+    return _training(
+        _in_bf16(network) if name == BF16 else network, jax.device_put(images), transform
+    )

@@ -12,6 +12,8 @@
   void Pack(const nn::Packing&);                                      \
   void Multiply(const nn::PatchProduct&);                             \
   void MultiplyAdjacent(const nn::PixelProduct&);                     \
+  void MultiplyPairs(const nn::PatchProduct&);                        \
+  void MultiplyAdjacentPairs(const nn::PixelProduct&);                \
   void MultiplyOuter(const nn::OuterProduct&);                        \
   void MultiplyPoints(const nn::PointProduct&);                       \
   void CorrelatePoints(const nn::PointProduct&);                      \
@@ -19,6 +21,8 @@
 #define JB_PRODUCTS_OF(isa)                                                                 \
   isa::Pack, isa::Multiply, isa::MultiplyAdjacent, isa::MultiplyOuter, isa::MultiplyPoints, \
       isa::CorrelatePoints
+#define JB_PAIRS_OF(isa) \
+  nullptr, isa::MultiplyPairs, isa::MultiplyAdjacentPairs, nullptr, nullptr, nullptr
 
 namespace jb {
 
@@ -37,15 +41,20 @@ constexpr const Kernels* kAllKernels[] = {
 #endif
     &baseline::kKernels};
 
-constexpr ProductTypes kAllF32 = {Number::kF32, Number::kF32, Number::kF32};
+constexpr ProductTypes kAllF32 = {Number::kF32, Number::kF32},
+                       kAllBf16 = {Number::kBf16, Number::kBf16};
 
 // Name, types, features, vector lanes, tile pixels, channels and squares, packed block, functions.
 constexpr Microkernel kMicrokernels[] = {
 #if defined(__x86_64__)
     {"f32_avx512", kAllF32, avx512::kKernels.needs, 16, 24, 64, 6, 16, JB_PRODUCTS_OF(avx512)},
     {"f32_avx2", kAllF32, avx2::kKernels.needs, 8, 24, 64, 6, 16, JB_PRODUCTS_OF(avx2)},
+    {"bf16_avx512", kAllBf16, avx512::kKernels.needs | kAvx512Bf16, 16, 24, 64, 6, 16,
+     JB_PAIRS_OF(avx512)},
+    {"bf16_avx2", kAllBf16, avx2::kKernels.needs, 8, 24, 64, 6, 16, JB_PAIRS_OF(avx2)},
 #endif
     {"f32_baseline", kAllF32, 0, 4, 24, 64, 6, 16, JB_PRODUCTS_OF(baseline)},
+    {"bf16_baseline", kAllBf16, 0, 4, 24, 64, 6, 16, JB_PAIRS_OF(baseline)},
 };
 
 constexpr bool RowsSuitPlanners() {
@@ -77,7 +86,7 @@ const Microkernel* FindMicrokernel(ProductTypes types) {
   const Features missing = ~ActiveFeatures();
   for (const Microkernel& row : kMicrokernels) {
     if (row.types.source == types.source && row.types.weights == types.weights &&
-        row.types.result == types.result && !(row.needs & missing))
+        !(row.needs & missing))
       return &row;
   }
   return nullptr;

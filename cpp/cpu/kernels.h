@@ -81,7 +81,7 @@ struct WeightSquares;
   X(void, RouteBandToTotals, const nn::Stencil&, const nn::Band&, const float* dy, double* dx) \
   X(void, SumMoments, const nn::ChannelBlock&, int64_t pixels, const float* x, float* sums)    \
   X(void, ApplyEpilogue, const nn::Epilogue&, int64_t lanes, int64_t pixels, const float* x,   \
-    float* y)                                                                                  \
+    Number x_type, float* y)                                                                   \
   X(void, PullBackPixels, const nn::ChannelBlock&, int64_t pixels, const float* x,             \
     const float* dy, float* dx, float* dresidual, float* sums)                                 \
   X(void, NormalizeLayers, const nn::Layers&, const float* x, float* y)                        \
@@ -100,8 +100,9 @@ struct Kernels {
 // The first that the active features allow. Their address stands for the instruction set.
 const Kernels& ActiveKernels();
 
+// It sums them in f32.
 struct ProductTypes {
-  Number source, weights, result;
+  Number source, weights;
 };
 
 // The inner loop of a matrix product, in each form that the planners call it in.
@@ -114,6 +115,7 @@ struct Microkernel {
   // fill.
   int tile_pixels, tile_channels, tile_squares;
   int packed_block;  // Of the outputs, in the weights that it reads.
+  // A row that takes only packed weights has just the two that multiply them.
   void (*Pack)(const nn::Packing&);
   void (*Multiply)(const nn::PatchProduct&);          // Any convolution or input gradient.
   void (*MultiplyAdjacent)(const nn::PixelProduct&);  // One tap, with packed weights.

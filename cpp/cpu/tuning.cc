@@ -109,6 +109,7 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(float_sum_partials, 1, 1024),
     JB_FIELD(band_columns, 1, 1 << 28),
     JB_FIELD(mixed_floats, 1, 1 << 28),
+    JB_FIELD(widened_floats, 1, 1 << 28),
     JB_FIELD(span_segments, 1, kMostSpanSegments),
     JB_FIELD(chunk_floats, 1, 1 << 20),
     JB_FIELD(task_pixels, 1, 1 << 20),

@@ -105,6 +105,8 @@ inline constexpr int64_t kBandTasksPerThread = 16;
 // Groups with no more outputs and inputs than these run as a stencil, on copies of their inputs.
 inline constexpr int64_t kMixedOutputs = 15;
 inline constexpr int64_t kMixedInputs = 15;
+// The examples that are widened to f32 at a time have at least so many floats for each weight.
+inline constexpr int64_t kWidenedPerWeight = 8;
 // Where each task has sums of its own for every channel.
 inline constexpr int64_t kSumTasksPerThread = 4;
 
@@ -140,6 +142,8 @@ inline constexpr int64_t kPointwiseInputs = kMostSpanSegments * 16;
 inline constexpr int64_t kPointwiseWeights = 128 << 10;
 // What the inputs of a chunk take of the second-level cache.
 inline constexpr int64_t kPointwiseFloats = 16 << 10;
+// The pixels of a chunk whose sums are then rounded to a narrower type.
+inline constexpr int64_t kRoundedPixels = 72;
 
 // ---- Chains: see nn/chain.cc
 // A chain ends before the rows that one row of its result needs exceed this.
@@ -197,6 +201,8 @@ struct Tuning {
   int64_t band_columns = 504;
   // What a stencil's copies of the inputs of small groups take of the second-level cache.
   int64_t mixed_floats;
+  // The images of the examples that are widened to f32 at a time.
+  int64_t widened_floats = 512 << 10;
 
   // ---- Convolution as a product: see nn/conv/methods.h
   // The segments of a patch whose weights are packed at a time.

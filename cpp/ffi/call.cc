@@ -56,7 +56,10 @@ Buffer Call::Result(std::optional<ElementType> type) {
 
 Buffer Call::Take(const TypedBuffer& given, std::optional<ElementType> type, int64_t position) {
   if (type) {
-    Require(given.type == *type, *type == kS32 ? "sizes must be int32" : "buffers must be f32",
+    Require(given.type == *type,
+            *type == kS32   ? "sizes must be int32"
+            : *type == kF32 ? "buffers must be f32"
+                            : "buffers must have their stated type",
             ", not XLA type ", given.type);
   } else {
     if (!shared_type_) shared_type_ = given.type;

@@ -35,6 +35,12 @@ NB_MODULE(_native, module) {
     const jb::nn::Conv conv = jb::ConvOfRecord(stage);
     return conv.GainsByPacking() ? conv.microkernel->packed_block : 0;
   });
+  module.def("pairs_inputs", [](List stage) {
+    const jb::nn::Conv conv = jb::ConvOfRecord(stage);
+    // Without the instruction, f32 is faster.
+    const auto* const row = jb::FindMicrokernel({jb::Number::kBf16, jb::Number::kBf16});
+    return conv.GainsByPacking() && conv.MayPair() && (row->needs & jb::kAvx512Bf16) != 0;
+  });
   module.def("reorder", ReorderArrays, nb::arg("source"), nb::arg("target").noconvert(),
              nb::arg("width"), nb::arg("source_descriptor"), nb::arg("target_descriptor"));
   module.def("isa", [] { return jb::ActiveKernels().isa; });

@@ -23,21 +23,10 @@ bool Uses(Stage::Kind kind, int64_t key) {
          kind != Stage::kMoments && kind != Stage::kLayerNormGradient;
 }
 
-// The first two buffers and the last choose it. The other kernels are all f32.
-const Microkernel* MicrokernelOf(const Record& record) {
-  std::vector<Number> types;
-  types.reserve(record.fields[Record::kTypes].size());
-  for (int64_t type : record.fields[Record::kTypes]) types.push_back(NumberOf(type));
-  const bool multiplies = Stage::Multiplies(record.kind) && types.size() >= 3;
-  const Number f32 = Number::kF32;
-  const auto is_f32 = [](Number type) { return type == Number::kF32; };
-  const Microkernel* const found = FindMicrokernel(
-      multiplies ? ProductTypes{types[0], types[1], types.back()} : ProductTypes{f32, f32, f32});
-  const bool rest_is_f32 = multiplies ? std::all_of(types.begin() + 2, types.end() - 1, is_f32)
-                                      : std::all_of(types.begin(), types.end(), is_f32);
-  Require(found && rest_is_f32, "no microkernel takes the XLA types ",
-          Ints(record.fields[Record::kTypes]));
-  return found;
+// Only a kernel that is packed may be in bf16.
+bool IsPaired(const Record& record) {
+  const List& types = record.fields[Record::kTypes];
+  return record.Scalar(Record::kPacked) && types.size() > 1 && types[1] == kBf16;
 }
 
 Conv ConvOf(const Record& record, Ints size, bool dense) {
@@ -53,7 +42,9 @@ Conv ConvOf(const Record& record, Ints size, bool dense) {
   Conv conv = {{{}, record.Rank()}, 1, inputs, outputs, groups, dense};
   conv.may_transform = record.Scalar(Record::kWinograd);
   conv.packed = record.Scalar(Record::kPacked);
-  conv.microkernel = MicrokernelOf(record);
+  conv.paired = IsPaired(record);
+  const Number type = conv.paired ? Number::kBf16 : Number::kF32;
+  conv.microkernel = FindMicrokernel({type, type});
 
   double taps = 1;
   for (int i = 0; i < size.size; ++i) {
@@ -66,6 +57,7 @@ Conv ConvOf(const Record& record, Ints size, bool dense) {
             "pooling cannot dilate its input");
     taps *= axis.taps;
   }
+  Require(!conv.paired || conv.MayPair(), "this convolution cannot take its inputs in pairs");
   // No buffer bounds the ones that a sum pool multiplies by.
   const double most =
       Stage::IsSumPool(kind)

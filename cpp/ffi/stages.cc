@@ -5,6 +5,7 @@
 #include "base/small_vector.h"
 #include "cpu/workload.h"
 #include "ffi/records.h"
+#include "nn/widened.h"
 
 namespace jb {
 namespace {
@@ -53,7 +54,7 @@ bool Lacks(const Stage& stage, const Slot& slot) {
 
 // An image has axes for its examples, its blocks and its lanes, beside the spatial ones.
 constexpr int kOtherImageAxes = 3;
-using Shape = SmallVector<int64_t, kAxes + kOtherImageAxes>;
+using Shape = SmallVector<int64_t, kAxes + kOtherImageAxes + 1>;
 
 Shape ShapeOf(const Conv& conv, Slot::Shape slot) {
   const auto around = [&](Shape shape, int64_t WindowAxis::* extent, const Shape& last) {
@@ -65,6 +66,8 @@ Shape ShapeOf(const Conv& conv, Slot::Shape slot) {
   const int64_t examples = conv.examples, blocks = Blocks(conv.outputs), rows = conv.GroupInputs();
   if (slot == Slot::kVector) return {conv.outputs};
   if (slot == Slot::kPerExample) return {examples, conv.outputs};
+  if (slot == Slot::kKernel && conv.paired)
+    return around({blocks}, &WindowAxis::taps, {rows / 2, kLanes, 2});
   if (slot == Slot::kKernel && conv.packed)
     return around({blocks}, &WindowAxis::taps, {rows, kLanes});
   if (slot == Slot::kKernel) return around({}, &WindowAxis::taps, {rows, conv.outputs});
@@ -119,11 +122,22 @@ bool HasGradient(const PostOps& post_ops) {
   return next == post_ops.end();
 }
 
+ElementType TypeOfImages(const std::vector<Record>& records) {
+  for (const Record& record : records) {
+    for (int64_t type : record.fields[Record::kTypes]) {
+      Require(!IsInteger(NumberOf(type)), "no stage takes XLA type ", type);
+      if (type != kF32) return ElementType(type);
+    }
+  }
+  return kF32;
+}
+
 class Problems {
  public:
   Problems(Call& call, const std::vector<Record>& records, int64_t ragged)
       : call_(call),
         rank_(records[0].Rank()),
+        type_(TypeOfImages(records)),
         chained_(records.size() > 1 || !KindOf(records[0].kind).run) {
     const Ints shape = call.OperandShape(0);
     batch_ = shape.First(SizeOfImage(shape, rank_).data - 2 - shape.data);
@@ -131,6 +145,7 @@ class Problems {
     Require(records.size() <= kMostStages, "a chain has over ", kMostStages, " stages");
     stages_.reserve(records.size()), bindings_.reserve(call.buffer_count());
     for (const Record& record : records) Add(record, &record == &records.back());
+    if (type_ != kF32) ChooseConversion(ragged);
     if (!ragged) return;
     Require(ragged == rank_, "ragged is ", ragged, " for images of ", rank_, " axes");
     const Stage::Kind kind = stages_[0].kind;
@@ -154,7 +169,8 @@ class Problems {
                                        count >= threads * ActiveTuning().examples_per_thread);
     ParallelFor(call_.workers(), {apart ? threads : 1, count}, [&](int64_t problem) {
       Workers& workers = apart ? CallingThread() : call_.workers();
-      stages_[0].ragged ? SolveRagged(workers, problem) : Solve(workers, problem, {0, examples_});
+      const bool is_whole = !sizes_ && examples_ <= widened_examples_;
+      is_whole ? Solve(workers, problem, {0, examples_}) : SolveInRuns(workers, problem);
     });
   }
 
@@ -168,6 +184,8 @@ class Problems {
   struct Binding {
     float* data;
     int64_t size, example_size;
+    Number type;
+    bool is_result;
     bool sums;  // Over the examples.
     size_t stage, post_op;
     float* Stage::* pointer;  // Null for a post-op.
@@ -195,6 +213,7 @@ class Problems {
             "an image has a spatial axis of size 0");
     Require(stage.kind != Stage::kPostOpGradient || record.signature || HasGradient(stage.post_ops),
             "there is no gradient of the post-ops ", Ints(record.fields[Record::kPostOps]));
+    Require(!stage.conv.paired || type_ == kBf16, "a kernel in bf16 needs images in bf16");
     Require(!chained_ || IsChainable(stage), "a chain cannot hold stage ", stages_.size() - 1);
     Require(!chained_ || stage.kind != Stage::kConv || stage.conv.packed,
             "a chain's kernels are packed");
@@ -203,45 +222,78 @@ class Problems {
     Require(is_first || stage.conv.inputs == channels, "a stage takes ", stage.conv.inputs,
             " channels after one that gives ", channels);
 
-    const size_t bound = bindings_.size(), types = record.fields[Record::kTypes].size();
-    for (size_t i = !is_first; i < signature.operands.size(); ++i)
-      Bind(stage.conv, signature.operands[i]);
+    List types;
+    for (size_t i = 0; i < signature.operands.size(); ++i)
+      Bind(stage.conv, signature.operands[i], types, is_first || i > 0);
     const Slot slots[] = {{"a post-op's vector", Slot::kVector, nullptr},
                           {"a post-op's image", Slot::kOutput, nullptr},
                           {"a post-op's vectors", Slot::kPerExample, nullptr}};
     for (size_t i = 0; i < stage.post_ops.size(); ++i) {
       const PostOp& op = stage.post_ops[i];
       if (op.kind != PostOp::kActivate)
-        Bind(is_adjoint ? stage.conv.Adjoint() : stage.conv, slots[op.operand], false, i);
+        Bind(is_adjoint ? stage.conv.Adjoint() : stage.conv, slots[op.operand], types, true, false,
+             i);
     }
-    for (const Slot& slot : signature.last_operands) Bind(stage.conv, slot);
-    for (size_t i = 0; is_last && i < signature.results.size(); ++i)
-      Bind(stage.conv, signature.results[i], true);
-    const size_t buffers = bindings_.size() - bound + !is_first + !is_last;
-    Require(types == 0 || types == buffers, "types has ", types, " entries, not ", buffers);
+    for (const Slot& slot : signature.last_operands) Bind(stage.conv, slot, types, true);
+    for (const Slot& slot : signature.results) Bind(stage.conv, slot, types, is_last, true);
+    const Ints declared = record.fields[Record::kTypes];
+    Require(declared.size == 0 ? type_ == kF32 : declared == types, "types is ", declared, ", not ",
+            Ints(types));
   }
 
-  // Takes the call's next operand or result for the latest stage. Planners address only f32.
-  void Bind(const Conv& conv, const Slot& slot, bool is_result = false, size_t post_op = 0) {
+  // Adds the type of one of the latest stage's buffers. If it is the call's, this takes it.
+  void Bind(const Conv& conv, const Slot& slot, List& types, bool is_given, bool is_result = false,
+            size_t post_op = 0) {
     if (Lacks(stages_.back(), slot)) return;
-    const Buffer buffer = is_result ? call_.Result(kF32) : call_.Operand(kF32);
+    const bool is_blocked = slot.shape == Slot::kOutput
+                                ? !conv.dense_output
+                                : slot.shape == Slot::kInput && !conv.dense_input;
+    const ElementType type = is_blocked                                   ? type_
+                             : slot.shape == Slot::kKernel && conv.paired ? kBf16
+                                                                          : kF32;
+    types.push_back(type);
+    if (!is_given) return;
+    const Buffer buffer = is_result ? call_.Result(type) : call_.Operand(type);
     const Shape shape = ShapeOf(conv, slot.shape);
     RequireShape(slot.name, buffer.shape, batch_, Ints(shape.begin(), shape.size()));
     int64_t size = 1;
     for (int64_t extent : shape) size *= extent;
     const bool is_shared = slot.shape >= Slot::kKernel;
     bindings_.push_back({reinterpret_cast<float*>(buffer.data), size,
-                         is_shared ? 0 : size / Max(examples_, 1), is_result && is_shared,
-                         stages_.size() - 1, post_op, slot.pointer});
+                         is_shared ? 0 : size / Max(examples_, 1), NumberOf(type), is_result,
+                         is_result && is_shared, stages_.size() - 1, post_op, slot.pointer});
+  }
+
+  // Stages convert narrow images as they go, if they can. Or else a few examples are widened for
+  // them.
+  void ChooseConversion(bool ragged) {
+    Stage& first = stages_[0];
+    const Conv& conv = first.conv;
+    chained_ |= !ragged && IsChainable(first) && !GivesAnyType(first);
+    const bool is_product = first.kind == Stage::kConv && (conv.paired || conv.dense_input);
+    if (chained_ || is_product || first.kind == Stage::kIdentity) {
+      first.conv.input_type = bindings_[0].type, stages_.back().conv.output_type = NumberOf(type_);
+      return;
+    }
+    widens_ = true;
+    int64_t each = 1, shared = 0;
+    for (const Binding& b : bindings_)
+      each += b.example_size, shared += b.example_size ? 0 : b.size;
+    // Each run of examples reads all the weights again.
+    widened_examples_ =
+        CeilDiv(Max(ActiveTuning().widened_floats, kWidenedPerWeight * shared), each);
   }
 
   void Solve(Workers& workers, int64_t problem, Range examples,
              const AxisSizes* sizes = nullptr) const {
     std::vector<Stage> stages = stages_;
     for (Stage& stage : stages) stage.conv.examples = examples.size();
+    Widened widened(workers);
     for (const Binding& b : bindings_) {
-      (b.pointer ? stages[b.stage].*b.pointer : stages[b.stage].post_ops[b.post_op].values) =
-          b.data + problem * b.size + examples.begin * b.example_size;
+      float* data = Advanced(b.data, problem * b.size + examples.begin * b.example_size, b.type);
+      if (widens_ && b.type != Number::kF32)
+        data = widened.Add(data, examples.size() * b.example_size, b.type, b.is_result);
+      (b.pointer ? stages[b.stage].*b.pointer : stages[b.stage].post_ops[b.post_op].values) = data;
     }
     // A stage without a window reads only the sizes of the result.
     const bool has_window = Stage::HasWindow(stages[0].kind);
@@ -251,22 +303,24 @@ class Problems {
            has_window ? pad : 0);
     }
     chained_ ? RunChain(workers, stages) : KindOf(stages[0].kind).run(workers, stages[0]);
+    widened.RoundResults();
   }
 
-  // Consecutive examples of equal sizes run together.
-  void SolveRagged(Workers& workers, int64_t problem) const {
+  // Consecutive examples of equal sizes run together, as far as they may be widened at once.
+  void SolveInRuns(Workers& workers, int64_t problem) const {
     const auto for_each_sum = [&](const auto& visit) {
       for (const Binding& b : bindings_) {
         if (b.sums) std::for_each_n(b.data + problem * b.size, b.size, visit);
       }
     };
     const auto sizes = [&](int64_t example) {
-      return sizes_ + (problem * examples_ + example) * rank_;
+      return sizes_ ? sizes_ + (problem * examples_ + example) * rank_ : nullptr;
     };
     for_each_sum([](float& sum) { sum = 0; });
     Totals totals;
     for (int64_t first = 0, end = 0; first < examples_; first = end) {
-      while (end < examples_ && !std::memcmp(sizes(first), sizes(end), rank_ * sizeof *sizes_))
+      while (end < examples_ && end - first < widened_examples_ &&
+             (!sizes_ || !std::memcmp(sizes(first), sizes(end), rank_ * sizeof *sizes_)))
         ++end;
       Solve(workers, problem, {first, end}, sizes(first));
       totals.Drain(for_each_sum);
@@ -276,7 +330,9 @@ class Problems {
 
   Call& call_;
   const int rank_;
-  const bool chained_;
+  const ElementType type_;  // Of all blocked images.
+  bool chained_, widens_ = false;
+  int64_t widened_examples_ = INT64_MAX;
   Ints batch_;
   int64_t examples_;
   std::vector<Stage> stages_;

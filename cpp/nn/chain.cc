@@ -36,15 +36,15 @@ class ShuffleWriter final : public Writer {
                   blocks = Blocks(conv_.outputs);
     const int64_t from = conv_.InputPlaneSize(), to = conv_.OutputPlaneSize();
     const int64_t start = conv_.OutputAt(example, 0) + rows.begin * width * kLanes;
-    x += conv_.InputAt(example, 0) + rows.begin * width * kLanes;
+    x = Advanced(x, conv_.InputAt(example, 0) + rows.begin * width * kLanes, conv_.input_type);
     const bool mixes = conv_.groups > 1;
     if (mixes)
       conv_.kernels->MixLanes({x, from, 0, 1, pixels, channels_.data(), y + start, blocks, to});
     // Lanes that are no channels must become zeros, too.
     if (mixes && stage_.post_ops.empty() && conv_.outputs % kLanes == 0) return;
     for (int64_t block = 0, at = start; block < blocks; ++block, at += to) {
-      conv_.kernels->ApplyEpilogue(epilogue_.At(block, at, example), LanesOf(block, conv_.outputs),
-                                   pixels, mixes ? y + at : x + block * from, y + at);
+      const float* const values = mixes ? y + at : Advanced(x, block * from, conv_.input_type);
+      Finish(block, pixels, values, conv_.input_type, y, at, example);
     }
   }
 
@@ -119,14 +119,14 @@ struct StripTask {
     const int64_t line = conv.window[kWidth].out * kLanes;
     float* const first = room + starts[stage];
     // The address that row 0 would have. It may lie outside the scratch.
-    auto* const origin =
-        reinterpret_cast<float*>(uintptr_t(first) - rows.begin * line * sizeof(float));
+    float* const origin = Advanced(first, -rows.begin * line, conv.output_type);
     const Range old = std::exchange(kept[stage], rows);
     const int64_t reused =
         old.begin <= rows.begin ? std::clamp(old.end, rows.begin, rows.end) - rows.begin : 0;
     for (int64_t block = 0; reused > 0 && block < Blocks(conv.outputs); ++block) {
-      float* const plane = first + block * conv.kept_output_plane;
-      std::memmove(plane, plane + (rows.begin - old.begin) * line, reused * line * sizeof(float));
+      float* const plane = Advanced(first, block * conv.kept_output_plane, conv.output_type);
+      std::memmove(plane, Advanced(plane, (rows.begin - old.begin) * line, conv.output_type),
+                   reused * line * WidthOf(conv.output_type));
     }
     if (reused < rows.size()) Write(stage, {rows.begin + reused, rows.end}, origin, room);
     return origin;
@@ -162,7 +162,45 @@ bool MayBeWinograd(const Conv& conv) {
          !conv.dense_input;
 }
 
+// Of an image that has these extents and channels.
+Stage IdentityOf(const Conv& conv, int64_t WindowAxis::* extent, int64_t channels) {
+  Stage stage = {Stage::kIdentity, {conv.window, conv.examples, channels, channels, 1}};
+  for (WindowAxis& axis : stage.conv.window.axes) axis = {axis.*extent, axis.*extent};
+  return stage;
+}
+
+// Inner images are in the type that their reader takes. Where a stage cannot read or write its
+// type, an identity converts it.
+std::vector<Stage> WithConversions(const std::vector<Stage>& stages, Number from, Number to) {
+  const auto read_by = [](const Stage& stage) {
+    return stage.conv.paired ? Number::kBf16 : Number::kF32;
+  };
+  std::vector<Stage> all;
+  const auto add = [&](Stage stage, Number type) {
+    stage.conv.input_type = std::exchange(from, type), stage.conv.output_type = type;
+    all.push_back(std::move(stage));
+  };
+  if (const Stage& first = stages[0]; first.kind != Stage::kIdentity && from != read_by(first))
+    add(IdentityOf(first.conv, &WindowAxis::in, first.conv.inputs), read_by(first));
+  for (size_t i = 0; i < stages.size(); ++i) {
+    Stage stage = stages[i];
+    const Number type = i + 1 < stages.size() ? read_by(stages[i + 1]) : to;
+    if (type != Number::kF32 && !GivesAnyType(stage)) {
+      Stage rounding = IdentityOf(stage.conv, &WindowAxis::out, stage.conv.outputs);
+      if (Takes(stage.post_ops, PostOp::kImage)) std::swap(rounding.post_ops, stage.post_ops);
+      add(std::exchange(stage, rounding), Number::kF32);
+    }
+    add(stage, type);
+  }
+  return all;
+}
+
 }  // namespace
+
+bool GivesAnyType(const Stage& stage) {
+  return stage.kind == Stage::kIdentity ||
+         (stage.kind == Stage::kConv && !stage.conv.SuitsStencil());
+}
 
 bool IsChainable(const Stage& stage) {
   const Window& window = stage.conv.window;
@@ -205,7 +243,7 @@ std::vector<AlignedFloats> AbsorbShuffles(std::vector<Stage>& stages) {
       for (int axis = 0; axis < kAxes; ++axis)
         shuffle.conv.window.axes[axis] = {next.conv.window[axis].out, next.conv.window[axis].out};
       std::swap(shuffle, next);
-    } else if (next.conv.SuitsPointwise()) {
+    } else if (next.conv.SuitsPointwise() && !next.conv.paired) {
       next.conv.shuffled_groups = shuffle.conv.groups;
       stages.erase(stages.begin() + i);
     }
@@ -215,7 +253,9 @@ std::vector<AlignedFloats> AbsorbShuffles(std::vector<Stage>& stages) {
 
 void RunChain(Workers& workers, std::vector<Stage>& stages) {
   float *const x = stages[0].x, *const y = stages.back().y;
+  const Number from = stages[0].conv.input_type, to = stages.back().conv.output_type;
   const auto unshuffled_weights = AbsorbShuffles(stages);
+  if (to != Number::kF32) stages = WithConversions(stages, from, to);
   const int64_t examples = stages[0].conv.examples, height = stages.back().conv.window[kHeight].out;
   double operations = 0;
   for (const Stage& stage : stages) operations += stage.conv.DirectOperations();

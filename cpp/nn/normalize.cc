@@ -106,8 +106,10 @@ void ForEachTile(Workers& workers, const Stage& stage, Pass pass) {
 
 void ApplyPostOps(Workers& workers, Stage& stage) {
   ForEachChunk(workers, stage, [&](const ChannelBlock& block, int64_t at, int64_t pixels, float*) {
-    stage.conv.kernels->ApplyEpilogue(block.epilogue, block.lanes, pixels, stage.x + at,
-                                      stage.y + at);
+    const Conv& conv = stage.conv;
+    conv.kernels->ApplyEpilogue(block.epilogue, block.lanes, pixels,
+                                Advanced(stage.x, at, conv.input_type), conv.input_type,
+                                Advanced(stage.y, at, conv.output_type));
   });
 }
 

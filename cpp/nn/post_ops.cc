@@ -38,6 +38,7 @@ PackedEpilogue::PackedEpilogue(const PostOps& post_ops, const Conv& conv) : post
   whole_.residual = take(PostOp::kAdd, true);
   if (next != end && next->kind == PostOp::kActivate && IsClamp(next->activation.function))
     whole_.clamp = next++->activation.function;
+  whole_.type = conv.output_type, whole_.has_bf16 = ActiveFeatures() & kAvx512Bf16;
   whole_.rest = next, whole_.rest_end = end;
 }
 

@@ -28,9 +28,10 @@ class PackedEpilogue {
     part.lane = example * example_lanes_ + block * kLanes, part.offset = offset;
     part.shift += part.lane, part.scale += part.lane, part.bias += part.lane;
     if (part.lead) part.lead += part.lane;
-    if (part.residual) part.residual += offset;
+    if (part.residual) part.residual = Advanced(part.residual, offset, part.type);
     return part;
   }
+  bool HasRest() const { return whole_.rest != whole_.rest_end; }
 
  private:
   PostOps post_ops_;

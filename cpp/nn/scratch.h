@@ -8,13 +8,18 @@
 
 namespace jb::nn {
 
+// The first, among the next 16 floats.
+inline float* StartOfLine(float* floats) {
+  return floats + -reinterpret_cast<uintptr_t>(floats) / sizeof(float) % kLanes;
+}
+
 // It starts on a cache line, so that no block in it lies in two.
 class AlignedFloats {
  public:
   // Both end the use of what they gave before.
   float* Room(int64_t count) {
     floats_.resize(Max(floats_.size(), (Blocks(count) + 1) * kLanes));
-    return floats_.data() + -reinterpret_cast<uintptr_t>(floats_.data()) / sizeof(float) % kLanes;
+    return StartOfLine(floats_.data());
   }
   float* Zeros(int64_t count) {
     floats_.clear();

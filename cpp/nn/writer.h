@@ -19,6 +19,14 @@ class Writer {
   virtual void WriteRows(int64_t example, Range rows, const float* x, float* y) const = 0;
 
  protected:
+  // Takes consecutive pixels of a block through all post-ops, to `at` in the result.
+  void Finish(int64_t block, int64_t pixels, const float* values, Number type, float* y, int64_t at,
+              int64_t example = 0) const {
+    const Conv& conv = stage_.conv;
+    conv.kernels->ApplyEpilogue(epilogue_.At(block, at, example), LanesOf(block, conv.outputs),
+                                pixels, values, type, Advanced(y, at, conv.output_type));
+  }
+
   const Stage& stage_;
   const PackedEpilogue epilogue_;
 };

@@ -62,7 +62,7 @@ def conv(
         residual: Of the result's shape, blocked or dense.
         activation: `None`, `"relu"`, `"relu6"`, `"leaky_relu"`, `"hard_swish"`, `"sigmoid"`,
             `"silu"` or `"gelu"`: that function of `jax.nn`, with its default arguments.
-        precision: As in `lax`. The CPU kernels multiply in f32 at every precision, and `"highest"`
+        precision: As in `lax`. The CPU kernels sum in f32 at every precision, and `"highest"`
             rules out Winograd's algorithm.
 
     Returns:

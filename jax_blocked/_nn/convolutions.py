@@ -16,7 +16,7 @@ from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import ROW_MAJOR, Layout
 from jax_blocked._layout.shapes import Shape
 from jax_blocked._nn import portable_conv
-from jax_blocked._nn.image import LANES, Slot, image_form, image_slot
+from jax_blocked._nn.image import LANES, Held, Slot, image_form, image_slot
 from jax_blocked._nn.operation import Apply, Flags, Kind, Operation
 from jax_blocked._nn.window import Window
 from jax_blocked._xla.blocking import block, unblock, zero_padding
@@ -48,6 +48,7 @@ class Conv(Operation):
     precision: Any = None
     packed: int = 0  # The block of outputs in the kernel's layout, if it has one.
     is_dense_layer: bool = False  # Whether the program had a `dot_general` for it.
+    paired: bool = False  # Whether the packed kernel is in bf16, with two inputs together.
 
     @property
     def is_depthwise(self) -> bool:
@@ -64,14 +65,17 @@ class Conv(Operation):
     @cached_property
     def kernel(self) -> Form:
         taps = "dhw"[-self.window.rank :]
-        layout = Layout(f"O{taps}i{self.packed}o", f"{taps}io") if self.packed else ROW_MAJOR
+        inner = f"I{self.packed}o2i" if self.paired else f"i{self.packed}o"
+        layout = Layout(f"O{taps}{inner}", f"{taps}io") if self.packed else ROW_MAJOR
         return Form(layout, (*self.window.shape, self.inputs // self.groups, self.outputs))
 
     @cached_property
     def operands(self) -> tuple[Slot, ...]:
-        dense = Slot((1, *self.source.shape), True, Form(ROW_MAJOR, self.source.shape))
+        shape = self.source.shape
+        dense = Slot((1, *shape), True, Form(ROW_MAJOR, shape), held=Held.WIDENED)
+        held = Held.NARROW if self.paired else Held.WIDE if self.packed else Held.WIDENED
         x = dense if self.dense_input else image_slot(self.source)
-        return x._replace(before_window=True), Slot(self.kernel.stored_shape)
+        return x._replace(before_window=True), Slot(self.kernel.stored_shape, held=held)
 
     @cached_property
     def results(self) -> tuple[Slot, ...]:
@@ -101,7 +105,7 @@ class Conv(Operation):
         return x[:, 0] if self.dense_input else unblock(x, self.source)
 
     def reference(self, *operands: Any) -> Arrays:
-        operands = operands[0], unblock(operands[1], self.kernel)
+        operands = operands[0], unblock(operands[1], self.kernel).astype(operands[0].dtype)
         if 0 in self.window.result_size:
             return [jnp.zeros((operands[0].shape[0], *self.result.stored_shape), operands[0].dtype)]
         zeros = portable_conv.multiplies_zeros(self.window, self.groups)
@@ -124,7 +128,7 @@ class Conv(Operation):
 
     def pullback(self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: Flags) -> Any:
         (x, kernel), [dy] = saved, cotangents
-        plain = dataclasses.replace(self, packed=0)
+        plain = dataclasses.replace(self, packed=0, paired=False)
         return (
             apply(InputGradient(plain), dy, unblock(kernel, self.kernel))[0] if wanted[0] else None,
             block(apply(KernelGradient(plain), x, dy)[0], self.kernel) if wanted[1] else None,

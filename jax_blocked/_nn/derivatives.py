@@ -49,14 +49,16 @@ Run = Callable[..., Arrays]
 
 def steps(stage: Stage) -> list[Stage]:
     op, post_ops = stage.op, stage.post_ops
-    if isinstance(op, LayerNorm):
-        is_whole = post_ops.is_affine and post_ops.follows(SCALE, BIAS)
-    else:  # Only such an activation has a gradient without the sums.
-        is_whole = post_ops.follows(BIAS, RESIDUAL) and post_ops.activation.shows_in_result
-    if is_whole:
+    cuts = [post_ops.cut(index) for index in range(len(post_ops))]
+    if isinstance(op, LayerNorm):  # It keeps its scale and bias, so that it rounds once.
+        heads = [*(first for first, _ in cuts), post_ops]
+        kept = sum(head.is_affine and head.follows(SCALE, BIAS) for head in heads) - 1
+        cuts = cuts[kept:]
+    elif post_ops.follows(BIAS, RESIDUAL) and post_ops.activation.shows_in_result:
+        cuts = []  # Only such an activation has a gradient without the sums.
+    if not cuts:
         return [stage]
     # The longest end that is a normalization, or else the last post-op.
-    cuts = [post_ops.cut(index) for index in range(len(post_ops))]
     first, last = next(
         (cut for cut in cuts if cut[1].with_vectors().follows(*NORMALIZATION)), cuts[-1]
     )
@@ -201,6 +203,7 @@ def _product_rule(run: Run, stage: Stage, saved: Arrays, tangents: Sequence[Any]
     ]
     shape = leading_shape((stage,), saved[0]) + form.stored_shape
     dy = functools.reduce(jnp.add, (jnp.broadcast_to(term, shape) for term in terms))
+    dy = dy.astype(saved[0].dtype)
     activation = stage.post_ops.activation
     return [jax.jvp(activation, [saved[-1]], [dy])[1] if activation.name else dy]
 

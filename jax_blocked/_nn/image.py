@@ -1,5 +1,6 @@
 """Images as the network operations read and store them: channels-last, in blocks of 16."""
 
+import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,12 +16,25 @@ from jax_blocked._moves.reorder import reorder
 from jax_blocked._xla.blocking import block, require_paddable
 
 LANES = 16
+NARROW_DTYPES = jnp.bfloat16, jnp.float16
 _SPATIAL_LETTERS = {1: "w", 2: "hw", 3: "dhw"}
 # For each number of spatial axes.
 LAYOUTS = {
     rank: Layout(f"nC{axes}16c", axes=f"n{axes}c") for rank, axes in _SPATIAL_LETTERS.items()
 }
 LAYOUT = LAYOUTS[2]
+
+
+class Held(enum.Enum):
+    """The type of a stage's array, where its images have a narrow one."""
+
+    NARROW = enum.auto()
+    WIDE = enum.auto()  # f32, such as a bias or a sum.
+    WIDENED = enum.auto()  # Narrow, but f32 for the kernel.
+
+
+def widened(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32) if x.dtype in NARROW_DTYPES else x
 
 
 class Slot(NamedTuple):
@@ -35,6 +49,15 @@ class Slot(NamedTuple):
     form: Any = None  # Of the image that it stores.
     before_window: bool = False  # Whether that image is one that a window slides over.
     is_passed_on: bool = False  # Whether it is a result that is the first operand itself.
+    held: Held | None = Held.WIDE  # None for a table of sizes.
+
+    def dtype(self, images: Any) -> Any:
+        if self.held is None:
+            return jnp.int32
+        return jnp.float32 if self.held == Held.WIDE and images in NARROW_DTYPES else images
+
+    def kernel_dtype(self, images: Any) -> Any:
+        return jnp.float32 if self.held == Held.WIDENED else self.dtype(images)
 
 
 def mapped(function: Callable[..., Any], ndim: int) -> Callable[..., Any]:
@@ -101,7 +124,7 @@ def image_form(size: Shape, channels: Dim, batch: Shape = ()) -> Form:
 
 def image_slot(form: Form) -> Slot:
     """Here and below, `form` is that of one image."""
-    return Slot(form.stored_shape, True, form)
+    return Slot(form.stored_shape, True, form, held=Held.NARROW)
 
 
 def channel_slot(form: Form) -> Slot:

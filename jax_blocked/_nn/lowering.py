@@ -15,7 +15,7 @@ from jax_blocked._layout.shapes import Shape
 from jax_blocked._moves.convert import CONVERT_TARGET
 from jax_blocked._moves.padding import CRASHING_RANK
 from jax_blocked._nn.convolutions import Conv
-from jax_blocked._nn.image import Slot, mapped
+from jax_blocked._nn.image import NARROW_DTYPES, Slot, mapped
 from jax_blocked._nn.packing import pack, packing
 from jax_blocked._nn.ragged import skipping_bad
 from jax_blocked._nn.stages import Stage, Stages, calls, leading_shape, operand_slots, shared_out
@@ -23,7 +23,7 @@ from jax_blocked._xla.custom_call import custom_call
 from jax_blocked._xla.dispatch import LONG_CALL, of_long_call
 from jax_blocked._xla.primitive import Arrays, Site
 
-KERNEL_DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
+KERNEL_DTYPES = jnp.float32, *NARROW_DTYPES
 _TARGET = "jax_blocked_stages_v3"
 
 
@@ -80,25 +80,27 @@ def _lower_native(operands: Arrays, stages: Stages, batch_ndim: int, devices: in
             kept = [axis for axis in range(len(shape(slot))) if axis not in group_axes]
             x = lax.broadcast_in_dim(x, shape(slot), kept)
         x = x.reshape(shape(slot))
-        return skipping_bad(x) if x.dtype == jnp.int32 else _converted(x, jnp.float32, len(outer))
+        return skipping_bad(x) if x.dtype == jnp.int32 else x
 
-    operands = list(map(taken, operands, operand_slots(stages)))
-    if len(stages) > 1:
-        stages, operands = _with_packed_kernels(stages, operands)
+    operands, dtype = list(map(taken, operands, operand_slots(stages))), image.dtype
+    stages, operands = _with_packed_kernels(stages, operands)
     results = custom_call(
         _TARGET,
-        operands,
-        [jax.ShapeDtypeStruct(shape(slot), jnp.float32) for slot in last.written],
+        [
+            _converted(x, slot.kernel_dtype(dtype), len(outer))
+            for x, slot in zip(operands, operand_slots(stages))
+        ],
+        [jax.ShapeDtypeStruct(shape(slot), slot.kernel_dtype(dtype)) for slot in last.written],
         batch_ndim=len(outer),
-        stages=[number for stage in stages for number in stage.record or ()],
+        stages=[number for stage in stages for number in stage.record_for(dtype) or ()],
         **({"ragged": len(last.ragged.shifts)} if last.ragged else {}),
     )
     if devices == 1 and _is_long(stages, leading):  # On several, XLA never runs it inline.
         results[0] = of_long_call(results[0])
     written = [
-        _converted(x, image.dtype, len(outer)).reshape(leading + slot.shape)
+        _converted(x, slot.dtype(dtype), len(outer)).reshape(leading + slot.shape)
         if slot.by_example
-        else x.sum(group_axes).astype(image.dtype)
+        else _converted(x.sum(group_axes), slot.dtype(dtype), batch_ndim)
         for x, slot in zip(results, last.written)
     ]
     return [image] * last.op.results[0].is_passed_on + written
@@ -114,12 +116,13 @@ def _converted(x: jax.Array, dtype: Any, batch_ndim: int) -> jax.Array:
 
 
 def _with_packed_kernels(stages: Stages, operands: Arrays) -> tuple[Stages, Arrays]:
-    """Each strip of a chain reads all weights again."""
+    """Each strip of a chain reads all weights again, and only packed ones are in pairs."""
     changed, taken = [], [operands[0]]
     for (stage,), rest in shared_out([(stage,) for stage in stages], operands):
         if isinstance(stage.op, Conv) and not stage.op.packed:
-            op = packing(stage.op)
-            stage, rest[0] = dataclasses.replace(stage, op=op), pack(rest[0], op)
+            op = packing(stage.op, operands[0].dtype)
+            if len(stages) > 1 or op.paired:
+                stage, rest[0] = dataclasses.replace(stage, op=op), pack(rest[0], op)
         changed.append(stage)
         taken += rest
     return tuple(changed), taken

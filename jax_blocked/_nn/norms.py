@@ -152,6 +152,7 @@ class LayerNormGradient(Operation):
 
     kind = Kind.layer_norm_gradient
     linear_in = (1,)
+    widens = True
     post_ops = PostOps((SCALE, BIAS))
 
     of: LayerNorm

@@ -32,6 +32,7 @@ class Operation(abc.ABC):
 
     kind: ClassVar[Kind | None] = None  # Without one, it has no kernel.
     linear_in: ClassVar[tuple[int, ...]] = ()  # Of these operands, each taken alone.
+    widens: ClassVar[bool] = False  # Whether its reference needs narrow images in f32.
 
     @property
     @abc.abstractmethod
@@ -60,6 +61,8 @@ class Operation(abc.ABC):
 
 class PixelOperation(Operation):
     """From an image of `form` to another."""
+
+    widens = True
 
     form: Form
 

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jax_blocked._layout.form import Form
@@ -14,10 +15,15 @@ from jax_blocked._xla.custom_call import descriptor
 from jax_blocked._xla.extension import _native
 
 
-def packing(op: Conv) -> Conv:
+def packing(op: Conv, dtype: Any) -> Conv:
     """The same convolution of a packed kernel, if it gains by one."""
-    record = Stage(op).record
-    return dataclasses.replace(op, packed=_native.packed_block(record)) if record else op
+    if (record := Stage(op).record) is None:
+        return op
+    # In 3-D, Winograd's algorithm in f32 saves more than pairs do.
+    is_cube = op.window.shape == (3, 3, 3) and set(op.window.strides) == {1} and op.groups == 1
+    is_plain = set(op.window.input_dilation) == {1} and not (is_cube and op.fields["winograd"][0])
+    paired = dtype == jnp.bfloat16 and is_plain and _native.pairs_inputs(record)
+    return dataclasses.replace(op, packed=_native.packed_block(record), paired=paired)
 
 
 def pack(kernel: Any, op: Conv) -> Any:

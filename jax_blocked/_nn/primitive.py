@@ -38,10 +38,16 @@ def run(stages: Stages, *operands: jax.Array) -> Arrays:
 
 def _bind(stages: Stages, *operands: jax.Array, portable: bool, batch_ndim: int = 0) -> Arrays:
     ndim = len(leading_shape(stages, operands[0]))
-    shared = [ndim if slot.by_example else batch_ndim for slot in operand_slots(stages)]
-    aligned = align(operands, ndim, shared=shared)
+    slots = operand_slots(stages)
+    shared = [ndim if slot.by_example else batch_ndim for slot in slots]
+    typed = [_as_type(x, slot.dtype(operands[0].dtype)) for x, slot in zip(operands, slots)]
+    aligned = align(typed, ndim, shared=shared)
     results = stages_p.bind(*aligned, stages=stages, portable=portable, batch_ndim=batch_ndim)
     return list(map(checked, results)) if _is_checked(stages) else results
+
+
+def _as_type(x: Any, dtype: Any) -> Any:
+    return x if x is None or x.dtype == dtype else x.astype(dtype)
 
 
 def _is_checked(stages: Stages) -> bool:
@@ -68,7 +74,10 @@ def _abstract_eval(avals: Sequence[Any], *, stages: Stages, batch_ndim: int) -> 
     leading, first = leading_shape(stages, avals[0]), avals[0].update(weak_type=False)
     slots = stages[-1].op.results
     prefixes = (leading if slot.by_example else leading[:batch_ndim] for slot in slots)
-    return [result_aval(first, p + slot.shape, len(p)) for p, slot in zip(prefixes, slots)]
+    return [
+        result_aval(first.update(dtype=jnp.dtype(slot.dtype(first.dtype))), p + slot.shape, len(p))
+        for p, slot in zip(prefixes, slots)
+    ]
 
 
 def _jvp(primals: Arrays, tangents: Any, *, stages: Stages, **params: Any) -> tuple[Arrays, Any]:
@@ -99,7 +108,9 @@ def _transpose(
 
         def pullback(saved: Arrays, cotangents: Arrays) -> Arrays:
             found = derivatives.pullback(bind, op.of, saved, cotangents, op.moving)
-            return chosen(found, op.moving)
+            tangents = operands[len(op.saved) :]
+            avals = (x.aval if ad.is_undefined_primal(x) else x for x in tangents)
+            return [_as_type(x, aval.dtype) for x, aval in zip(chosen(found, op.moving), avals)]
 
         saved = operands[: len(op.saved)]
         return [*[None] * len(saved), *mapped(pullback, batch_ndim)(saved, cotangents)]

@@ -39,7 +39,7 @@ class Ragged:
 
     @property
     def slot(self) -> Slot:
-        return Slot((len(self.shifts), 3), True)
+        return Slot((len(self.shifts), 3), True, held=None)
 
     def without_padding(self, part: Any) -> Any:
         """An operation whose window reads just what an input has, padding included."""

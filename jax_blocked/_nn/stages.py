@@ -8,15 +8,17 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from jax_blocked._layout.shapes import Shape
-from jax_blocked._nn.image import Slot
+from jax_blocked._nn.image import Slot, widened
 from jax_blocked._nn.operation import Operation
 from jax_blocked._nn.post_ops import NO_POST_OPS, PostOps
 from jax_blocked._nn.ragged import Ragged
 from jax_blocked._xla.extension import _native
 from jax_blocked._xla.primitive import Arrays
 
-_F32 = 11  # As XLA numbers it.
+_TYPES = {"float16": 10, "float32": 11, "bfloat16": 16}  # As XLA numbers them.
 # In the order of their keys in docs/format.md.
 _FIELDS = (
     *("types", "rank", "channels", "window", "post_ops", "winograd", "packed", "epsilon"),
@@ -47,9 +49,16 @@ class Stage:
 
     @cached_property
     def record(self) -> tuple[int, ...] | None:
+        """For what does not depend on the images' type."""
+        return self.record_for(jnp.bfloat16 if getattr(self.op, "paired", False) else jnp.float32)
+
+    def record_for(self, dtype: Any) -> tuple[int, ...] | None:
         """None if no kernel takes it, as for an empty image or a symbolic number of channels."""
+        if self.op.kind is None:
+            return None
         slots = self.operands[: len(self.operands) - bool(self.ragged)] + self.written
-        fields = {"types": [_F32] * len(slots), "post_ops": self.post_ops.encoded, **self.op.fields}
+        types = [_TYPES[jnp.dtype(slot.kernel_dtype(dtype)).name] for slot in slots]
+        fields = {"types": types, "post_ops": self.post_ops.encoded, **self.op.fields}
         numbers: list[Any] = [self.op.kind]
         for name, values in fields.items():
             numbers += _FIELDS.index(name), len(values), *values
@@ -63,12 +72,18 @@ class Stage:
         return tuple(slot for slot in self.op.results if not slot.is_passed_on)
 
     def reference(self, *operands: Any) -> Arrays:
+        results = self._unrounded(*(map(widened, operands) if self.op.widens else operands))
+        return [y.astype(s.dtype(operands[0].dtype)) for y, s in zip(results, self.op.results)]
+
+    def _unrounded(self, *operands: Any) -> Arrays:
         if self.ragged:
             whole = Stage(self.ragged.without_padding(self.op), self.post_ops)
             return self.ragged.reference(whole, self.op.results, *operands)
         count = len(self.op.operands)
         y, *others = self.op.reference(*operands[:count])
-        return [self.post_ops.reference(y, self.op.results[0].form, *operands[count:]), *others]
+        if self.post_ops:
+            y = self.post_ops.reference(widened(y), self.op.results[0].form, *operands[count:])
+        return [y, *others]
 
 
 # Each reads the result of the one before, and takes its other operands after that one's.

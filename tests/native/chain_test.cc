@@ -9,7 +9,10 @@ class RandomChain {
  public:
   // With `shuffles` it resembles a ShuffleNet, where the stages after a shuffle absorb it.
   RandomChain(Random& random, bool shuffles)
-      : random_(random), shuffles_(shuffles), non_finite_(random.OneIn(3)) {}
+      : random_(random),
+        shuffles_(shuffles),
+        non_finite_(random.OneIn(3)),
+        type_(ElementType(random.Of({kF32, kF32, kF32, kBf16, kBf16, kF16}))) {}
 
   void Check(Workers& workers) {
     const int64_t count = random_.Between(2, 4);
@@ -32,7 +35,7 @@ class RandomChain {
     }
     Operands operands;
     for (const Values& operand : operands_) operands.push_back(&operand);
-    ExpectResults(workers, "stages_v3", call_, operands, {&x}, 3e-5);
+    ExpectResults(workers, "stages_v3", call_, operands, {&x}, 3e-5, type_);
   }
 
  private:
@@ -63,7 +66,12 @@ class RandomChain {
             keeps ? inputs : groups * random_.Between(1, CeilDiv(36, groups)), groups};
   }
 
-  Values Add(Stage::Kind kind, const Conv& conv, const Values& x, bool is_last) {
+  Values Add(Stage::Kind kind, Conv conv, Values x, bool is_last) {
+    conv.paired = kind == Stage::kConv && type_ == kBf16 && conv.MayPair() && !random_.OneIn(4);
+    if (conv.paired) {
+      for (double& value : x.all) value = Narrow(kBf16).Rounded(value);
+    }
+    const size_t first = operands_.size();
     const Values sums = Sums(kind, conv, x);
     const bool is_bare = kind == Stage::kShuffle && !random_.OneIn(3);
     TestEpilogue epilogue =
@@ -77,6 +85,9 @@ class RandomChain {
     TestCall stage = epilogue.ListedOn(CallOf(conv));
     stage.scalars = {{"rank", 2}, {"packed", kind == Stage::kConv}};
     if (!Stage::HasWindow(kind)) stage.arrays.erase("window");
+    Shape& types = stage.arrays["types"] = {conv.dense_input ? kF32 : type_};
+    for (size_t i = first; i < operands_.size(); ++i) types.push_back(operands_[i].Type(type_));
+    types.push_back(type_);
     stage.EndStage(kind);
     call_.arrays["stages"] = Joined(call_.arrays["stages"], stage.arrays["stages"]);
     return epilogue.Applied(sums);
@@ -87,6 +98,7 @@ class RandomChain {
     const int64_t inputs = conv.GroupInputs(), channels = conv.outputs;
     const Values weights = Drawn(KernelOf(conv));
     if (kind == Stage::kConv) operands_.push_back(InBlocksOfOutputs(weights));
+    if (conv.paired) operands_.back() = InPairs(operands_.back());
     ForEachTap(conv, [&](int64_t from, int64_t to, int64_t tap) {
       const auto input = [&](int64_t channel, double padding) {
         return from < 0 ? padding : x[from * conv.inputs + channel];
@@ -109,6 +121,7 @@ class RandomChain {
 
   Random& random_;
   const bool shuffles_, non_finite_;
+  const ElementType type_;
   TestCall call_;
   std::deque<Values> operands_;
 };

@@ -6,7 +6,7 @@
 namespace jb::testing {
 namespace {
 
-constexpr ProductTypes kF32Product = {Number::kF32, Number::kF32, Number::kF32};
+constexpr ProductTypes kF32Product = {Number::kF32, Number::kF32};
 
 void ExpectRows(Features allowed) {
   AllowFeatures(allowed);
@@ -21,6 +21,9 @@ void ExpectRows(Features allowed) {
          " have the wrong swizzles");
   const Microkernel* const row = FindMicrokernel(kF32Product);
   Expect(row && row->name == "f32_" + isa, "the features ", active, " should choose f32_", isa);
+  const std::string pairs = "bf16_" + (isa == "avx512" && !(active & kAvx512Bf16) ? "avx2" : isa);
+  Expect(FindMicrokernel({Number::kBf16, Number::kBf16})->name == pairs, "the features ", active,
+         " should choose ", pairs);
 }
 
 const bool kFeaturesAdded = AddSuite("features", [] {
@@ -33,10 +36,11 @@ const bool kFeaturesAdded = AddSuite("features", [] {
   const Microkernel* before = nullptr;
   ForEachIsa([&] {
     const Microkernel* const row = FindMicrokernel(kF32Product);
-    Expect(!before || before->Multiply != row->Multiply, row->name, " runs the row before it");
+    Expect(!before || before == row || before->Multiply != row->Multiply, row->name,
+           " runs the row before it");
     before = row;
   });
-  Expect(!FindMicrokernel({Number::kU8, Number::kF16, Number::kS8}), "a row takes any types");
+  Expect(!FindMicrokernel({Number::kU8, Number::kF16}), "a row takes any types");
 });
 
 }  // namespace

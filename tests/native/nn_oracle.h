@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "narrow.h"
 #include "nn/stage.h"
 #include "oracle.h"
 #include "test_call.h"
@@ -54,9 +55,11 @@ struct Values {
     return stored;
   }
 
+  ElementType Type(ElementType of_images) const { return blocked || paired ? of_images : kF32; }
+
   Shape shape;
   std::vector<double> all;
-  bool blocked;
+  bool blocked, paired = false;
   Shape gaps;  // The absent positions that are stored along each spatial axis, if it is ragged.
 };
 
@@ -103,6 +106,15 @@ inline Values InBlocksOfOutputs(const Values& kernel) {
         kernel[i];
   }
   return blocked;
+}
+
+// From blocks of outputs, with the weights of two inputs together.
+inline Values InPairs(const Values& kernel) {
+  Values pairs(Joined(kernel.shape, {2}));
+  pairs.shape[pairs.shape.size() - 3] /= 2, pairs.all.resize(kernel.size()), pairs.paired = true;
+  for (int64_t i = 0; i < kernel.size(); ++i)
+    pairs[i / (2 * kLanes) * 2 * kLanes + i % kLanes * 2 + i / kLanes % 2] = kernel[i];
+  return pairs;
 }
 
 // The attributes `window` and `channels`, with the least padding that gives the outputs.
@@ -246,14 +258,21 @@ struct TestEpilogue {
 };
 
 // Runs a call on every instruction set. Its results must be within `tolerance`, relative to their
-// size if that is above 1.
+// size if that is above 1, and then rounded once if images have a narrow `type`.
 inline void ExpectResults(Workers& workers, const char* target, TestCall call,
-                          const Operands& operands, const Operands& results, double tolerance = 0) {
+                          const Operands& operands, const Operands& results, double tolerance = 0,
+                          ElementType type = kF32) {
+  const Narrow narrow(type);
+  std::deque<std::vector<uint16_t>> halves;
   std::deque<Shape> shapes;
   std::deque<std::vector<float>> inputs, outputs, expected;
   const auto buffer = [&](const Values& values, std::vector<float>& floats) {
-    char* data = reinterpret_cast<char*>(floats.data());
-    return TypedBuffer{{data, shapes.emplace_back(values.StoredShape()), sizeof(float)}, kF32};
+    const Shape& shape = shapes.emplace_back(values.StoredShape());
+    if (values.Type(type) == kF32)
+      return TypedBuffer{{reinterpret_cast<char*>(floats.data()), shape, sizeof(float)}, kF32};
+    std::vector<uint16_t>& bits = halves.emplace_back(floats.size());
+    for (size_t i = 0; i < bits.size(); ++i) bits[i] = narrow.Bits(floats[i]);
+    return TypedBuffer{{reinterpret_cast<char*>(bits.data()), shape, sizeof bits[0]}, type};
   };
   for (const Values* values : operands) {
     call.operands.push_back(buffer(*values, inputs.emplace_back(values->Stored(NAN, NAN))));
@@ -276,22 +295,41 @@ inline void ExpectResults(Workers& workers, const char* target, TestCall call,
     call.results.push_back(buffer(*values, outputs.emplace_back(size)));
   }
   ForEachIsa([&] {
-    for (std::vector<float>& output : outputs) std::fill(output.begin(), output.end(), kUnwritten);
+    const auto narrow_result = [&](size_t i) {
+      const auto& [buffer, its_type] = call.results[i];
+      return its_type == kF32 ? nullptr : reinterpret_cast<uint16_t*>(buffer.data);
+    };
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      std::fill(outputs[i].begin(), outputs[i].end(), kUnwritten);
+      if (uint16_t* bits = narrow_result(i))
+        std::fill_n(bits, outputs[i].size(), narrow.Bits(-1000));
+    }
     const auto failure = call.Run(target, workers);
     Expect(!failure, failure ? failure->message : "");
     for (size_t result = 0; result < outputs.size(); ++result) {
-      const float *got = outputs[result].data(), *right = expected[result].data();
+      float *const got = outputs[result].data(), *const right = expected[result].data();
+      const uint16_t* const bits = narrow_result(result);
       for (size_t i = 0, size = outputs[result].size(); i < size; ++i) {
+        const double slack = tolerance * std::fmax(std::abs(right[i]), 1);
+        if (bits) {
+          got[i] = narrow.Value(bits[i]);
+          // A narrow result may have anything where it is absent.
+          if (right[i] == kUnwritten || (narrow.Rounded(right[i] - slack) <= got[i] &&
+                                         got[i] <= narrow.Rounded(right[i] + slack)))
+            continue;
+        }
         if (got[i] == right[i] || (std::isnan(got[i]) && std::isnan(right[i]))) continue;
-        if (std::abs(got[i] - right[i]) < tolerance * std::fmax(std::abs(right[i]), 1)) continue;
+        if (std::abs(got[i] - right[i]) < slack) continue;
         Expect(false, target, " gives ", got[i], ", not ", right[i], ", at ", i, " of result ",
-               result, ", for ", call.operands[0].buffer.shape, ", stages ", stages);
+               result, ", for ", call.operands[0].buffer.shape, ", type ", type, ", stages ",
+               stages);
       }
     }
   });
 }
 
-// The same for one stage, whose fields are the call's attributes.
+// The same for one stage, whose fields are the call's attributes. It runs in f32, and then, for
+// every other one, in a narrow type that holds its images.
 inline void ExpectResults(Workers& workers, Stage::Kind kind, TestCall call,
                           const Operands& operands, const Operands& results, double tolerance = 0) {
   const Values& image = *(operands[0]->blocked   ? operands[0]
@@ -299,9 +337,23 @@ inline void ExpectResults(Workers& workers, Stage::Kind kind, TestCall call,
                                                  : operands[1]);
   call.scalars["rank"] = image.Size().size();
   call.arrays.emplace("channels", Shape{image.shape.back(), image.shape.back(), 1});
-  call.arrays["types"] = Shape(operands.size() + results.size(), kF32);
-  call.EndStage(kind);
-  ExpectResults(workers, "stages_v3", call, operands, results, tolerance);
+  const auto run = [&](ElementType type) {
+    TestCall typed = call;
+    for (const Operands& side : {operands, results}) {
+      for (const Values* values : side) typed.arrays["types"].push_back(values->Type(type));
+    }
+    typed.EndStage(kind);
+    ExpectResults(workers, "stages_v3", typed, operands, results, tolerance, type);
+  };
+  if (operands.size() > 1 && operands[1]->paired) return run(kBf16);
+  run(kF32);
+  static int turn = 0;
+  const ElementType type = ++turn % 4 == 0 ? kF16 : kBf16;
+  const auto fits = [&](const Values* values) {
+    const auto is_held = [&](double x) { return std::isnan(x) || Narrow(type).Rounded(x) == x; };
+    return !values->blocked || std::all_of(values->all.begin(), values->all.end(), is_held);
+  };
+  if (turn % 2 == 0 && std::all_of(operands.begin(), operands.end(), fits)) run(type);
 }
 
 // Small integers keep every sum exact, whatever its order.

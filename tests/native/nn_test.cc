@@ -74,6 +74,10 @@ void CheckConv(Workers& workers, Conv conv) {
   forward.packed = is_blocked;
   const Values weights = forward.packed ? InBlocksOfOutputs(kernel) : kernel;
   ExpectFinished(workers, Stage::kConv, forward, {&x, &weights}, y);
+  if (forward.packed && forward.MayPair()) {
+    const Values pairs = InPairs(weights);
+    ExpectFinished(workers, Stage::kConv, forward, {&x, &pairs}, y);
+  }
   ExpectFinished(workers, Stage::kInputGradient, conv, {&dy, &kernel}, dx);
   ExpectResults(workers, Stage::kKernelGradient, CallOf(conv), {&x, &dy}, {&dkernel});
 }

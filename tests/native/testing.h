@@ -11,6 +11,7 @@
 #include <iostream>
 #include <mutex>
 #include <random>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -28,14 +29,14 @@ void Expect(bool holds, const Words&... words) {
   std::abort();
 }
 
-// With just the features of each microkernel that the CPU can run, the fastest last. Each
-// instruction set has one.
+// With just the features that each microkernel needs, if the CPU has them, the fastest last.
 template <class Body>
 void ForEachIsa(const Body& body) {
-  const std::vector<Microkernel> rows = AllMicrokernels();
-  for (auto row = rows.rbegin(); row != rows.rend(); ++row) {
-    AllowFeatures(row->needs);
-    if (ActiveFeatures() == row->needs) body();
+  std::set<Features> all;
+  for (const Microkernel& row : AllMicrokernels()) all.insert(row.needs);
+  for (const Features needs : all) {
+    AllowFeatures(needs);
+    if (ActiveFeatures() == needs) body();
   }
   AllowFeatures(FeaturesUpTo("avx512"));
 }

@@ -190,6 +190,24 @@ def test_a_tiny_tap_keeps_its_sign_and_a_zero_hides(shape, outputs, dilation, ev
     assert (np.mean(run(x, kernel, dy)[0] != direct) > 0.5) == (every > 1)
 
 
+@pytest.mark.parametrize(("shape", "outputs", "dilation"), SHAPES)
+def test_sums_near_underflow_keep_their_sign(shape, outputs, dilation, isa):
+    rng, run = np.random.default_rng(0), passes("nn.conv", dilation)
+    x, kernel, dy = drawn("normal", shape, outputs, rng)
+    kernel = rng.uniform(0.01, 1, kernel.shape).astype(np.float32)
+    kernel[..., 1, :] *= -1
+    kernel[..., 1:, 1] *= -1
+    assert (
+        np.mean(run(x, kernel, dy)[0] != passes("nn.conv", dilation, "highest")(x, kernel, dy)[0])
+        > 0.5
+    )
+    comb = slice(None), *[slice(0, None, 3 * dilation)] * (len(shape) - 2), 0
+    for tiny in 3e-38, 1e-37, 1e-36:
+        x[:], x[comb] = 0, tiny
+        y = run(x, kernel, dy)[0]
+        assert y.min() >= 0 < y.max()
+
+
 def test_a_full_mask_is_counted_exactly():
     mask = (np.random.default_rng(0).random((1, 32, 32, 1)) < 0.95) * np.ones(64, np.float32)
     counts = run_rewritten(jb.optimize(dense_conv), mask, np.ones((3, 3, 64, 64), np.float32))

@@ -8,13 +8,13 @@ from support import AVAILABLE_ISAS, capped_to
 import jax_blocked as jb
 from jax_blocked import _native
 
-F32, BF16 = 11, 16
+F32 = 11
 BEST = AVAILABLE_ISAS[-1]
 
 
-def pointwise(inputs, outputs, *, dtype=F32, dense=0):
+def pointwise(inputs, outputs, *, dense=0):
     """The record of a 1-D convolution of one tap."""
-    fields = [0, 3, *[dtype] * 3, 1, 1, 1, 2, 3, inputs, outputs, 1]
+    fields = [0, 3, *[F32] * 3, 1, 1, 1, 2, 3, inputs, outputs, 1]
     fields += [3, 6, 1, 1, 1, 1, 0, 0, 12, 1, dense]
     return [len(fields) + 2, 0, *fields]
 
@@ -47,11 +47,17 @@ def test_each_feature_can_be_switched_off(feature):
         assert (y == 2**-11 + (isa != "baseline") * 2**-24).all()
 
 
-def test_unknown_features_and_types_are_refused():
+def test_unknown_features_are_refused():
     with pytest.raises(ValueError, match="no feature is called 'sse9'"):
         _native.disable_feature("sse9")
-    with pytest.raises(ValueError, match=r"no microkernel takes the XLA types \(16, 16, 16\)"):
-        _native.microkernel(pointwise(16, 16, dtype=BF16))
+
+
+def test_inputs_are_paired_only_for_the_instruction():
+    with capped_to(BEST):
+        assert _native.pairs_inputs(pointwise(16, 16)) == ("avx512_bf16" in _native.features())
+        assert not _native.pairs_inputs(pointwise(17, 16))
+        _native.disable_feature("avx512_bf16")
+        assert not _native.pairs_inputs(pointwise(16, 16))
 
 
 def test_packed_block():

@@ -6,8 +6,9 @@
 namespace jb::nn {
 
 KernelStrides Conv::Strides() const {
-  const int64_t tap = GroupInputs() * outputs, rows = GroupInputs() * kLanes;
-  if (packed) return {0, rows, GroupOutputs(), kLanes, 1, window.Taps() * rows};
+  const int64_t tap = GroupInputs() * outputs, row = kLanes / TermInputs(),
+                rows = GroupInputs() * row;
+  if (packed) return {0, rows, GroupOutputs(), row, 1, window.Taps() * rows};
   if (is_adjoint) return {(window.Taps() - 1) * tap, -tap, GroupInputs(), 1, inputs};
   return {0, tap, GroupOutputs(), outputs, 1};
 }
@@ -37,7 +38,7 @@ bool Conv::SuitsStencil() const {
 
 bool Conv::SuitsPointwise() const {
   return packed && !dense_input && !SuitsStencil() && GroupInputs() <= kPointwiseInputs &&
-         GroupInputs() * GroupOutputs() <= kPointwiseWeights &&
+         GroupInputs() * GroupOutputs() <= kPointwiseWeights * TermInputs() &&
          std::all_of(window.axes.begin(), window.axes.end(), IsIdentity);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/tuning.h"
 #include "nn/window.h"
 
 namespace jb::nn {
@@ -27,8 +28,11 @@ struct Conv {
   int64_t GroupInputs() const { return inputs / groups; }
   int64_t GroupOutputs() const { return outputs / groups; }
   int64_t KernelSize() const {
-    return window.Taps() * GroupInputs() * (packed ? Blocks(outputs) * kLanes : outputs);
+    return window.Taps() * GroupInputs() * (packed ? Blocks(outputs) * kLanes : outputs) /
+           TermInputs();
   }
+  // How many the microkernel takes at once. Their weights count as one float.
+  int64_t TermInputs() const { return paired ? 2 : 1; }
   // The multiplications of blocks that the definition takes, with the fuller side in the blocks.
   double DirectOperations() const {
     return 1. * examples * window.OutPixels() * window.Taps() *
@@ -42,6 +46,14 @@ struct Conv {
   // A few outputs are packed in another way, which puts the inputs in the vectors.
   bool GainsByPacking() const {
     return (IsDepthwise() && groups > 1) || dense_input || GroupOutputs() >= kLanes / 2;
+  }
+  // Other products would meet zeros between their inputs, or a neighbour's input in a pair.
+  // Small groups may run as a stencil, which run-time sizes can decide.
+  bool MayPair() const {
+    const bool may_mix =
+        groups > 1 && GroupOutputs() <= kMixedOutputs && GroupInputs() <= kMixedInputs;
+    return GroupInputs() % 2 == 0 && !dense_input && !may_mix &&
+           window.AllOnes(&WindowAxis::spread);
   }
   // The convolution that takes the gradient of this one's output to that of its input.
   Conv Adjoint() const;
@@ -93,6 +105,10 @@ struct Conv {
   bool is_adjoint = false;
   // It is stored as the microkernel reads it: (blocks of outputs, taps..., inputs of a group, 16).
   bool packed = false;
+  // The same in bf16, with the weights of two inputs together.
+  bool paired = false;
+  // Only the identity takes any. A product gives any, and reads bf16 if it is paired.
+  Number input_type = Number::kF32, output_type = Number::kF32;
   // Winograd's algorithm is allowed.
   bool may_transform = false;
   // Unless 0, only a few rows of one example are kept of that image, with this between their

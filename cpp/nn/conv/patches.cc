@@ -39,7 +39,7 @@ Scratch& ThreadScratch() {
 
 Patches::Patches(const Conv& conv, const PhasedWindow& window, int64_t phase, const float* source)
     : conv_(conv), source_(source), pixel_size_(conv.dense_input ? conv.inputs : kLanes) {
-  uintptr_t bytes = pixel_size_ * sizeof(float);
+  uintptr_t bytes = pixel_size_ * width_;
   for (int axis = kAxes - 1; axis >= 0; --axis) {
     const int64_t count = window[axis].phases.size();
     steps_[axis] = window[axis].steps;
@@ -105,7 +105,7 @@ void Patches::FindSegments(int64_t group, Range indices, Segment* segment) const
       block += channels.begin / kLanes;
       values = {Max(channels.begin, block * kLanes), Min(channels.end, (block + 1) * kLanes)};
       segment->lane = values.begin % kLanes;
-      segment->offset += (block * conv_.InputPlaneSize() + segment->lane) * sizeof(float);
+      segment->offset += (block * conv_.InputPlaneSize() + segment->lane) * width_;
       segment->touching = segment->within[kWidth];
     }
     segment->count = values.size();
@@ -125,7 +125,7 @@ void Patches::FindChunk(Range pixels, Chunk& chunk) const {
   for (int64_t left = chunk.pixels; left > 0;) {
     Chunk::Row& row = chunk.rows[chunk.row_count++];
     const Range cols = {at[kWidth], Min(at[kWidth] + left, Count(kWidth))};
-    row = {at[kDepth], at[kHeight], cols, AddressOf(source_ + example * source_size), 0};
+    row = {at[kDepth], at[kHeight], cols, AddressOf(source_) + example * source_size * width_, 0};
     for (int axis = 0; axis < kAxes; ++axis) {
       const Steps& steps = steps_[axis];
       row.source += at[axis] * steps.advance * source_bytes_[axis];
@@ -185,7 +185,8 @@ void Patches::Locate(Chunk& chunk, const Segment* segments, int64_t count, Terms
             Holds(touching, col) ? CopyOverhang(segment, *row, col, room) - segment.offset : zeros;
       });
     }
-    terms[i] = {table, segment.offset, segment.lane, segment.count,
+    terms[i] = {table, segment.offset, segment.lane,
+                conv_.paired ? segment.count / 2 : segment.count,
                 conv_.packed ? segment.weights : packed};
     packed += segment.count * kLanes;
   }

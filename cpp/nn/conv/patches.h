@@ -45,7 +45,8 @@ struct alignas(kLineBytes) Scratch {
   AlignedFloats inputs, weights, sums;  // At the points of Winograd's algorithm.
   AlignedFloats taps;                   // Its kernel gradient's sums.
   std::vector<Range> upcoming;          // What its products prefetch.
-  AlignedFloats strips;                 // Of a chain.
+  AlignedFloats wide;    // A product's sums, before they are rounded to a narrower type.
+  AlignedFloats strips;  // Of a chain.
 };
 Scratch& ThreadScratch();
 
@@ -56,7 +57,7 @@ class Patches {
 
   int64_t Pixels() const { return conv_.examples * Count(kDepth) * Count(kHeight) * Count(kWidth); }
   // Between neighbours in a row.
-  int64_t SourceBytes() const { return steps_[kWidth].advance * pixel_size_ * sizeof(float); }
+  int64_t SourceBytes() const { return steps_[kWidth].advance * pixel_size_ * width_; }
   int64_t TargetStep() const { return steps_[kWidth].step * conv_.OutputPixelSize(); }
 
   // From a patch to one that is read a little later.
@@ -83,7 +84,7 @@ class Patches {
 
   const Conv& conv_;
   const float* const source_;
-  const int64_t pixel_size_;
+  const int64_t pixel_size_, width_ = WidthOf(conv_.input_type);
   Steps steps_[kAxes];
   Phase phases_[kAxes];
   uintptr_t source_bytes_[kAxes];  // Between neighbours along each axis.

@@ -54,6 +54,13 @@ class PatchWriter final : public ImageWriter {
     int64_t first_pixel = -1;
   };
 
+  // Where sums go. In the scratch, the pixels from `first_pixel` on adjoin.
+  struct Target {
+    float* data;
+    int64_t plane, first_pixel;
+    bool is_scratch = false;
+  };
+
   void Write(const Patches& patches, Range channels, Range pixels, float* y, Held& held) const {
     if (pixels.size() == 0) return;
     held.first_pixel = -1;
@@ -61,14 +68,41 @@ class PatchWriter final : public ImageWriter {
     const EvenCut chunks = pixels.size() <= Min(chunk_pixels_ + tile, kMostChunkPixels)
                                ? EvenCut::Into(pixels, 1)
                                : EvenCut::AtMost(pixels, chunk_pixels_, tile);
-    ForEachPart(channels, outputs, [&](int64_t group, Range part) {
-      WriteGroup(patches, group, {group * outputs + part.begin, group * outputs + part.end}, chunks,
-                 y, held);
-    });
+    const auto write = [&](const EvenCut& some, const Target& target) {
+      ForEachPart(channels, outputs, [&](int64_t group, Range part) {
+        const Range own = {group * outputs + part.begin, group * outputs + part.end};
+        WriteGroup(patches, group, own, some, target, held);
+      });
+    };
+    if (conv_.output_type == Number::kF32) return write(chunks, {y, conv_.OutputPlaneSize(), 0});
+    // Sums wait in the scratch until they are complete, which with one span is after each chunk.
+    const bool at_once = conv_.groups == 1 && patches.SegmentCount(0) <= tuning_.span_segments;
+    const int64_t first = channels.begin / kLanes;
+    for (const Range some : at_once ? chunks : EvenCut::Into(pixels, 1)) {
+      const int64_t plane = (some.size() | 1) * kLanes;
+      float* const sums = ThreadScratch().wide.Room((Blocks(channels.end) - first) * plane);
+      write(at_once ? EvenCut::Into(some, 1) : chunks,
+            {Advanced(sums, -first * plane, Number::kF32), plane, some.begin, true});
+      Round({first, Blocks(channels.end)}, some, sums, plane, y);
+    }
+  }
+
+  void Round(Range blocks, Range pixels, const float* sums, int64_t plane, float* y) const {
+    const Area area = conv_.window.Out();
+    for (int64_t block = blocks.begin; block < blocks.end; ++block, sums += plane) {
+      const float* from = sums;
+      ForEachPart(pixels, area.Pixels(), [&](int64_t example, Range part) {
+        area.AllRuns(part, INT64_MAX, [&](int64_t at, int64_t count) {
+          Finish(block, count, from, Number::kF32, y,
+                 conv_.OutputAt(example, block * kLanes) + at * kLanes);
+          return from += count * kLanes, true;
+        });
+      });
+    }
   }
 
   void WriteGroup(const Patches& patches, int64_t group, Range channels, const EvenCut& chunks,
-                  float* y, Held& held) const {
+                  const Target& target, Held& held) const {
     Scratch& scratch = ThreadScratch();
     Chunk& chunk = scratch.chunk;
     // A single chunk serves all spans and groups.
@@ -76,13 +110,15 @@ class PatchWriter final : public ImageWriter {
       if (std::exchange(held.first_pixel, pixels.begin) == pixels.begin) return;
       patches.FindChunk(pixels, chunk);
       patches.LocatePixels(chunk);
+      for (int64_t i = 0; target.is_scratch && i < chunk.pixels; ++i)
+        chunk.targets[i] = (pixels.begin - target.first_pixel + i) * kLanes;
     };
-    const int64_t block = channels.begin / kLanes, plane = conv_.OutputPlaneSize();
+    const int64_t block = channels.begin / kLanes, plane = target.plane;
     const Epilogue epilogue = epilogue_.At(block, block * plane);
     Terms terms[kMostSpanSegments];
     PatchProduct product{};
     product.terms = terms;
-    product.target = y + block * plane;
+    product.target = Advanced(target.data, block * plane, Number::kF32);
     product.targets = chunk.targets;
     product.target_step = patches.TargetStep();
     product.target_plane = plane;
@@ -97,7 +133,8 @@ class PatchWriter final : public ImageWriter {
       for (const Range pixels : chunks) {
         locate(pixels);
         for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
-          float* const sums = y + conv_.OutputAt(0, channel);
+          float* const sums =
+              product.target + (channel / kLanes - block) * plane + channel % kLanes;
           for (int64_t i = 0; i < chunk.pixels; ++i) visit(sums[chunk.targets[i]]);
         }
       }
@@ -114,7 +151,7 @@ class PatchWriter final : public ImageWriter {
       product.terms_count = spans[span].size();
       product.accumulates = span > 0;
       product.pads = last && !product.dense && channels.end == conv_.outputs;
-      product.epilogue = last && !product.dense ? &epilogue : nullptr;
+      product.epilogue = last && !product.dense && !target.is_scratch ? &epilogue : nullptr;
       patches.FindSegments(group, spans[span], scratch.segments);
       if (!conv_.packed || product.terms_count == 0) {
         Pack(scratch, product, channels.begin - group * conv_.GroupOutputs(), held);

@@ -13,8 +13,8 @@ struct Positions {
 }  // namespace
 
 int SquareGrid::HighestRank(const Conv& conv) {
-  if (!conv.may_transform || conv.groups > 1 || conv.dense_input || conv.dense_output ||
-      !conv.window.AllOnes(&WindowAxis::spread)) {
+  if (!conv.may_transform || conv.paired || conv.groups > 1 || conv.dense_input ||
+      conv.dense_output || !conv.window.AllOnes(&WindowAxis::spread)) {
     return 0;
   }
   int rank = 0;

@@ -134,7 +134,8 @@ struct WinogradTask {
         for (const auto& [segment, lane, taps] : found[block].direct)
           grid.AddDirectTerms(outputs, squares, segment, stage.x + lane, taps[0], points);
         const Epilogue part = epilogue.At(block, at);
-        if (!conv.kernels->UntransformOutputs(outputs, points, lanes, part, y + at)) finite = false;
+        if (!conv.kernels->UntransformOutputs(outputs, points, lanes, part, y + at))
+          trusted = false;
       }
     }
     has_weights = plan.keeps_weights;
@@ -203,8 +204,8 @@ struct WinogradTask {
   const SquareGrid& grid;
   const WinogradPlan& plan;
   const PackedEpilogue& epilogue;
-  std::atomic<bool>* direct;  // For each block, whether it is left to the direct method.
-  std::atomic<bool>& finite;  // Whether all sums of the others are.
+  std::atomic<bool>* direct;   // For each block, whether it is left to the direct method.
+  std::atomic<bool>& trusted;  // Whether no sum of the others must be done again.
   const Conv& conv = stage.conv;
   const KernelStrides strides = conv.Strides();
   float* y = stage.y;
@@ -227,11 +228,11 @@ void ConvolveByWinograd(Workers& workers, const Stage& stage, int rank) {
   const WinogradPlan plan(workers, conv, grid);
   const int64_t blocks = Blocks(conv.outputs);
   std::vector<std::atomic<bool>> direct(blocks);
-  std::atomic<bool> finite{true};
+  std::atomic<bool> trusted{true};
   const auto write = [&](const Stage& given) {
     ParallelFor(workers, {plan.threads, plan.chunks.pieces() * plan.outputs.pieces()},
                 WinogradTask{given, grid, plan, PackedEpilogue(given.post_ops, conv), direct.data(),
-                             finite});
+                             trusted});
   };
   write(stage);
   for (int64_t first = 0, end = 0; first < blocks; first = ++end) {
@@ -239,8 +240,8 @@ void ConvolveByWinograd(Workers& workers, const Stage& stage, int rank) {
     const Range channels = {first * kLanes, Min(end * kLanes, conv.outputs)};
     if (end > first) ProductWriter(stage, channels)->WriteAll(workers);
   }
-  if (finite) return;
-  // Each sum that is not finite takes the direct method, and no other.
+  if (trusted) return;
+  // Each sum that is tiny or not finite takes the direct method, and no other.
   std::vector<float> sums(conv.examples * conv.OutputExampleSize()), redone(sums.size());
   Stage again = stage;
   again.y = redone.data();
@@ -248,7 +249,8 @@ void ConvolveByWinograd(Workers& workers, const Stage& stage, int rank) {
   again.y = sums.data(), again.post_ops = {};
   write(again);
   for (size_t i = 0; i < sums.size(); ++i) {
-    if (!std::isfinite(sums[i])) stage.y[i] = redone[i];
+    const bool is_tiny = sums[i] != 0 && std::abs(sums[i]) < kLeastTransformedSum;
+    if (is_tiny || !std::isfinite(sums[i])) stage.y[i] = redone[i];
   }
 }
 

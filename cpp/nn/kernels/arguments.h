@@ -4,10 +4,18 @@
 
 #include <cstdint>
 
+#include "cpu/kernels.h"
 #include "cpu/tuning.h"
 #include "nn/image.h"
 
 namespace jb::nn {
+
+// Buffers are addressed as floats even if they hold narrower numbers. This goes `count` of those
+// on.
+template <class Float>
+static Float* Advanced(Float* numbers, int64_t count, Number type) {
+  return reinterpret_cast<Float*>(reinterpret_cast<uintptr_t>(numbers) + count * WidthOf(type));
+}
 
 // ---- What is applied to sums before they are stored (block.h, post_ops.cc)
 
@@ -57,6 +65,10 @@ struct Epilogue {
   bool shifts;  // Otherwise there is no lead, and the shift changes nothing.
   const PostOp *rest, *rest_end;
   int64_t lane, offset;  // Where the kernel's target starts in the vectors and images of the rest.
+  // Of the target and the post-ops' images. Only ApplyEpilogue takes another than f32,
+  // and, if there is no rest, the adjacent pairs of AVX-512.
+  Number type;
+  bool has_bf16;  // Whether the CPU rounds to it.
 };
 
 // ---- One axis of a window
@@ -93,6 +105,8 @@ static constexpr Taps TapsAt(const Steps& axis, const Phase& phase, int64_t j, i
 
 // ---- Convolution as a matrix product (product.cc, pack.cc, outer_product.cc)
 
+// A term is four bytes of a pixel: one input in f32, or two in bf16.
+//
 // `count` consecutive terms of every pixel's sums. Pixel i has them at the address
 // sources[i] + offset, which in a blocked source is that of `lane`.
 struct Terms {
@@ -130,7 +144,7 @@ struct PatchProduct : Product {
   bool dots;
 };
 
-// MultiplyAdjacent: for adjacent pixels of a blocked source and target, with an epilogue.
+// MultiplyAdjacent: for adjacent pixels of a blocked source and target.
 struct PixelProduct : Product {
   const float* source;
   const uintptr_t* offsets;  // In bytes, from it to each of the first pixel's terms.
@@ -241,6 +255,8 @@ struct WeightSigns {
 // cannot outweigh a tap that is within this factor. TransformWeights gives a bit for each input
 // whose taps span more in some lane, as with a zero among others. AddDirectTerms takes those.
 inline constexpr float kWidestTapSpan = 0x1p16f;
+// Points underflow one by one, which could give a smaller sum the wrong sign.
+inline constexpr float kLeastTransformedSum = 0x1p-100f;
 
 // At each point, MultiplyPoints gives sums[block][square] as the sum of
 // inputs[segment][square][term] * weights[block][segment][term]. CorrelatePoints is its transpose,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nn/kernels/panels.h"
+#include "nn/kernels/typed.h"
 
 namespace jb::JB_ISA {
 
@@ -18,9 +19,10 @@ struct Merger {
         kept(FirstFloats(p.lanes.end - lane) & ~written),
         keeps(lanes.begin > lane || lanes.end < Min(p.lanes.end, lane + kVectorFloats)) {}
 
+  template <Number kType = Number::kF32>
   JB_INLINE Floats operator()(Floats value, const float* target) const {
     value = InRegister(Keep(written, value));
-    return keeps ? Floats(Mask(value) | (kept & Mask(Load(target)))) : value;
+    return keeps ? Floats(Mask(value) | (kept & Mask(LoadFloats<kType>(target, 0)))) : value;
   }
 
   Mask written, kept;
@@ -53,7 +55,8 @@ class Completer {
   }
 
   // The pixels lie at the product's targets, or else are adjacent. The epilogue's rest is left out.
-  template <bool kAtTargets, int kPixels>
+  // A target in bf16 needs the CPU's conversion.
+  template <bool kAtTargets, Number kType = Number::kF32, int kPixels>
   JB_INLINE void Complete(int64_t pixel, Floats (&sums)[kPixels][kVectors]) const {
     const int64_t* const targets = kAtTargets ? Opaque(p_.targets + pixel) : nullptr;
     const int64_t start = kAtTargets ? 0 : pixel * kLanes;
@@ -62,9 +65,9 @@ class Completer {
     for (int i = 0; i < kPixels; ++i) pixels[i] = kAtTargets ? targets[i] : i * kLanes;
     // Calls visit(sum, its place in `image`).
     const auto for_vector = [&](int v, auto* image, auto visit) JB_INLINE_LAMBDA {
-      auto* const plane = Opaque(image + start + planes_[v]);
+      auto* const plane = Opaque(Advanced(image, start + planes_[v], kType));
       JB_UNROLL
-      for (int i = 0; i < kPixels; ++i) visit(sums[i][v], plane + pixels[i]);
+      for (int i = 0; i < kPixels; ++i) visit(sums[i][v], Advanced(plane, pixels[i], kType));
     };
     const auto for_each = [&](auto* image, auto visit) JB_INLINE_LAMBDA {
       JB_UNROLL
@@ -77,7 +80,8 @@ class Completer {
         for (int i = 0; i < kPixels; ++i) sums[i][v] = changed(v, sums[i][v]);
       }
     };
-    const auto add = [](Floats& sum, const float* at) JB_INLINE_LAMBDA { sum += Load(at); };
+    const auto add = [](Floats& sum, const float* at)
+                         JB_INLINE_LAMBDA { sum += LoadFloats<kType>(at, 0); };
 
     float* const target = p_.target;
     if (accumulates_) for_each(target, add);
@@ -101,10 +105,12 @@ class Completer {
     JB_UNROLL
     for (int v = 0; v < kVectors; v += Max(kVectors - 1, 1)) {
       if (!merges_[v]) continue;
-      for_vector(v, target,
-                 [&](Floats& sum, float* at) JB_INLINE_LAMBDA { sum = mergers_[v](sum, at); });
+      for_vector(v, target, [&](Floats& sum, float* at) JB_INLINE_LAMBDA {
+        sum = mergers_[v].template operator()<kType>(sum, at);
+      });
     }
-    for_each(target, [](Floats sum, float* at) JB_INLINE_LAMBDA { Store(at, sum); });
+    for_each(target,
+             [](Floats sum, float* at) JB_INLINE_LAMBDA { StoreFloats<kType>(at, 0, sum, true); });
   }
 
  private:

@@ -1,5 +1,6 @@
 // Passes over consecutive pixels of one block of channels: batch and group normalization.
 #include "nn/kernels/activation.h"
+#include "nn/kernels/typed.h"
 
 namespace jb::JB_ISA {
 namespace {
@@ -46,6 +47,44 @@ struct BlockFinisher {
   Mask channels[kBlockVectors];
 };
 
+template <Number kFrom, Number kTo>
+void ApplyToNumbers(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const float* x,
+                    float* y) {
+  const BlockFinisher finish(epilogue, lanes);
+  const float* const residual = epilogue.residual;
+  const bool has_bf16 = epilogue.has_bf16;
+  const auto finished = [&](int v, int64_t at) JB_INLINE_LAMBDA {
+    if (v == 0) Prefetch<kSecondLevel>(Advanced(x, at, kFrom), kLeadFloats);
+    if (v == 0) Prefetch(Advanced(y, at, kTo), kLeadFloats);
+    Floats value = finish.at[v].Affine(finish.at[v].Shifted(LoadFloats<kFrom>(x, at)));
+    if (residual) {
+      if (v == 0) Prefetch<kSecondLevel>(Advanced(residual, at, kTo), kLeadFloats);
+      value += LoadFloats<kTo>(residual, at);
+    }
+    return Keep(finish.channels[v], finish.at[v].Lowered(finish.at[v].Raised(value)));
+  };
+  if (!HasRest(epilogue)) {
+    return ForPixelVectors({0, pixels}, [&](int v, int64_t at) JB_INLINE_LAMBDA {
+      StoreFloats<kTo>(y, at, finished(v, at), has_bf16);
+    });
+  }
+  // A narrow result is rounded only after the rest.
+  alignas(kVectorBytes) float held[kActivatedPixels * kLanes];
+  Epilogue rest = epilogue;
+  for (int64_t first = 0; first < pixels * kLanes; first += kActivatedPixels * kLanes) {
+    const Range run = {0, Min(kActivatedPixels, pixels - first / kLanes)};
+    float* const values = kTo == Number::kF32 ? y + first : held;
+    ForPixelVectors(run, [&](int v, int64_t at)
+                             JB_INLINE_LAMBDA { Store(values + at, finished(v, first + at)); });
+    rest.offset = epilogue.offset + first;
+    ApplyRest(rest, {0, 0, run.size(), lanes}, values);
+    if constexpr (kTo == Number::kF32) continue;
+    ForPixelVectors(run, [&](int, int64_t at) JB_INLINE_LAMBDA {
+      StoreFloats<kTo>(y, first + at, Load(held + at), has_bf16);
+    });
+  }
+}
+
 }  // namespace
 
 void SumMoments(const ChannelBlock& block, int64_t pixels, const float* x, float* result) {
@@ -60,19 +99,12 @@ void SumMoments(const ChannelBlock& block, int64_t pixels, const float* x, float
 }
 
 void ApplyEpilogue(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const float* x,
-                   float* y) {
-  const BlockFinisher finish(epilogue, lanes);
-  const float* const residual = epilogue.residual;
-  const int64_t step = HasRest(epilogue) ? kActivatedPixels : pixels;
-  for (int64_t first = 0; first < pixels; first += step) {
-    const Range run = {first, Min(first + step, pixels)};
-    ForPixelVectors(run, [&](int v, int64_t at) JB_INLINE_LAMBDA {
-      if (v == 0) Prefetch<kSecondLevel>(x, at + kLeadFloats), Prefetch(y, at + kLeadFloats);
-      if (v == 0 && residual) Prefetch<kSecondLevel>(residual, at + kLeadFloats);
-      Store(y + at, Keep(finish.channels[v], finish.at[v](Load(x + at), at)));
+                   Number type, float* y) {
+  WithFloatType(type, [&](auto from) {
+    WithFloatType(epilogue.type, [&](auto to) {
+      ApplyToNumbers<decltype(from)::value, decltype(to)::value>(epilogue, lanes, pixels, x, y);
     });
-    FinishPixels(epilogue, {0, first * kLanes, run.size(), lanes}, y);
-  }
+  });
 }
 
 // Either image that it writes may be null.

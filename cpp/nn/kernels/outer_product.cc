@@ -19,7 +19,7 @@ template <int kRows, int kVectors>
     const int64_t last = at + run->count * gradient_floats;
     do {
       Prefetch(source + kGradientLeadFloats * sizeof(float));
-      AddOuterProduct(sums, JB_AT(i, FloatsAt(source)[i]), JB_AT(v, planes[v] + at));
+      AddOuterProduct(sums, JB_AT(i, FloatsAt(source) + i), JB_AT(v, planes[v] + at));
       source += source_bytes;
       at = Opaque(at + gradient_floats);
     } while (at != last);

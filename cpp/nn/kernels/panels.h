@@ -49,17 +49,27 @@ JB_INLINE void ForDotPanels(Range lanes, Body body) {
 
 #define JB_AT(index, value) [&](int index) JB_INLINE_LAMBDA { return value; }
 
-// One term of every product: sums[i][v] += scalar(i) * vector(v).
-template <int kScalars, int kVectors, class Scalar, class Vector>
+// How a microkernel multiplies. This one has an f32 in each term.
+struct FloatTerms {
+  static constexpr int kOfBlock = kLanes;  // The terms of a pixel's block.
+
+  JB_INLINE static Floats Factor(const float* term) { return Splat(*term); }
+  JB_INLINE static void Add(Floats& sum, Floats factor, Floats weights) {
+    AddProduct(sum, factor, weights);
+  }
+};
+
+// One term of every product: sums[i][v] += *scalar(i) * *vector(v).
+template <class Kind = FloatTerms, int kScalars, int kVectors, class Scalar, class Vector>
 JB_INLINE void AddOuterProduct(Floats (&sums)[kScalars][kVectors], Scalar scalar, Vector vector) {
   Floats vectors[kVectors];
   JB_UNROLL
   for (int v = 0; v < kVectors; ++v) vectors[v] = Load(vector(v));
   JB_UNROLL
   for (int i = 0; i < kScalars; ++i) {
-    const Floats factor = Splat(scalar(i));
+    const Floats factor = Kind::Factor(scalar(i));
     JB_UNROLL
-    for (int v = 0; v < kVectors; ++v) AddProduct(sums[i][v], factor, vectors[v]);
+    for (int v = 0; v < kVectors; ++v) Kind::Add(sums[i][v], factor, vectors[v]);
   }
 }
 

@@ -35,7 +35,7 @@ JB_INLINE void AddTerms(Floats (&sums)[kScalars][kVectors], const float* scalars
                         const float* vectors, PanelOffsets<kVectors>& panel, int64_t count) {
   const auto add = [&](int k) JB_INLINE_LAMBDA {
     scalars = Opaque(scalars), vectors = Opaque(vectors);
-    AddOuterProduct(sums, JB_AT(i, scalars[i * kScalarStep + k * kTermStep]),
+    AddOuterProduct(sums, JB_AT(i, scalars + i * kScalarStep + k * kTermStep),
                     JB_AT(v, vectors + panel.Apart(v) + k * kVectorStep));
   };
   for (; count >= kRun; count -= kRun, scalars += kRun * kTermStep, vectors += kRun * kVectorStep) {

@@ -1,6 +1,7 @@
 // What would make every tile's code long: the rest of an epilogue, padding and dense targets.
 #include "nn/kernels/activation.h"
 #include "nn/kernels/completer.h"
+#include "nn/kernels/typed.h"
 
 namespace jb::JB_ISA {
 namespace {
@@ -27,13 +28,15 @@ JB_INLINE void Apply(const PostOp op, const Epilogue& epilogue, const PixelsOfBl
     return activate([=](Floats x) JB_INLINE_LAMBDA { return Limited(x, 0, high); });
   }
   const bool by_image = op.operand == PostOp::kImage;
-  const float* const operand =
-      op.values + (by_image ? epilogue.offset : epilogue.lane + pixels.lane);
-  Replace(pixels, target, [=](Floats x, int lane, int64_t offset) JB_INLINE_LAMBDA {
-    const Floats other = Load(operand + (by_image ? offset : lane));
-    return op.kind == PostOp::kAdd        ? x + other
-           : op.kind == PostOp::kSubtract ? x - other
-                                          : x * other;
+  WithFloatType(by_image ? epilogue.type : Number::kF32, [&](auto type) JB_INLINE_LAMBDA {
+    const float* const operand =
+        Advanced(op.values, by_image ? epilogue.offset : epilogue.lane + pixels.lane, type.value);
+    Replace(pixels, target, [=](Floats x, int lane, int64_t offset) JB_INLINE_LAMBDA {
+      const Floats other = LoadFloats<decltype(type)::value>(operand, by_image ? offset : lane);
+      return op.kind == PostOp::kAdd        ? x + other
+             : op.kind == PostOp::kSubtract ? x - other
+                                            : x * other;
+    });
   });
 }
 

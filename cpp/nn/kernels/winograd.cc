@@ -254,7 +254,11 @@ template <int kRank>
   }
 }
 
-// Writes one vector of each block of some squares of a run. Gives the total of their sums.
+// It grows with the magnitude, but is greatest for zero.
+JB_INLINE Vector<uint32_t> RankOf(Floats sum) { return 2 * Vector<uint32_t>(sum) - 1; }
+
+// Writes one vector of each block of some squares of a run. Gives the total of their sums, or NaN
+// if one is tiny.
 template <int kRank>
 JB_INLINE Floats UntransformPass(const Squares& s, const SquareRun& run, Range squares,
                                  const float* points, int64_t lane, Mask channels,
@@ -263,6 +267,7 @@ JB_INLINE Floats UntransformPass(const Squares& s, const SquareRun& run, Range s
   const uint32_t lines = run.lines;
   int64_t at = run.offset + squares.begin * kSide * s.col_step + lane;
   Floats total = {};
+  Vector<uint32_t> least = RankOf(total);
   for (int64_t col = squares.begin * kSide, end = squares.end * kSide, width = run.cols.end;
        col != end; col += kSide, at += kSide * s.col_step, points += kSquareFloats) {
     const auto load = [&](int point) JB_INLINE_LAMBDA {
@@ -275,19 +280,19 @@ JB_INLINE Floats UntransformPass(const Squares& s, const SquareRun& run, Range s
       if (__builtin_expect(!is_within, false)) return;
       const int64_t to =
           Opaque(at) + depth * s.depth_step + row * s.row_step + i % kSide * s.col_step;
-      total += sum;
+      total += sum, least = least < RankOf(sum) ? least : RankOf(sum);
       Store(y + to, Keep(channels, finish(sum, to)));
     };
     Convert<kRank, kReach, kSide>(load, store);
   }
-  return Keep(channels, total);
+  return Keep(channels, Floats(Mask(total) | (least < RankOf(Splat(kLeastTransformedSum)))));
 }
 
 template <int kRank>
 [[gnu::noinline]] bool UntransformSquares(const Squares& given, const float* points, int64_t lanes,
                                           const Epilogue& epilogue, float* y) {
   const Squares s = given;
-  Floats poison = {};  // Becomes NaN with any sum that is not finite.
+  Floats poison = {};  // Becomes NaN with any sum that is tiny or not finite.
   for (const SquareRun *run = s.runs, *end = run + s.run_count; run != end; ++run) {
     for (int64_t first = 0; first < run->count; first += kPassSquares) {
       const Range squares = {first, Min(first + kPassSquares, run->count)};

@@ -13,7 +13,7 @@ import numpy as np
 
 from jax_blocked._nn.packing import pack, packing
 from jax_blocked._rewrite.graph.facts import is_known
-from jax_blocked._rewrite.graph.graph import Graph, Node, ordered
+from jax_blocked._rewrite.graph.graph import Graph, Node, Stored, ordered
 from jax_blocked._rewrite.graph.match import ANY, Pattern, rewritten
 from jax_blocked._rewrite.rules.elementwise import ELEMENTWISE
 
@@ -87,18 +87,16 @@ def pack_kernels(graph: Graph) -> Graph:
 
 def _pack(node: Node, kernel: Node, weights: Node) -> Node:
     [stage], axes = node.params["stages"], kernel.params["axes"]
-    op = packing(stage.op)
+    op = packing(stage.op, node.dtype)
+    dtype = op.operands[1].dtype(node.dtype)
 
     def packed() -> np.ndarray:
         value = np.asarray(weights.params["value"]).transpose(axes).astype(node.dtype, copy=False)
-        return pack(value.reshape(kernel.shape), op)
+        return pack(value.reshape(kernel.shape).astype(dtype, copy=False), op)
 
     recipe = weights.params["recipe"] if "recipe" in weights.params else _recipe([weights])
     value = _made_once(_PACKED, recipe, (axes, op.kernel, node.dtype), packed)
-    inputs = [
-        node.inputs[0],
-        Node("constant", [], kernel.aval._replace(form=op.kernel), {"value": value}),
-    ]
+    inputs = [node.inputs[0], Node("constant", [], Stored(op.kernel, dtype), {"value": value})]
     return node.but(inputs=inputs, params={"stages": (dataclasses.replace(stage, op=op),)})
 
 

@@ -77,16 +77,16 @@ def _permute(node: Node, *parts: jax.Array) -> list[jax.Array]:
 
 
 def _stages(node: Node, *operands: jax.Array) -> jax.Array:
-    def taken(x: jax.Array, slot: Slot) -> jax.Array:
+    def taken(x: jax.Array, source: Node, slot: Slot) -> jax.Array:
         if slot.by_example and x.ndim == 1:  # A row for each example, sharded as those are.
             batch = batch_of(node.form)
             rows = result_aval(jax.typeof(operands[0]), batch + slot.shape, len(batch))
             sharding = rows.sharding if any(partitions(rows)) else None
             x = lax.broadcast_in_dim(x, rows.shape, [len(batch)], out_sharding=sharding)
-        return x.astype(node.dtype)
+        return x.astype(source.dtype)
 
     stages = node.params["stages"]
-    return run(stages, *map(taken, operands, operand_slots(stages)))[0]
+    return run(stages, *map(taken, operands, node.inputs, operand_slots(stages)))[0]
 
 
 def _sums(node: Node, x: jax.Array) -> jax.Array:

@@ -59,9 +59,10 @@ def _stages_before(node: Node) -> Stages:
 
 def _post_op(node: Node) -> Node:
     op, (x, *operand), before = node.params["op"], node.inputs, _stages_before(node)
-    by_example = getattr(op, "by", None) == By.EXAMPLE
+    together = node.params.get("together", PostOps([op]))
+    by_example = any(each.by == By.EXAMPLE for each in together.arithmetic)
     # Remaking a pass for the gradient may add a post-op.
-    has_room = before and len(before[-1].post_ops) + 1 < MOST_POST_OPS
+    has_room = before and len(before[-1].post_ops) + len(together) < MOST_POST_OPS
     if not has_room or (by_example and not isinstance(before[-1].op, Identity)):
         before = (_noted(Stage(Identity(one_image(x.form))), node),)
         x = node.but(name="stages", inputs=[x])

@@ -17,7 +17,7 @@ from jax_blocked._rewrite.passes.norms import NORMS
 from jax_blocked._rewrite.passes.resizing import recognize_resizing
 
 # What `jnp.var` computes again after its caller.
-_REPEATED = "reduce_sum", "div", "sub", "broadcast_in_dim", "reshape"
+_REPEATED = "reduce_sum", "div", "sub", "broadcast_in_dim", "reshape", "convert_element_type"
 
 
 def recognize(graph: Graph) -> Graph:

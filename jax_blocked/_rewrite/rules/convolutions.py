@@ -156,7 +156,7 @@ def _dot(node: Node, *operands: Operand) -> Any:
             continue
         axes, outputs = (inner, 1 - inner), weights.shape[1 - inner]
         is_last = side == 0 and axis == len(node.inputs[0].shape) - 1
-        if is_last and node.dtype == jnp.float32 and not blocked(operands[0]):
+        if is_last and node.dtype in KERNEL_DTYPES and not blocked(operands[0]):
             if y := _few_rows(node, dense(operands[0]), operands[1], axes):
                 return y
         elif x and x.view.source_axis(axis, x.source.shape) == len(x.source.shape) - 1:

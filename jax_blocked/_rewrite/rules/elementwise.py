@@ -15,11 +15,25 @@ from jax import lax
 
 from jax_blocked._layout.form import Form
 from jax_blocked._moves.padding import clear_padding
-from jax_blocked._nn.post_ops import MOST_POST_OPS, Activation, Arithmetic, By, PostOp, PostOps
+from jax_blocked._moves.reorder import to_dense
+from jax_blocked._nn.image import NARROW_DTYPES
+from jax_blocked._nn.norms import LayerNorm
+from jax_blocked._nn.post_ops import (
+    BIAS,
+    CENTER,
+    MOST_POST_OPS,
+    NO_POST_OPS,
+    SCALE,
+    Activation,
+    Arithmetic,
+    By,
+    PostOp,
+    PostOps,
+)
 from jax_blocked._rewrite.graph.facts import constant
 from jax_blocked._rewrite.graph.graph import Node, Stored
 from jax_blocked._rewrite.rules.table import rule
-from jax_blocked._rewrite.values.nodes import call, spatial_axes
+from jax_blocked._rewrite.values.nodes import call, converted, spatial_axes, unwidened
 from jax_blocked._rewrite.values.value import Operand, Value, blocked, image_of
 from jax_blocked._rewrite.values.view import View
 from jax_blocked._xla.blocking import block
@@ -42,7 +56,7 @@ _SAFE_VALUES = dict.fromkeys(
 _POST_OPS = {"add": "add", "add_any": "add", "sub": "subtract", "mul": "multiply"}
 
 
-@rule(*set(ELEMENTWISE) - {*_POST_OPS, "div", "logistic", "square"})
+@rule(*set(ELEMENTWISE) - {*_POST_OPS, "div", "logistic", "square", "convert_element_type"})
 def _loop(node: Node, *operands: Operand, function: Any = None) -> Value | None:
     leader = next((x for x in map(blocked, operands) if x and x.shape == node.shape), None)
     if leader is None or node.params.get("sharding") is not None:
@@ -161,9 +175,10 @@ def _as_post_op(node: Node, operands: Sequence[Operand]) -> Value | None:
     other = _aligned(operands[1 - side], x)
     vector = _vector(other, form)
     if node.name == "div":
-        if vector is None or node.dtype != jnp.float32 or not _has_inverse(node.inputs[1]):
+        if vector is None or not _has_inverse(node.inputs[1]):
             return None
-        vector = call(functools.partial(jnp.divide, np.float32(1)), [vector], vector.shape)
+        inverse = functools.partial(jnp.divide, np.float32(1))
+        vector = call(inverse, [converted(vector, np.dtype("f4"))], vector.shape)
     if vector:
         kind = By.CHANNEL if len(vector.shape) == 1 else By.EXAMPLE
         return _post_op(x, Arithmetic(name, kind), vector)
@@ -178,7 +193,7 @@ def _has_inverse(node: Node) -> bool:
     """Whether 1 / `node` is known not to leave the range of f32 where `node` is within it."""
     while node.name in ("broadcast_in_dim", "reshape", "transpose"):
         node = node.inputs[0]
-    return node.name == "sqrt" or 1e-30 < abs(constant(node) or 0) < 1e30
+    return node.name == "sqrt" or 1e-30 < abs(float(constant(node) or 0)) < 1e30
 
 
 @rule("activation", "logistic")
@@ -190,10 +205,58 @@ def _activate(node: Node, operand: Operand) -> Value | None:
     return _loop(node, operand, function=activation)
 
 
+@rule("convert_element_type")
+def _convert(node: Node, operand: Operand) -> Value | Node | None:
+    x, [source] = image_of(operand), node.inputs
+    if node.params["sharding"] is not None or node.params["weak_type"]:
+        return _loop(node, operand)
+    is_narrowing = source.dtype == jnp.float32 and node.dtype in NARROW_DTYPES
+    is_image = any(
+        y and y.name == "conv_general_dilated" and y.inputs[0] is node for y in node.users
+    )
+    if is_narrowing and is_image and source.name == "input" and isinstance(operand, Node):
+        # With nothing to fuse it into, XLA's loop takes ten times as long.
+        return node.on([operand]).but(function=functools.partial(to_dense, dtype=node.dtype))
+    if x:
+        is_widening = x.source.dtype in NARROW_DTYPES and node.dtype == jnp.float32
+        if is_widening and not _joins_a_loop(x, *node.inputs):
+            return Value(converted(x.source, node.dtype).but(name="widen"), x.view)
+        if is_narrowing and (narrow := _narrowed(x.source, node.dtype)):
+            return Value(narrow, x.view)
+    return _loop(node, operand)
+
+
+def _narrowed(source: Node, dtype: Any) -> Node | None:
+    """A norm in f32 of a narrow image, rounded again, is what one stage of that type computes."""
+    ops, root = _post_ops_of(source)
+    is_layer_norm = root.name == "stages" and isinstance(root.params["stages"][0].op, LayerNorm)
+    # A gradient would cut any other list into steps, and round between them.
+    if is_layer_norm:
+        is_whole = ops.is_affine and ops.follows(SCALE, BIAS)
+    else:
+        is_whole = ops.with_vectors().follows(CENTER, SCALE, BIAS)
+    wide = root.inputs[0] if is_layer_norm else root
+    if not is_whole or wide.name != "widen" or wide.inputs[0].dtype != dtype:
+        return None
+
+    def narrowed(node: Node, rest: PostOps) -> Node:
+        if node is wide:
+            return unwidened(node)
+        x = narrowed(node.inputs[0], together := PostOps((*ops[-len(rest) - 1 :],)))
+        return node.but(
+            inputs=[x, *node.inputs[1:]],
+            aval=node.aval._replace(dtype=dtype),
+            params={**node.params, "together": together},
+        )
+
+    return narrowed(source, NO_POST_OPS)
+
+
 @rule("square")
 def _square(node: Node, operand: Operand) -> Value | None:
     """Where it is only summed, `fuse` takes it with the sums of what it squares."""
     x = image_of(operand)
     if x and all(user and user.name == "reduce_sum" for user in node.users):
-        return Value(Node("squares", [x.source], x.source.aval, function=lax.square), x.view)
+        squares = Node("squares", [unwidened(x.source)], x.source.aval)
+        return Value(squares.but(function=lambda y: lax.square(y.astype(node.dtype))), x.view)
     return _loop(node, operand, function=lax.square)

@@ -17,6 +17,7 @@ from jax_blocked._rewrite.rules.table import rule
 from jax_blocked._rewrite.values.nodes import (
     batch_of,
     call,
+    converted,
     one_image,
     reordered,
     resampled,
@@ -43,7 +44,7 @@ def _window_sums(x: Node, window: Window) -> Node:
     if is_large and window == whole:
         shape = *batch, *window.result_size, x.shape[-1]
         sums = call(lambda data: data.reshape(shape), [summed(x, by_example=True)], shape)
-        return reordered(sums, x.form.layout)
+        return reordered(converted(sums, x.dtype), x.form.layout)
     for part in window.by_axis if is_large else [window]:
         x = staged(SumPool(part, x.shape[-1]), x, batch=batch)
     return x

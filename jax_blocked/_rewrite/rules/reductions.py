@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax_blocked._array.tensor import pack
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.rules.table import rule
-from jax_blocked._rewrite.values.nodes import call, has_kernels, spatial_axes, summed
+from jax_blocked._rewrite.values.nodes import call, converted, has_kernels, spatial_axes, summed
 from jax_blocked._rewrite.values.value import Operand, Value, blocked
 
 
@@ -29,7 +29,7 @@ def _reduce(node: Node, operand: Operand) -> Node | None:
         spatial = spatial_axes(form)
         by_example = not set(range(spatial.start)) <= set(whole)
         whole = list(range(spatial.start * by_example, spatial.stop))
-        source = summed(source, by_example=by_example)
+        source = converted(summed(source, by_example=by_example), node.dtype)
 
     def reduced(data: jax.Array) -> jax.Array:
         if has_kernel:

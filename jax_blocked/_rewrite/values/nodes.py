@@ -52,6 +52,11 @@ def converted(x: Node, dtype: Any) -> Node:
     return x if x.dtype == dtype else call(lambda data: data.astype(dtype), [x], x.form, dtype)
 
 
+def unwidened(x: Node) -> Node:
+    """Kernels widen as they read."""
+    return x.inputs[0] if x.name == "widen" else x
+
+
 def viewed(x: Node, form: Form) -> Node:
     """The same bytes, with the same padding."""
     x = x.inputs[0] if x.name == "view" else x
@@ -133,6 +138,8 @@ def unchanged(size: int) -> Samples:
 
 
 def summed(x: Node, *, by_example: bool) -> Node:
-    """Each channel's sum over the pixels, and perhaps the examples."""
+    """Each channel's sum over the pixels, and perhaps the examples, in f32."""
     rows = batch_of(x.form) * by_example
-    return Node("sums", [x], Stored(Form(ROW_MAJOR, (*rows, x.shape[-1])), x.dtype))
+    return Node(
+        "sums", [unwidened(x)], Stored(Form(ROW_MAJOR, (*rows, x.shape[-1])), np.dtype("f4"))
+    )

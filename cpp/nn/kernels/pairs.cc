@@ -1,0 +1,40 @@
+// The bf16 microkernel. Each term is a pair of inputs, and each weight a pair to match.
+#include "nn/kernels/tiles.h"
+
+namespace jb::JB_ISA {
+namespace {
+
+struct PairTerms {
+  static constexpr int kOfBlock = kLanes / 2;
+
+  JB_INLINE static Floats Factor(const float* term) {
+    int32_t bits;
+    __builtin_memcpy(&bits, term, sizeof bits);
+    return Floats(bits + Mask{});
+  }
+
+  JB_INLINE static void Add(Floats& sum, Floats factor, Floats weights) {
+#if defined(__AVX512F__)
+    // Written out, since only some CPUs that run this code have it.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(factor), "v"(weights));
+#else
+    const Vector<uint32_t> a = Vector<uint32_t>(factor), b = Vector<uint32_t>(weights);
+    sum += Floats(a >> 16 << 16) * Floats(b >> 16 << 16);
+    sum += Floats(a << 16) * Floats(b << 16);
+#endif
+  }
+};
+
+}  // namespace
+
+void MultiplyPairs(const PatchProduct& p) { MultiplyVectors<PairTerms>(p); }
+
+void MultiplyAdjacentPairs(const PixelProduct& p) {
+  if constexpr (kVectorFloats == kLanes) {
+    if (p.epilogue && p.epilogue->type == Number::kBf16)
+      return MultiplyPixels<PairTerms, Number::kBf16>(p);
+  }
+  MultiplyPixels<PairTerms>(p);
+}
+
+}  // namespace jb::JB_ISA

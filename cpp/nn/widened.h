@@ -1,0 +1,29 @@
+// Copies of narrow images in f32, for the stages that take no other type.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "nn/stage.h"
+
+namespace jb::nn {
+
+class Widened {
+ public:
+  explicit Widened(Workers& workers) : workers_(workers) {}
+
+  // Gives the copy of an operand, or the room for that of a result. `count` is whole blocks.
+  float* Add(float* image, int64_t count, Number type, bool is_result);
+  void RoundResults();
+
+ private:
+  struct Copy {
+    std::unique_ptr<float[]> memory;
+    Stage conversion;
+  };
+
+  Workers& workers_;
+  std::vector<Copy> copies_;
+};
+
+}  // namespace jb::nn

@@ -1,0 +1,165 @@
+"""bf16 and f16 networks under `optimize`, against the same networks in f64."""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import lax
+from rewrite_support import normal, rows, steps
+from support import AVAILABLE_ISAS, EAGER_CHAINS, capped_to, custom_calls, lowered_for, tuned
+
+import jax_blocked as jb
+from jax_blocked import _native
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+NARROW = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+X = normal(3, 12, 10, 3)
+
+
+class Network(nnx.Module):
+    """Each kind of stage once."""
+
+    def __init__(self, dtype, norm=nnx.BatchNorm):
+        options = {"dtype": dtype, "rngs": nnx.Rngs(0)}
+        self.stem, self.norm = nnx.Conv(3, 24, (3, 3), **options), norm(24, **options)
+        self.wide = nnx.Conv(24, 40, (1, 1), **options)
+        self.depthwise = nnx.Conv(40, 40, (3, 3), feature_group_count=40, **options)
+        self.layer_norm = nnx.LayerNorm(40, **options)
+        self.grouped = nnx.Conv(40, 24, (3, 3), feature_group_count=2, **options)
+        self.up = nnx.ConvTranspose(24, 18, (3, 3), (2, 2), **options)
+
+    def __call__(self, x):
+        x = jax.nn.silu(self.norm(self.stem(x)))
+        y = self.layer_norm(self.depthwise(jax.nn.silu(self.wide(x))))
+        x = nnx.avg_pool(x + self.grouped(jax.nn.gelu(y)), (2, 2), (2, 2))
+        y = self.up(x)
+        return jax.image.resize(y, (len(y), 24, 20, 18), "bilinear")
+
+
+def group_norm(channels, **options):
+    return nnx.GroupNorm(channels, 4, **options)
+
+
+@functools.cache
+def made(dtype, norm=nnx.BatchNorm):
+    """Its graph, its parameters, which are the same for each dtype, and the rest."""
+    graph, parameters, rest = nnx.split(
+        nnx.eval_shape(lambda: Network(dtype, norm)), nnx.Param, ...
+    )
+
+    def drawn(x):
+        size = np.prod(x.shape[:-1]) ** -0.5 if x.ndim > 1 else 0.2
+        return (normal(*x.shape) * size + (x.ndim == 1) * 0.5).astype(np.float32)
+
+    return graph, jax.tree.map(drawn, parameters), jax.tree.map(lambda x: abs(drawn(x)), rest)
+
+
+def forward(dtype, *, training, norm=nnx.BatchNorm):
+    graph, parameters, rest = made(dtype, norm)
+
+    def run(parameters, x):
+        network = nnx.merge(graph, parameters, jax.tree.map(jnp.asarray, rest))
+        network.train() if training else network.eval()
+        return network(x)
+
+    return run, parameters
+
+
+def with_gradient(run):
+    def both(parameters, x):
+        y, pullback = jax.vjp(run, parameters, x)
+        return y, pullback(jnp.asarray(normal(*y.shape).astype(jnp.bfloat16), y.dtype))
+
+    return jax.jit(both)
+
+
+def error(found, exact):
+    found, exact = (
+        np.concatenate([np.asarray(x, np.float64).ravel() for x in jax.tree.leaves(tree)])
+        for tree in (found, exact)
+    )
+    return np.linalg.norm(found - exact) / np.linalg.norm(exact)
+
+
+@functools.cache
+def as_stock(dtype, *, training, norm=nnx.BatchNorm):
+    with jax.enable_x64(dtype == jnp.float64):
+        run, parameters = forward(dtype, training=training, norm=norm)
+        return (with_gradient if training else jax.jit)(run)(parameters, X)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "chains"),
+    [(jnp.bfloat16, {}), (jnp.bfloat16, EAGER_CHAINS), (jnp.float16, EAGER_CHAINS)],
+)
+def test_inference_is_as_near_as_stock(dtype, chains, isa):
+    exact, stock = (as_stock(each, training=False) for each in (jnp.float64, dtype))
+    run, parameters = forward(dtype, training=False)
+    with tuned(**chains):
+        constant = jax.jit(jb.optimize(lambda x: run(parameters, x)))
+        results = constant(X), jax.jit(jb.optimize(run))(parameters, X)
+        assert ("chain" in custom_calls(constant, X)) >= bool(chains)
+    for y in results:
+        assert y.dtype == dtype
+        assert error(y, exact) <= error(stock, exact)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "norm"), [(jnp.bfloat16, nnx.BatchNorm), (jnp.float16, group_norm)]
+)
+@pytest.mark.parametrize("lowering", [contextlib.nullcontext, jb.portable])
+def test_training_is_as_near_as_stock(dtype, norm, lowering):
+    exact, stock = (as_stock(each, training=True, norm=norm) for each in (jnp.float64, dtype))
+    run, parameters = forward(dtype, training=True, norm=norm)
+    with lowering():
+        ours = with_gradient(jb.optimize(run))(parameters, X)
+    assert jax.tree.map(jax.typeof, ours) == jax.tree.map(jax.typeof, stock)
+    for found, other, right in zip(ours, stock, exact):
+        assert error(found, right) <= error(other, right)
+
+
+@NARROW
+@pytest.mark.parametrize("training", [False, True])
+def test_norms_in_f32_join_narrow_stages(dtype, training):
+    run, parameters = forward(dtype, training=training)
+    wide, _ = forward(jnp.float32, training=training)
+    assert steps(run, parameters, X) == ["convert", *steps(wide, parameters, X)]
+    assert {row["dtype"] for row in rows(jb.optimize(run), parameters, X)} == {dtype.dtype.name}
+
+
+def convolved(x, kernel):
+    return lax.conv_general_dilated(
+        x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def test_weights_stay_in_bf16_only_for_the_instruction():
+    x, kernel = (normal(*s).astype(jnp.bfloat16) for s in [(2, 9, 9, 32), (3, 3, 32, 48)])
+    for isa in AVAILABLE_ISAS:
+        with capped_to(isa):
+            text = lowered_for("cpu", jb.optimize(lambda x: convolved(x, kernel)), x)
+            in_pairs = "avx512_bf16" in _native.features()
+        assert ("3x3x3x16x16x2xbf16" if in_pairs else "3x3x3x32x16xf32") in text
+        assert "jax_blocked_convert" not in text
+
+
+def test_a_norm_does_not_round_between_its_steps():
+    """In f16, the product alone would overflow, and so would the sum of squares."""
+    x, kernel = np.full((2, 6, 6, 20), 8, np.float16), np.ones((3, 3, 20, 20), np.float16)
+
+    def normalized(x, scale):
+        y = convolved(x, kernel).astype(jnp.float32)
+        y = y * scale - y.mean((0, 1, 2)) * scale
+        z = convolved(x, kernel).astype(jnp.float32)
+        z = (z * scale + -1440 * scale).astype(jnp.float16)[:, 1:-1, 1:-1]
+        return y, z, jnp.square(convolved(x, kernel).astype(jnp.float32)).sum((0, 1, 2))
+
+    scale = np.full(20, 128, np.float32)
+    assert "moments" in steps(normalized, x, scale)
+    for run in jb.optimize(normalized), lambda *a: jax.vjp(jb.optimize(normalized), *a)[0]:
+        for found, expected in zip(jax.jit(run)(x, scale), normalized(x, scale)):
+            np.testing.assert_allclose(found, expected, rtol=1e-6, atol=0.02)
