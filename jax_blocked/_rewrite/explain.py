@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax_blocked._layout.arguments import as_flag
 from jax_blocked._layout.form import Form
@@ -158,9 +159,8 @@ def _stage_row(stage: Stage, kind: str, leading: Shape, dtype: Any) -> Row:
 
     op = stage.op
     name = type(op).__name__.lower() if op.kind is None or isinstance(op, Sums) else op.kind.name
-    row = _row(
-        name, kind, [whole(stage.operands[0])], list(map(whole, stage.written)), dtype, dtype
-    )
+    results, new = list(map(whole, stage.written)), np.dtype(stage.written[0].dtype(dtype))
+    row = _row(name, kind, [whole(stage.operands[0])], results, dtype, new)
     fused = (_POST_OP_NAMES.get(each) or str(each.name) for each in stage.post_ops.with_vectors())
     return dataclasses.replace(row, fused=(*stage.note.absorbed, *fused))
 

@@ -128,7 +128,8 @@ def test_norms_in_f32_join_narrow_stages(dtype, training):
     run, parameters = forward(dtype, training=training)
     wide, _ = forward(jnp.float32, training=training)
     assert steps(run, parameters, X) == ["convert", *steps(wide, parameters, X)]
-    assert {row["dtype"] for row in rows(jb.optimize(run), parameters, X)} == {dtype.dtype.name}
+    for row in rows(jb.optimize(run), parameters, X):
+        assert row["dtype"] == ("float32" if row["operation"] == "moments" else dtype.dtype.name)
 
 
 def convolved(x, kernel):
@@ -145,6 +146,15 @@ def test_weights_stay_in_bf16_only_for_the_instruction():
             in_pairs = "avx512_bf16" in _native.features()
         assert ("3x3x3x16x16x2xbf16" if in_pairs else "3x3x3x32x16xf32") in text
         assert "jax_blocked_convert" not in text
+
+
+def test_an_exported_program_runs_without_the_instruction(isa):
+    x, kernel = (np.sign(normal(*s)).astype(jnp.bfloat16) for s in [(2, 9, 9, 20), (3, 3, 20, 24)])
+    with capped_to(AVAILABLE_ISAS[-1]):
+        job = jax.jit(jb.optimize(lambda x: convolved(x, kernel)))
+        exported = jax.export.export(job, disabled_checks=jb.export_checks())(x)
+    with capped_to(isa):
+        np.testing.assert_array_equal(exported.call(x), convolved(x, kernel))
 
 
 def test_a_norm_does_not_round_between_its_steps():
