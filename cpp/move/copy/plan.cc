@@ -9,7 +9,7 @@ namespace jb {
 
 CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
     : nest(BuildNest(source, target)), tuning_(ActiveTuning()), width_(target.width) {
-  strides.streaming = result_bytes - result_bytes / 5 >= tuning_.streaming_bytes;  // Boxes gain later.
+  strides.streaming = result_bytes / 5 * 4 >= tuning_.streaming_bytes;  // Boxes gain later.
   ChooseSides();
   CutSides();
   if (strides.streaming && !PlanStreaming()) {
