@@ -69,8 +69,7 @@ def pad(x: Any, widths: Any) -> Any:
 
 def with_extent(tensor: Tensor, axis: int, extent: int) -> Tensor:
     """Cuts off the end of a static axis, or pads it with zeros."""
-    source = tensor.form
-    target = Form(source.layout, (*source.shape[:axis], extent, *source.shape[axis + 1 :]))
+    source, target = tensor.form, tensor.form.resized(axis, extent)
     ranges = [Range(n) for n in source.extents]
     ranges[axis] = Range(min(extent, source.extents[axis]))
     return Tensor(plan_slice(source, target, tuple(ranges))(tensor.data)[0], target)

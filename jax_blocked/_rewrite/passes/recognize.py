@@ -16,7 +16,7 @@ from jax_blocked._rewrite.passes.constants import fold_kernels
 from jax_blocked._rewrite.passes.norms import NORMS
 from jax_blocked._rewrite.passes.resizing import recognize_resizing
 
-# What `jnp.var` computes again after its caller.
+# What a norm computes twice: `jnp.var` repeats its caller's mean, and each use widens anew.
 _REPEATED = "reduce_sum", "div", "sub", "broadcast_in_dim", "reshape", "convert_element_type"
 
 

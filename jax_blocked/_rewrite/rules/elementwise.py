@@ -22,7 +22,6 @@ from jax_blocked._nn.post_ops import (
     BIAS,
     CENTER,
     MOST_POST_OPS,
-    NO_POST_OPS,
     SCALE,
     Activation,
     Arithmetic,
@@ -239,17 +238,17 @@ def _narrowed(source: Node, dtype: Any) -> Node | None:
     if not is_whole or wide.name != "widen" or wide.inputs[0].dtype != dtype:
         return None
 
-    def narrowed(node: Node, rest: PostOps) -> Node:
+    def narrowed(node: Node, count: int) -> Node:
+        """It and the post-ops after it, `count` in all, must share a stage."""
         if node is wide:
             return unwidened(node)
-        x = narrowed(node.inputs[0], together := PostOps((*ops[-len(rest) - 1 :],)))
         return node.but(
-            inputs=[x, *node.inputs[1:]],
+            inputs=[narrowed(node.inputs[0], count + 1), *node.inputs[1:]],
             aval=node.aval._replace(dtype=dtype),
-            params={**node.params, "together": together},
+            params={**node.params, "together": PostOps(ops[-count:])},
         )
 
-    return narrowed(source, NO_POST_OPS)
+    return narrowed(source, 1)
 
 
 @rule("square")
