@@ -48,6 +48,7 @@ struct PatchProduct;
 struct PixelProduct;
 struct PointProduct;
 struct ResampledRow;
+struct SignedTerms;
 struct Squares;
 struct Stencil;
 struct TapSums;
@@ -72,6 +73,8 @@ struct WeightSquares;
   X(void, UntransformWeights, const nn::WeightSquares&, const float* points, float* weights)   \
   X(bool, UntransformOutputs, const nn::Squares&, const float* points, int64_t lanes,          \
     const nn::Epilogue&, float* y)                                                             \
+  X(void, MarkSigns, const float* row, int64_t pixels, int32_t* words)                         \
+  X(int64_t, FindDoubtfulSums, const nn::SignedTerms&)                                         \
   X(void, MixLanes, const nn::Mixing&)                                                         \
   X(void, ConvolveBand, const nn::Stencil&, const nn::Band&, const float* weights,             \
     const nn::Epilogue&, float* y)                                                             \

@@ -27,9 +27,13 @@ void CheckConv(Workers& workers, Conv conv) {
   // Only the forward pass takes a packed kernel.
   const bool is_blocked = std::exchange(conv.packed, false) || generator.OneIn(3);
   const int64_t inputs = conv.inputs / conv.groups, outputs = conv.outputs / conv.groups;
-  const Values x = Drawn(InputsOf(conv)), dy = Drawn(OutputsOf(conv));
-  Values kernel = Drawn(KernelOf(conv));
+  Values x = Drawn(InputsOf(conv)), dy = Drawn(OutputsOf(conv)), kernel = Drawn(KernelOf(conv));
   if (conv.may_transform) {
+    // A sum of few terms becomes 0 if the search for their signs misses one.
+    for (Values* image : {&x, &dy}) {
+      const int64_t rarity = generator.Of({1, 1, 5, 40});
+      for (double& value : image->all) value = generator.OneIn(rarity) ? value : 0;
+    }
     // A zero sends its block of outputs to the direct method, so at most one stays.
     std::replace(kernel.all.begin(), kernel.all.end(), 0., 3.);
     if (generator.OneIn(3)) kernel[Between(0, kernel.size() - 1)] = 0;

@@ -208,6 +208,31 @@ def test_sums_near_underflow_keep_their_sign(shape, outputs, dilation, isa):
         assert y.min() >= 0 < y.max()
 
 
+@pytest.mark.parametrize("density", [1, 0.02], ids=["dense", "sparse"])
+@pytest.mark.parametrize(("shape", "outputs", "dilation"), SHAPES)
+def test_each_tap_of_a_kernels_gradient_keeps_its_sign(shape, outputs, dilation, density, isa):
+    rng, run = np.random.default_rng(0), passes("nn.conv", dilation)
+    x, kernel, dy = drawn("normal", shape, outputs, rng)
+    # Only one tap meets the comb of x from that of dy, where all terms of a pair have one sign.
+    rank, step = len(shape) - 2, 3 * dilation
+    comb = slice(None), *[slice(dilation, -dilation, step)] * rank
+    signs = np.sign(dy[(0,) * (rank + 1)])
+    dy, values = np.zeros_like(dy), abs(dy[comb])
+    dy[comb] = values * signs * (rng.random(values.shape) < density)
+    for tiny, tap in zip([1e-9, -1e-9, 0, 1e-25], [1, 0, 2, 2]):
+        quiet = x.copy()
+        met = slice(None), *[slice(tap * dilation, None, step)] * rank
+        quiet[met] = tiny * (rng.random(x[met].shape) < density**0.5)
+        ours, (exact, size) = (
+            run(quiet, kernel, dy)[2],
+            exact_passes(quiet, kernel, dy, dilation)[2],
+        )
+        np.testing.assert_array_equal(np.sign(ours[(tap,) * rank]), np.sign(exact[(tap,) * rank]))
+        assert np.all(abs(ours - exact) <= 1e-5 * size)
+    direct = passes("nn.conv", dilation, "highest")(quiet, kernel, dy)[2]
+    assert np.mean((ours != direct)[direct != 0]) > 0.1
+
+
 def test_a_full_mask_is_counted_exactly():
     mask = (np.random.default_rng(0).random((1, 32, 32, 1)) < 0.95) * np.ones(64, np.float32)
     counts = run_rewritten(jb.optimize(dense_conv), mask, np.ones((3, 3, 64, 64), np.float32))

@@ -80,7 +80,7 @@ void KernelGradient(Workers& workers, Stage& stage) {
   conv.window = WithSomeInput(conv.window);
   if (const int rank = WinogradGradientRank(conv)) {
     KernelGradientByWinograd(workers, stage, rank);
-    if (AllFinite(stage.kernel, size)) return;
+    if (KeepGradientSigns(workers, stage)) return;
     // What is not finite has spread among its taps.
     std::vector<float> direct(size);
     float* const sums = std::exchange(stage.kernel, direct.data());

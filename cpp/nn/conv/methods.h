@@ -40,6 +40,8 @@ int WinogradGradientRank(const Conv& conv);
 void ConvolveByWinograd(Workers& workers, const Stage& stage, int rank);
 // A sum that is not finite may spread to the other taps of its pair of channels.
 void KernelGradientByWinograd(Workers& workers, const Stage& stage, int rank);
+// Mends its finite sums whose terms all have another sign. Returns whether all are finite.
+bool KeepGradientSigns(Workers& workers, const Stage& stage);
 
 // ---- Kernel gradients
 

@@ -93,49 +93,6 @@ struct WinogradGradient {
   const EvenCut chunks = EvenCut::AtMost(grid.Count(), grid.Fewer(ActiveTuning().gradient_squares));
 };
 
-enum Signs : uint8_t { kPositive = 1, kNegative = 2, kBoth = 3 };
-
-// Those that each channel of the output has. Most have shown both after a few pixels.
-std::vector<uint8_t> FindSigns(Workers& workers, const Conv& conv, const float* image) {
-  const int64_t blocks = Blocks(conv.outputs);
-  std::vector<uint8_t> signs(conv.outputs);
-  const int64_t threads =
-      ThreadsFor(workers, conv.examples * blocks * conv.window.OutPixels() / 16);
-  ParallelFor(workers, {threads, blocks}, [&](int64_t block) {
-    const int64_t lanes = LanesOf(block, conv.outputs);
-    int32_t found[kLanes] = {};
-    conv.AllOutputRuns(block, 64, [&](int64_t first, int64_t count) {
-      for (const float* at = image + first; count > 0; --count, at += kLanes) {
-        for (int lane = 0; lane < kLanes; ++lane)
-          found[lane] |= (at[lane] > 0 ? kPositive : 0) | (at[lane] < 0 ? kNegative : 0);
-      }
-      return std::count(found, found + lanes, kBoth) < lanes;
-    });
-    std::copy_n(found, lanes, signs.begin() + block * kLanes);
-  });
-  return signs;
-}
-
-// Where all terms have one sign, the rounding of the other taps' terms could give a small sum the
-// other. Zero is then closer.
-void KeepSigns(Workers& workers, const Stage& stage) {
-  const Conv& conv = stage.conv;
-  const auto is_single = [](uint8_t signs) { return signs == kPositive || signs == kNegative; };
-  const auto outputs = FindSigns(workers, conv, stage.dy);
-  if (std::none_of(outputs.begin(), outputs.end(), is_single)) return;
-  const auto inputs = FindSigns(workers, conv.Adjoint(), stage.x);
-  const KernelStrides strides = conv.Strides();
-  for (int64_t output = 0; output < conv.outputs; ++output) {
-    for (int64_t input = 0; is_single(outputs[output]) && input < conv.inputs; ++input) {
-      for (int64_t tap = 0; is_single(inputs[input]) && tap < conv.window.Taps(); ++tap) {
-        float& sum = stage.kernel[strides.At(tap, 0, input, output)];
-        const bool is_wrong = inputs[input] == outputs[output] ? sum < 0 : sum > 0;
-        if (is_wrong && std::isfinite(sum)) sum = 0;
-      }
-    }
-  }
-}
-
 }  // namespace
 
 int WinogradGradientRank(const Conv& conv) {
@@ -148,7 +105,6 @@ void KernelGradientByWinograd(Workers& workers, const Stage& stage, int rank) {
                            plan.spans.pieces() * plan.panels.pieces()};
   SumShares(workers, stage, pieces, kGradientTasksPerThread, plan.chunks.pieces(),
             [&](int64_t piece, Share share, float* to) { plan.SumPiece(stage, piece, share, to); });
-  KeepSigns(workers, stage);
 }
 
 }  // namespace jb::nn

@@ -271,6 +271,30 @@ struct PointProduct {
   const Range *upcoming, *upcoming_end;  // Addresses that will be needed soon, in that order.
 };
 
+// ---- The signs of a kernel gradient's terms (signs.cc)
+
+// MarkSigns gives each lane a word for so many pixels. A pixel's two bits say that it is positive,
+// and that it is negative.
+inline constexpr int64_t kWordPixels = 16;
+
+struct RowPair {
+  int64_t x, dy;
+};
+
+// The sums of one tap and one input. FindDoubtfulSums gives the number of `doubtful` ranges of
+// outputs: those where a sum is not finite, or no term has its sign. 0 has both signs.
+struct SignedTerms {
+  const RowPair *rows, *rows_end;
+  int64_t x_words, dy_words;  // Of a row.
+  int64_t shift;              // From a column of dy to that of x.
+  const int32_t *x = nullptr, *dy = nullptr;
+  const int32_t* live = nullptr;  // 0 for an output whose dy is all zeros.
+  int64_t dy_plane = 0, outputs = 0;
+  float* sums = nullptr;
+  Range* doubtful = nullptr;
+  int32_t *positive = nullptr, *negative = nullptr;  // For those outputs, 0 if no term is so.
+};
+
 // ---- Windows over one block of channels (depthwise.cc, sliding.cc, pool.cc, mix.cc)
 
 // ConvolveBand and MaximizeBand write the target, and RouteBand adds each of its gradients to the
