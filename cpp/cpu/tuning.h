@@ -83,7 +83,7 @@ inline constexpr int64_t kScaledRun = kLineBytes / sizeof(float);
 inline constexpr int64_t kLongRunBytes = 512;
 // A loop of fewer steps, or over fewer bytes, goes into the table.
 inline constexpr int64_t kLoopedSteps = 8;
-inline constexpr int64_t kLoopedBytes = 1024;
+inline constexpr int64_t kLoopedBytes = 512;
 // With more transfers, the steps of a loop over few bytes may suit tiles, so it stays a loop.
 inline constexpr int64_t kUnrolledTransfers = 48;
 // A shorter burst takes several steps at a time, until it is whole vectors.
@@ -93,7 +93,8 @@ inline constexpr int64_t kMeanRunBytes = 128, kLeastRunBytes = 48;
 // What a run costs beyond its stores, in picks.
 inline constexpr int64_t kRunCost = 5;
 // Addresses that are this far apart fall into the same set of a first-level cache.
-inline constexpr int64_t kSetBytes = 4 << 10;
+// It may hold only so many of them.
+inline constexpr int64_t kSetBytes = 4 << 10, kWays = 8;
 // The most plans that are kept.
 inline constexpr size_t kCachedPlans = 256;
 

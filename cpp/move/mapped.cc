@@ -6,15 +6,24 @@
 #include "move/gather/gather.h"
 
 namespace jb {
-
 namespace {
 
-// Whether the indices of `axis` lie at one stride, as when its block directly follows it.
-bool IsEven(const View& view, int axis) {
-  const int64_t stride = OffsetAlong(view, axis, 1);
-  return std::all_of(view.digits.begin(), view.digits.end(), [&](const Digit& digit) {
-    return digit.axis != axis || digit.stride == digit.weight * stride;
-  });
+// Gives `view` the digits of an axis whose indices lie `step` apart along `from` of `whole`. False
+// unless that has one stride or, with `may_block`, the steps are 1, whole blocks, or all in one.
+bool AddDigits(View& view, int axis, const View& whole, int from, int64_t step, bool may_block) {
+  const int64_t stride = OffsetAlong(whole, from, 1);
+  int64_t span = view.axes[axis].capacity;
+  for (const Digit& digit : whole.digits) {
+    // A block that directly follows its axis leaves it one stride.
+    if (digit.axis != from || digit.stride == digit.weight * stride) continue;
+    if (!may_block || (step % digit.weight && digit.weight % (step * span) && step > 1))
+      return false;
+    if (step > 1 || digit.weight == 1 || digit.weight >= span) continue;
+    view.digits.push_back({axis, CeilDiv(span, digit.weight), digit.weight, digit.stride});
+    span = digit.weight;
+  }
+  view.digits.push_back({axis, span, 1, OffsetAlong(whole, from, step)});
+  return true;
 }
 
 bool Keeps(const Mapping& mapping, int axis) {
@@ -23,45 +32,38 @@ bool Keeps(const Mapping& mapping, int axis) {
          rule.Count() == mapping.sources[0].view.axes[axis].size;
 }
 
-// Whether a mapping only regroups or thins even axes, so that it is a strided copy. Tiles may then
-// do it with fewer swizzles than a gather.
-bool IsTranspose(const Mapping& mapping) {
-  if (mapping.sources.size() + mapping.targets.size() > 2) return false;
-  const View &source = mapping.sources[0].view, &target = mapping.targets[0].view;
-  int terms = 0;
+// A mapping that only regroups or thins axes is a strided copy, for which tiles need fewer swizzles
+// than a gather. Each term becomes an axis, so that elements keep their indices.
+bool SplitByTerms(const Mapping& mapping, View& source, View& target) {
+  const View &from = mapping.sources[0].view, &to = mapping.targets[0].view;
+  // One pick takes so many narrow elements from a block that only runs of them gain.
+  const int inner = to.digits.back().axis;
+  const Term& finest = mapping.rules[inner].terms[0];
+  const bool may_block = to.width >= 4 || (finest.axis == inner && finest.step == 1);
+  for (View* view : {&source, &target}) {
+    for (int i = view->digits.size() - 1; i >= 0; --i) {
+      if (!Keeps(mapping, view->digits[i].axis)) view->digits.Take(i);
+    }
+  }
   for (int axis = 0; axis < mapping.rules.size(); ++axis) {
     const Rule& rule = mapping.rules[axis];
-    const auto [size, capacity] = target.axes[axis];
-    terms += rule.terms.size();
+    const auto [size, capacity] = to.axes[axis];
     if (rule.start || mapping.source_starts[axis] || rule.Count() != size) return false;
-    if (!Keeps(mapping, axis) &&
-        (size != capacity || !IsEven(source, axis) || !IsEven(target, axis)))
-      return false;
-  }
-  return terms <= kMaxRank + 2;
-}
-
-// Gives each term of such a mapping an axis of its own, so that elements keep their indices.
-View SplitByTerms(const Mapping& mapping, const View& whole, bool is_target) {
-  View view = whole;
-  for (int i = view.digits.size() - 1; i >= 0; --i) {
-    if (!Keeps(mapping, view.digits[i].axis)) view.digits.Take(i);
-  }
-  for (int axis = 0; axis < mapping.rules.size(); ++axis) {
-    const Rule& rule = mapping.rules[axis];
     int64_t weight = 1;
     for (int i = 0; i < rule.terms.size() && !Keeps(mapping, axis);
          weight *= rule.terms[i++].extent) {
-      const auto [extent, from, step] = rule.terms[i];
-      if (i > 0) view.axes.push_back({});
-      const int added = i > 0 ? view.axes.size() - 1 : axis;
-      view.axes[added] = {extent, extent};
-      view.digits.push_back(
-          {added, extent, 1,
-           is_target ? weight * OffsetAlong(whole, axis, 1) : step * OffsetAlong(whole, from, 1)});
+      const auto [extent, along, step] = rule.terms[i];
+      const int added = i > 0 ? source.axes.size() : axis;
+      if (added == kMaxRank + 2 || size == 0 || capacity % weight) return false;
+      if (i > 0) source.axes.push_back({}), target.axes.push_back({});
+      source.axes[added] = {extent, extent};
+      target.axes[added] = {extent, i + 1 < rule.terms.size() ? extent : capacity / weight};
+      if (!AddDigits(source, added, from, along, step, may_block) ||
+          !AddDigits(target, added, to, axis, weight, may_block))
+        return false;
     }
   }
-  return view;
+  return true;
 }
 
 void GatherPresent(Workers& workers, const Mapping& mapping, const Sizes& sizes) {
@@ -97,11 +99,9 @@ void GatherPresent(Workers& workers, const Mapping& mapping, const Sizes& sizes)
 void MoveMapped(Workers& workers, const Mapping& mapping, const Sizes& sizes) {
   const int64_t bytes = mapping.result_bytes;
   if (bytes == 0) return;
-  if (!IsTranspose(mapping)) {
+  View source = mapping.sources[0].view, target = mapping.targets[0].view;
+  if (mapping.sources.size() + mapping.targets.size() > 2 || !SplitByTerms(mapping, source, target))
     return sizes.axes().empty() ? Gather(workers, mapping) : GatherPresent(workers, mapping, sizes);
-  }
-  const View source = SplitByTerms(mapping, mapping.sources[0].view, false);
-  const View target = SplitByTerms(mapping, mapping.targets[0].view, true);
   ForEachShape(workers, sizes, bytes, [&](const auto& select, int64_t, Workers& helpers) {
     Copy(helpers, select(source), select(target), bytes);
   });

@@ -28,10 +28,6 @@ struct Lines {
   int64_t bytes;
 };
 
-Lines LinesOf(const Tensor& tensor) {
-  return {tensor.view.data, tensor.view.digits[0].stride, tensor.bytes};
-}
-
 // One side of a reshape, with each example's position in its line.
 class Sequence {
  public:
@@ -148,16 +144,13 @@ void Reshape(Workers& workers, const Tensor& source, const Buffer* source_sizes,
   const bool linear_target = IsLinear(target.descriptor);
   Require((scratch != nullptr) == (!linear_source && !linear_target),
           "a scratch result is needed exactly when neither side is linear");
-  const Lines lines =
-      scratch ? ScratchLines(*scratch, source, longest) : LinesOf(linear_target ? target : source);
+  const Tensor& linear = linear_target ? target : source;
+  Lines lines = {linear.view.data, linear.view.digits[0].stride, linear.bytes};
+  if (scratch) lines = ScratchLines(*scratch, source, longest);
   if (target.bytes == 0) return;
 
   if (scratch || linear_target) from.PackInto(workers, lines);
-  if (linear_target) {
-    from.ZeroTails(workers, lines);
-  } else {
-    to.UnpackFrom(workers, lines);
-  }
+  linear_target ? from.ZeroTails(workers, lines) : to.UnpackFrom(workers, lines);
 }
 
 }  // namespace jb

@@ -127,7 +127,7 @@ JB_INLINE void LoadGranule(V& value, const char* src) {
 
 // Fills the first granule of every vector, then the second, and so on, each from `from.Next()`.
 template <int kGranule = 0, class V, int kCount, class Addresses>
-JB_INLINE void LoadGranules(V (&v)[kCount], Addresses from) {
+JB_INLINE void LoadGranules(V (&v)[kCount], Addresses& from) {
   if constexpr (kGranule * kGranuleBytes < sizeof(V)) {
     JB_UNROLL
     for (int i = 0; i < kCount; ++i) LoadGranule<kGranule>(v[i], from.Next());

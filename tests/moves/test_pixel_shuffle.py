@@ -36,6 +36,17 @@ def test_both_ways(data, factor, mode, dtype):
         assert_stores(found[1], deep, tag)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+@pytest.mark.parametrize("mode", ["DCR", "CRD"])
+@pytest.mark.parametrize("tag", ["aBcd8b", "aBcd16b"])
+def test_factors_that_fill_blocks(isa, tag, mode, dtype):
+    for channels, factor in (9, 4), (16, 4), (32, 3), (4, 2):
+        deep = oracle.random_bits((2, channels * factor**2, 8, 16), dtype)
+        wide = oracle.depth_to_space(deep, factor, 1, mode)
+        assert_stores(jb.depth_to_space(dirty(deep, tag), factor, axis=1, mode=mode), wide, tag)
+        assert_stores(jb.space_to_depth(dirty(wide, tag), factor, axis=1, mode=mode), deep, tag)
+
+
 @pytest.mark.parametrize("in_axis", [0, 2])
 def test_under_vmap_and_vjp(lowering, in_axis):
     mapped = jax.vmap(lambda x: jb.depth_to_space(x, np.int8(2), axis=0, mode=" crd "), in_axis)

@@ -40,6 +40,18 @@ def test_main_job(isa):
     assert_same_bits(flat.to_dense(), oracle.shuffle(x, 2, 1).reshape(32, 90944))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8])
+def test_planes_that_are_whole_pages_apart(isa, dtype):
+    for shape, source, target in [
+        ((2, 32, 64, 64), "aBcd16b", "abcd"),
+        ((1, 27, 64, 64), "aBcd16b", "abcd"),
+        ((1, 13, 64, 128), "acdb", "abcd"),
+        ((2, 200, 16, 32), "acdb", "aBcd8b"),
+    ]:
+        x = random_bits(shape, dtype)
+        assert_stores(jb.to_blocked(dirty(x, source), target), x, target)
+
+
 @pytest.mark.parametrize("dtype", WHOLE_BYTE_DTYPES)
 def test_every_dtype_moves_bit_for_bit(lowering, dtype):
     x = random_bits((2, 22, 6, 7), jnp.dtype(dtype))

@@ -170,9 +170,8 @@ void BoxWalk::Stream(const Region& region, int depth, char* dst, const char* src
   }
   if (joined == depth) return kernels_.StreamRun(dst, src, run);
   const RoleLoop& last = plan_.buffered[depth - 1];
-  for (int64_t i = 0; i < extent_of(last); ++i) {
+  for (int64_t i = 0; i < extent_of(last); ++i)
     Stream(region, depth - 1, dst + i * last.loop.dst_stride, src + i * last.loop.scratch_stride);
-  }
 }
 
 }  // namespace

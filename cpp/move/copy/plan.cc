@@ -11,6 +11,10 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
     : nest(BuildNest(source, target)), tuning_(ActiveTuning()), width_(target.width) {
   strides.streaming = result_bytes / 5 * 4 >= tuning_.streaming_bytes;  // Boxes gain later.
   ChooseSides();
+  const Side &rows = sides[kRows], &columns = sides[kColumns];
+  const int64_t sets = kSetBytes / std::gcd(columns.loop.dst_stride, kSetBytes);
+  strides.crowded = columns.tabled.empty() && Min(columns.cells(), kInnerColumns) > kWays * sets &&
+                    rows.cells() * sides[kCell].cells() * width_ >= kSideBytes;
   CutSides();
   if (strides.streaming && !PlanStreaming()) {
     strides.streaming = false;
@@ -36,16 +40,16 @@ CopyPlan::CopyPlan(const View& source, const View& target, int64_t result_bytes)
     return side.tabled_cells > 1 ? side.tabled[0] : side.loop;
   };
   const auto written = buffered.empty() ? &Loop::dst_stride : &Loop::scratch_stride;
-  strides.row_dst = finest(sides[kRows]).*written;
-  strides.column_src = finest(sides[kColumns]).src_stride;
+  strides.row_dst = finest(rows).*written;
+  strides.column_src = finest(columns).src_stride;
   strides.repeat_src = sides[kRepeats].loop.src_stride;
   strides.repeat_dst = sides[kRepeats].loop.*written;
-  strides.columns_inside =
-      sides[kColumns].box_cells() <= Min(kInnerColumns, sides[kRows].box_cells());
+  strides.crowded &= buffered.empty();
+  strides.columns_inside = columns.box_cells() <= Min(kInnerColumns, rows.box_cells());
   strides.lead = result_bytes >= tuning_.prefetch_bytes ? ChooseLead() : Lead{};
   if (!buffered.empty()) strides.lead.dst = 0;
-  strides.rows = FillTable(sides[kRows], &Loop::src_stride, row_src_);
-  strides.columns = FillTable(sides[kColumns], written, column_dst_);
+  strides.rows = FillTable(rows, &Loop::src_stride, row_src_);
+  strides.columns = FillTable(columns, written, column_dst_);
 }
 
 // Long cells stream by themselves. Others need the scratch, and runs in the target that are whole
@@ -142,7 +146,7 @@ void CopyPlan::CutSides() {
     }
     return side.steps * tabled_cells;
   };
-  const int64_t box = BoxBytes(tuning_, strides.streaming);
+  const int64_t box = BoxBytes(tuning_, strides.streaming || strides.crowded);
   const int64_t cell_bytes = cut(sides[kCell], box / width_, width_, 2 * box) * width_;
   int64_t cells = box / cell_bytes;
   // A square box gives both sides the longest runs, unless one side is short enough to take whole.
@@ -175,8 +179,7 @@ Offsets CopyPlan::FillTable(const Side& side, int64_t Loop::* stride, int64_t* t
 
 // Some steps of the outermost loop whose one step leaves room in the first-level cache.
 Lead CopyPlan::ChooseLead() const {
-  const bool columns_inside =
-      strides.columns_inside && sides[kCell].steps * width_ <= kGranuleBytes;
+  const bool inside = strides.columns_inside && sides[kCell].steps * width_ <= kGranuleBytes;
   Lead lead = {};
   int64_t bytes = width_;
   const auto consider = [&](const Loop& loop, int64_t extent) {
@@ -185,8 +188,7 @@ Lead CopyPlan::ChooseLead() const {
       lead = {steps * loop.src_stride, steps * loop.dst_stride};
     bytes *= extent;
   };
-  for (Role role :
-       {kCell, columns_inside ? kColumns : kRows, columns_inside ? kRows : kColumns, kRepeats}) {
+  for (Role role : {kCell, inside ? kColumns : kRows, inside ? kRows : kColumns, kRepeats}) {
     bytes *= sides[role].tabled_cells;
     consider(sides[role].loop, sides[role].steps);
   }

@@ -117,9 +117,8 @@ void Gather(Workers& workers, const Mapping& mapping) {
   // Never destroyed, because XLA's threads may still be running at exit.
   static PlanCache& cache = *new PlanCache;
   if (std::none_of(mapping.targets.begin(), mapping.targets.end(),
-                   [](const Part& part) { return HasSlots(part.view); })) {
+                   [](const Part& part) { return HasSlots(part.view); }))
     return;
-  }
   const Kernels& kernels = ActiveKernels();
   const Tuning& tuning = ActiveTuning();
   Key key = KeyOf(kernels, tuning, mapping);

@@ -37,6 +37,7 @@ struct BoxStrides {
   int64_t repeat_src, repeat_dst;
   Lead lead;
   bool streaming;       // For long cells.
+  bool crowded;         // Too many columns share a set of the cache for a tile to take all.
   bool columns_inside;  // The order of tiles.
 };
 

@@ -149,14 +149,16 @@ JB_INLINE void TransposeTile(Addresses<kEven> rows, Addresses<kEven> columns, in
                              int count) {
   constexpr int kRows = kRowBytes / kWidth, kColumns = kColumnBytes / kWidth;
   if constexpr (kColumnBytes == kGranuleBytes) {
-    Bytes<kRowBytes> v[kColumns] = {};
-    LoadGranules(v, rows);
-    Transpose<kWidth, kGranuleBytes, kColumns>(v);
+    constexpr int kBytes = Min(kRowBytes, kVectorBytes);
+    Bytes<kBytes> v[kRowBytes / kBytes][kColumns] = {};
+    JB_UNROLL
+    for (auto& part : v) LoadGranules(part, rows), Transpose<kWidth, kGranuleBytes, kColumns>(part);
     JB_UNROLL
     for (int i = 0; i < kColumns; ++i) {
-      if (!kFew || static_cast<unsigned>(i - first) < static_cast<unsigned>(count)) {
-        Store(columns.Next(), v[i]);
-      }
+      if (kFew && !Within(i - first, count)) continue;
+      char* const dst = columns.Next();
+      JB_UNROLL
+      for (int at = 0; at < kRowBytes; at += kBytes) Store(dst + at, v[at / kBytes][i]);
     }
   } else if constexpr (kRowBytes == kGranuleBytes) {
     Bytes<> v[kRows];
@@ -212,7 +214,7 @@ template <int kWidth, int kRowBytes, int kColumnBytes, bool kFew, bool kEven>
   const Direction columns = {kFew ? kColumns : box.columns,
                              kColumns,
                              {kWidth, uintptr_t(s.columns.step), 0, !s.columns.step}};
-  const bool columns_inside = kEven && !kFew && s.columns_inside;
+  const bool columns_inside = kEven && !kFew && s.columns_inside && !s.crowded;
   const Direction inner = columns_inside ? columns : rows, outer = columns_inside ? rows : columns;
   ForEachRepeat(s, box, [&](const char* src, char* dst, int64_t) JB_INLINE_LAMBDA {
     const Corner origin = {Address(src) - first * kWidth, Address(dst), 0, 0};
@@ -282,7 +284,7 @@ Tiling TilingOf(const BoxStrides& s, const Box& box) {
   } else {
     if (box.cell_bytes != kWidth) return TilingOf<2 * kWidth>(s, box);
     if (s.row_dst != kWidth || s.column_src != kWidth) return {};
-    if (const Tiling narrow = NarrowTiling<kWidth>(s, box); narrow.kernel) return narrow;
+    if (const Tiling few = NarrowTiling<kWidth>(s, box); few.kernel && !s.crowded) return few;
     const int64_t row_bytes = box.rows * kWidth, column_bytes = box.columns * kWidth;
     if (row_bytes < kGranule || kWidth == kVector) return {};
     if constexpr (kWidth < kGranule) {
@@ -295,11 +297,13 @@ Tiling TilingOf(const BoxStrides& s, const Box& box) {
     }
     if constexpr (kVector > kGranule && kVector / kWidth <= kMostRows / 2) {
       // Whole lines where the rows allow, and enough work to pay for the loop.
-      if (column_bytes >= kVector && row_bytes >= kVector) {
+      if (Min(row_bytes, column_bytes) >= kVector && !(s.crowded && kVector / kWidth > kWays))
         return row_bytes >= kLineBytes ? Tiles<kWidth, kLineBytes, kVector>(s)
                                        : Tiles<kWidth, kVector, kVector>(s);
-      }
     }
+    // These are still too many, so each line is at least written at once.
+    if (kWidth == 1 && s.crowded && row_bytes >= kLineBytes)
+      return Tiles<1, kLineBytes, kGranule>(s);
     return row_bytes >= kVector      ? Tiles<kWidth, kVector, kGranule>(s)
            : column_bytes >= kVector ? Tiles<kWidth, kGranule, kVector>(s)
                                      : Tiles<kWidth, kGranule, kGranule>(s);
