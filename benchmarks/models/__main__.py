@@ -22,6 +22,8 @@ from .report import Row, means, plot, table
 from .rivals import (
     BF16,
     CONSTANT,
+    INT8,
+    INT8_PEERS,
     NAMES,
     OPENVINO_DEFAULT,
     OURS,
@@ -59,7 +61,7 @@ def compare(case: Case, rivals: dict[str, Rival]) -> None:
             np.abs(outputs[name] - outputs[OURS]).max() / np.abs(outputs[OURS]).max()
         )
         tolerance = 0.05 if name in (BF16, OPENVINO_DEFAULT) else 1e-3 if case.training else 1e-4
-        if not rival.error <= tolerance:
+        if not rival.error <= (0.3 if name in (INT8, *INT8_PEERS) else tolerance):
             raise SystemExit(f"{case}: {name} differs from {OURS} by {rival.error}")
     top_fives = {np.argsort(y)[..., -5:].tobytes() for y in outputs.values()}
     if case.network == PUBLISHED and len(top_fives) > 1:

@@ -2,8 +2,11 @@
 
 import io
 import os
+import tempfile
+import types
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -14,6 +17,7 @@ import numpy as np
 import onnxruntime
 import torch
 from flax import nnx
+from onnxruntime import quantization
 from torch import nn
 
 from . import parts
@@ -184,31 +188,51 @@ def torch_call(
     return step
 
 
-def onnx_model(network: nnx.Module, images: np.ndarray) -> bytes:
+def onnx_model(network: nnx.Module, images: np.ndarray, *, in_int8: bool = False) -> bytes:
     model, file = _for_inference(translated(network, images.ndim - 2)), io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         inputs = (torch.tensor(_channels_first(images)),)
         torch.onnx.export(
             model, inputs, file, input_names=["images"], opset_version=20, dynamo=False
         )
-    return file.getvalue()
+    return _quantized(file.getvalue(), _channels_first(images)) if in_int8 else file.getvalue()
 
 
-def onnx_call(network: nnx.Module, images: np.ndarray, threads: int) -> Callable[[], Any]:
+def _quantized(model: bytes, images: np.ndarray) -> bytes:
+    """By ONNX Runtime's own tool, in the types that it recommends for x86."""
+    batches = iter([{"images": images}])
+    reader = types.SimpleNamespace(get_next=lambda: next(batches, None))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        path.write_bytes(model)
+        quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
+        options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
+        quantization.quantize_static(path, path, reader, **options)
+        return path.read_bytes()
+
+
+def onnx_call(
+    network: nnx.Module, images: np.ndarray, threads: int, *, in_int8: bool = False
+) -> Callable[[], Any]:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Its threads still spin within a run, but not on into a rival's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(
-        onnx_model(network, images), options, ["CPUExecutionProvider"]
+        onnx_model(network, images, in_int8=in_int8), options, ["CPUExecutionProvider"]
     )
     inputs = {"images": _channels_first(images)}
     return lambda: np.moveaxis(session.run(None, inputs)[0], 1, -1)
 
 
 def openvino_call(
-    network: nnx.Module, images: np.ndarray, threads: int, *, in_f32: bool = True
+    network: nnx.Module,
+    images: np.ndarray,
+    threads: int,
+    *,
+    in_f32: bool = True,
+    in_int8: bool = False,
 ) -> Callable[[], Any]:
     import openvino  # Only where it is one of the peers.
 
@@ -218,7 +242,9 @@ def openvino_call(
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
     }
-    model = core.compile_model(core.read_model(onnx_model(network, images)), "CPU", options)
+    model = core.compile_model(
+        core.read_model(onnx_model(network, images, in_int8=in_int8)), "CPU", options
+    )
     request, inputs = model.create_infer_request(), [_channels_first(images)]
     return lambda: np.moveaxis(
         request.infer(inputs, share_inputs=True, share_outputs=True)[0], 1, -1

@@ -27,8 +27,11 @@ CONSTANT = "constant-weights"
 RELEASED = "released "
 BF16 = "bf16"  # With f32 parameters, which are constant in inference.
 OPENVINO_DEFAULT = "openvino-default"  # It takes bf16 where the CPU has that.
-PEERS = "onnxruntime", "openvino", OPENVINO_DEFAULT, "torch", "torch-channels-last"
-NAMES = OURS, CONSTANT, BF16, "our-layers", "stock", *PEERS
+INT8 = "int8"  # By Qwix, with static scales and constant weights.
+INT8_PEERS = "onnxruntime-int8", "openvino-int8"
+RUNTIMES = "onnxruntime", "openvino", OPENVINO_DEFAULT, *INT8_PEERS
+PEERS = *RUNTIMES, "torch", "torch-channels-last"
+NAMES = OURS, CONSTANT, BF16, INT8, "our-layers", "stock", *PEERS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Case:
     def has(self, rival: str) -> bool:
         if rival == "our-layers":
             return self.training and NETWORKS[self.network].has_twin
-        if rival in (CONSTANT, "onnxruntime", "openvino", OPENVINO_DEFAULT):
+        if rival in (CONSTANT, INT8, *RUNTIMES):
             return self.is_compared and not self.training
         return self.is_compared or rival in (OURS, "stock")
 
@@ -127,6 +130,8 @@ def _peer_call(case: Case, name: str, network: nnx.Module, images: np.ndarray) -
         "onnxruntime": peers.onnx_call,
         "openvino": peers.openvino_call,
         OPENVINO_DEFAULT: functools.partial(peers.openvino_call, in_f32=False),
+        "onnxruntime-int8": functools.partial(peers.onnx_call, in_int8=True),
+        "openvino-int8": functools.partial(peers.openvino_call, in_f32=False, in_int8=True),
     }
     if runtime := runtimes.get(name):
         return runtime(network, images, THREADS)
@@ -142,6 +147,15 @@ def _in_bf16(network: nnx.Module) -> nnx.Module:
     return mixed
 
 
+@functools.lru_cache(maxsize=1)
+def _in_int8(name: str) -> nnx.Module:
+    from .quantized import in_int8  # The other rivals run without Qwix.
+
+    model = _model(name)
+    images = np.random.default_rng(0).standard_normal((1, *model.example), np.float32)
+    return in_int8(model.weights, images)
+
+
 def prepare(case: Case, name: str) -> Rival:
     model = _model(case.network)
     images = np.random.default_rng(0).standard_normal((case.batch, *model.example), np.float32)
@@ -150,9 +164,9 @@ def prepare(case: Case, name: str) -> Rival:
     transform = identity if name in ("stock", "our-layers") else jb.optimize
     if not case.training:
         model = model._replace(weights=_in_bf16(model.weights)) if name == BF16 else model
-        return _inference(
-            model, jax.device_put(images), transform, constant=name in (CONSTANT, BF16)
-        )
+        model = model._replace(weights=_in_int8(case.network)) if name == INT8 else model
+        is_constant = name in (CONSTANT, BF16, INT8)
+        return _inference(model, jax.device_put(images), transform, constant=is_constant)
     define = NETWORKS[case.network].define
     network = build((lambda: with_our_layers(define())) if name == "our-layers" else define)
     return _training(

@@ -14,6 +14,10 @@
   void MultiplyAdjacent(const nn::PixelProduct&);                     \
   void MultiplyPairs(const nn::PatchProduct&);                        \
   void MultiplyAdjacentPairs(const nn::PixelProduct&);                \
+  void MultiplyQuadBytes(const nn::ByteProduct&);                     \
+  void ConvolveQuadBytes(const nn::ByteProduct&);                     \
+  void MultiplyPairedBytes(const nn::ByteProduct&);                   \
+  void ConvolvePairedBytes(const nn::ByteProduct&);                   \
   void MultiplyOuter(const nn::OuterProduct&);                        \
   void MultiplyPoints(const nn::PointProduct&);                       \
   void CorrelatePoints(const nn::PointProduct&);                      \
@@ -23,6 +27,9 @@
       isa::CorrelatePoints
 #define JB_PAIRS_OF(isa) \
   nullptr, isa::MultiplyPairs, isa::MultiplyAdjacentPairs, nullptr, nullptr, nullptr
+#define JB_QUADS_OF(isa) {}, {}, {}, {}, {}, {}, isa::MultiplyQuadBytes, isa::ConvolveQuadBytes
+#define JB_BYTES_OF(isa) \
+  {}, {}, {}, {}, {}, {}, isa::MultiplyPairedBytes, isa::ConvolvePairedBytes, true
 
 namespace jb {
 
@@ -42,7 +49,8 @@ constexpr const Kernels* kAllKernels[] = {
     &baseline::kKernels};
 
 constexpr ProductTypes kAllF32 = {Number::kF32, Number::kF32},
-                       kAllBf16 = {Number::kBf16, Number::kBf16};
+                       kAllBf16 = {Number::kBf16, Number::kBf16},
+                       kBytes = {Number::kU8, Number::kS8};
 
 // Name, types, features, vector lanes, tile pixels, channels and squares, packed block, functions.
 constexpr Microkernel kMicrokernels[] = {
@@ -52,9 +60,15 @@ constexpr Microkernel kMicrokernels[] = {
     {"bf16_avx512", kAllBf16, avx512::kKernels.needs | kAvx512Bf16, 16, 24, 64, 6, 16,
      JB_PAIRS_OF(avx512)},
     {"bf16_avx2", kAllBf16, avx2::kKernels.needs, 8, 24, 64, 6, 16, JB_PAIRS_OF(avx2)},
+    {"int8_avx512_vnni", kBytes, avx512::kKernels.needs | kAvx512Vnni, 16, 24, 48, 0, 16,
+     JB_QUADS_OF(avx512)},
+    {"int8_avx512", kBytes, avx512::kKernels.needs, 16, 24, 48, 0, 16, JB_BYTES_OF(avx512)},
+    {"int8_avx_vnni", kBytes, avx2::kKernels.needs | kAvxVnni, 8, 24, 16, 0, 16, JB_QUADS_OF(avx2)},
+    {"int8_avx2", kBytes, avx2::kKernels.needs, 8, 24, 16, 0, 16, JB_BYTES_OF(avx2)},
 #endif
     {"f32_baseline", kAllF32, 0, 4, 24, 64, 6, 16, JB_PRODUCTS_OF(baseline)},
     {"bf16_baseline", kAllBf16, 0, 4, 24, 64, 6, 16, JB_PAIRS_OF(baseline)},
+    {"int8_baseline", kBytes, 0, 4, 24, 16, 0, 16, JB_BYTES_OF(baseline)},
 };
 
 constexpr bool RowsSuitPlanners() {

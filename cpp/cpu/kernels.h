@@ -8,12 +8,12 @@
 
 namespace jb {
 
-// The types that kernels convert between.
-enum class Number { kF32, kBf16, kF16, kS8, kU8 };
+// The types that kernels convert between, and then that of an integer convolution's sums.
+enum class Number { kF32, kBf16, kF16, kS8, kU8, kS32 };
 inline constexpr int kNumbers = 5;
 static constexpr bool IsInteger(Number type) { return type >= Number::kS8; }
 static constexpr int WidthOf(Number type) {
-  return type == Number::kF32 ? 4 : IsInteger(type) ? 1 : 2;
+  return type == Number::kF32 || type == Number::kS32 ? 4 : IsInteger(type) ? 1 : 2;
 }
 
 // What a load takes, and how far a swizzle can move it. Of two that cost the same, the first is
@@ -38,8 +38,11 @@ struct NumberRuns;
 struct Bursts;
 namespace nn {
 struct Band;
+struct ByteCopy;
+struct ByteProduct;
 struct ChannelBlock;
 struct Epilogue;
+struct FoldedBlock;
 struct Layers;
 struct Mixing;
 struct OuterProduct;
@@ -57,39 +60,41 @@ struct WeightSquares;
 }  // namespace nn
 
 // X(result, name, parameters...) for each function that jb::<instruction set> defines.
-#define JB_KERNELS(X)                                                                          \
-  X(void, CopyBox, const BoxStrides&, const Box&)                                              \
-  X(int64_t, TiledBytes, const BoxStrides&, const Box&)                                        \
-  X(void, StreamRun, char* dst, const char* src, int64_t bytes)                                \
-  X(SwizzleSupport, SupportedSwizzles, Features)                                               \
-  X(void, FillBursts, const Bursts&)                                                           \
-  X(void, ConvertNumbers, const NumberRuns&)                                                   \
-  X(void, TransformInputs, const nn::Squares&, const float* x, float* points)                  \
-  X(void, TransformGradients, const nn::Squares&, const float* dy, float* points)              \
-  X(uint32_t, TransformWeights, const nn::WeightSquares&, const float* weights, float* points, \
-    nn::WeightSigns&)                                                                          \
-  X(void, AddDirectTerms, const nn::Squares&, const float* channel, const float* taps,         \
-    float* sums)                                                                               \
-  X(void, UntransformWeights, const nn::WeightSquares&, const float* points, float* weights)   \
-  X(bool, UntransformOutputs, const nn::Squares&, const float* points, int64_t lanes,          \
-    const nn::Epilogue&, float* y)                                                             \
-  X(void, MarkSigns, const float* row, int64_t pixels, int32_t* words)                         \
-  X(int64_t, FindDoubtfulSums, const nn::SignedTerms&)                                         \
-  X(void, MixLanes, const nn::Mixing&)                                                         \
-  X(void, ConvolveBand, const nn::Stencil&, const nn::Band&, const float* weights,             \
-    const nn::Epilogue&, float* y)                                                             \
-  X(void, CorrelateBand, const nn::Stencil&, const nn::Band&, const float* dy, nn::TapSums&)   \
-  X(void, MaximizeBand, const nn::Stencil&, const nn::Band&, const nn::Epilogue&, float* y)    \
-  X(void, RouteBand, const nn::Stencil&, const nn::Band&, const float* dy, float* dx)          \
-  X(void, RouteBandToTotals, const nn::Stencil&, const nn::Band&, const float* dy, double* dx) \
-  X(void, SumMoments, const nn::ChannelBlock&, int64_t pixels, const float* x, float* sums)    \
-  X(void, ApplyEpilogue, const nn::Epilogue&, int64_t lanes, int64_t pixels, const float* x,   \
-    Number x_type, float* y)                                                                   \
-  X(void, PullBackPixels, const nn::ChannelBlock&, int64_t pixels, const float* x,             \
-    const float* dy, float* dx, float* dresidual, float* sums)                                 \
-  X(void, NormalizeLayers, const nn::Layers&, const float* x, float* y)                        \
-  X(void, PullBackLayers, const nn::Layers&, const float* x, const float* dy, float* dx,       \
-    float* sums)                                                                               \
+#define JB_KERNELS(X)                                                                            \
+  X(void, CopyBox, const BoxStrides&, const Box&)                                                \
+  X(int64_t, TiledBytes, const BoxStrides&, const Box&)                                          \
+  X(void, StreamRun, char* dst, const char* src, int64_t bytes)                                  \
+  X(SwizzleSupport, SupportedSwizzles, Features)                                                 \
+  X(void, FillBursts, const Bursts&)                                                             \
+  X(void, ConvertNumbers, const NumberRuns&)                                                     \
+  X(void, TransformInputs, const nn::Squares&, const float* x, float* points)                    \
+  X(void, TransformGradients, const nn::Squares&, const float* dy, float* points)                \
+  X(uint32_t, TransformWeights, const nn::WeightSquares&, const float* weights, float* points,   \
+    nn::WeightSigns&)                                                                            \
+  X(void, AddDirectTerms, const nn::Squares&, const float* channel, const float* taps,           \
+    float* sums)                                                                                 \
+  X(void, UntransformWeights, const nn::WeightSquares&, const float* points, float* weights)     \
+  X(bool, UntransformOutputs, const nn::Squares&, const float* points, int64_t lanes,            \
+    const nn::Epilogue&, float* y)                                                               \
+  X(void, MarkSigns, const float* row, int64_t pixels, int32_t* words)                           \
+  X(int64_t, FindDoubtfulSums, const nn::SignedTerms&)                                           \
+  X(void, CopyBytes, const nn::ByteCopy&)                                                        \
+  X(bool, FoldEpilogue, const nn::Epilogue&, int64_t lanes, float largest_sum, nn::FoldedBlock*) \
+  X(void, MixLanes, const nn::Mixing&)                                                           \
+  X(void, ConvolveBand, const nn::Stencil&, const nn::Band&, const float* weights,               \
+    const nn::Epilogue&, float* y)                                                               \
+  X(void, CorrelateBand, const nn::Stencil&, const nn::Band&, const float* dy, nn::TapSums&)     \
+  X(void, MaximizeBand, const nn::Stencil&, const nn::Band&, const nn::Epilogue&, float* y)      \
+  X(void, RouteBand, const nn::Stencil&, const nn::Band&, const float* dy, float* dx)            \
+  X(void, RouteBandToTotals, const nn::Stencil&, const nn::Band&, const float* dy, double* dx)   \
+  X(void, SumMoments, const nn::ChannelBlock&, int64_t pixels, const float* x, float* sums)      \
+  X(void, ApplyEpilogue, const nn::Epilogue&, int64_t lanes, int64_t pixels, const float* x,     \
+    Number x_type, float* y)                                                                     \
+  X(void, PullBackPixels, const nn::ChannelBlock&, int64_t pixels, const float* x,               \
+    const float* dy, float* dx, float* dresidual, float* sums)                                   \
+  X(void, NormalizeLayers, const nn::Layers&, const float* x, float* y)                          \
+  X(void, PullBackLayers, const nn::Layers&, const float* x, const float* dy, float* dx,         \
+    float* sums)                                                                                 \
   X(void, ResampleRow, const nn::ResampledRow&, const nn::Epilogue&, float* y)
 
 struct Kernels {
@@ -103,7 +108,7 @@ struct Kernels {
 // The first that the active features allow. Their address stands for the instruction set.
 const Kernels& ActiveKernels();
 
-// It sums them in f32.
+// It sums them in f32, or in int32. The rows for uint8 times int8 take either on both sides.
 struct ProductTypes {
   Number source, weights;
 };
@@ -125,6 +130,10 @@ struct Microkernel {
   void (*MultiplyOuter)(const nn::OuterProduct&);     // A kernel gradient.
   void (*MultiplyPoints)(const nn::PointProduct&);    // Winograd's algorithm.
   void (*CorrelatePoints)(const nn::PointProduct&);   // Its kernel gradient.
+  // A row for integers has just these.
+  void (*MultiplyBytes)(const nn::ByteProduct&) = nullptr;
+  void (*ConvolveBytes)(const nn::ByteProduct&) = nullptr;  // Depthwise.
+  bool splits_bytes = false;                                // Whether it multiplies pairs of int16.
 };
 
 // The first row that has these types and that the active features allow, or null.

@@ -118,6 +118,8 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(winograd_squares, 1, kMostSquares),
     JB_FIELD(kept_weight_floats, 0, 1 << 20),
     JB_FIELD(gradient_squares, 1, kMostSquares),
+    JB_FIELD(byte_pixels, 1, 1 << 12),
+    JB_FIELD(sheet_bytes, 0, 1 << 20),
     JB_FIELD(strip_floats, 0, 1 << 28),
     JB_FIELD(chained_image_floats, 0, kNever),
     JB_FIELD(chained_image_percent, 0, kNever),

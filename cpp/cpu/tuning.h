@@ -146,6 +146,12 @@ inline constexpr int64_t kPointwiseFloats = 16 << 10;
 // The pixels of a chunk whose sums are then rounded to a narrower type.
 inline constexpr int64_t kRoundedPixels = 72;
 
+// ---- Integer convolutions: see nn/conv/integer.cc
+// A chunk takes at least so many columns.
+inline constexpr int64_t kByteColumns = 64;
+// A stencil copies several blocks at once if they have no more pixels than this.
+inline constexpr int64_t kBytePixels = 768;
+
 // ---- Chains: see nn/chain.cc
 // A chain ends before the rows that one row of its result needs exceed this.
 inline constexpr int64_t kMostStripFloats = 1 << 20;
@@ -164,7 +170,7 @@ struct Tuning {
   int64_t examples_per_thread = 8;
   // What one kernel call moves.
   int64_t box_bytes;
-  // The same where it is then streamed. Memory is read or written in turns, which must be short.
+  // The same where it is crowded, or then streamed. Memory is then read or written in short turns.
   int64_t streamed_box_bytes;
   // Smaller tensors come from the cache, and prefetching them only costs time.
   int64_t prefetch_bytes;
@@ -226,6 +232,11 @@ struct Tuning {
   int64_t kept_weight_floats = 256 << 10;
   // The squares of a chunk in a kernel gradient.
   int64_t gradient_squares = 96;
+
+  // ---- Integer convolutions: see nn/conv/integer.cc
+  // The most pixels of a chunk, and what its copies take of the second-level cache.
+  int64_t byte_pixels = 448;
+  int64_t sheet_bytes = 192 << 10;
 
   // ---- Chains of layers: see nn/chain.cc
   // What the rows that a thread keeps take of the second-level cache. They may spill into a fast

@@ -9,19 +9,23 @@ using namespace nn;
 
 constexpr const char* kKeyNames[Record::kKeys] = {
     "types",   "rank",     "channels", "window",  "post_ops", "winograd", "packed",
-    "epsilon", "centered", "counts",   "sources", "weights",  "dense"};
+    "epsilon", "centered", "counts",   "sources", "weights",  "dense",    "zero_point"};
 constexpr int kWindowFields = 6, kPostOpFields = 3, kMostPostOps = 16;
+// The taps times the blocks of inputs. Offsets into their copies then fit 32 bits.
+constexpr int64_t kMostByteCells = 1 << 18;
 
 bool Uses(Stage::Kind kind, int64_t key) {
   if (key == Record::kWindow) return Stage::HasWindow(kind);
   if (key == Record::kWinograd || key == Record::kDense) return Stage::Multiplies(kind);
-  if (key == Record::kPacked) return kind == Stage::kConv;
+  if (key == Record::kPacked || key == Record::kZeroPoint) return kind == Stage::kConv;
   if (key == Record::kCentered && kind == Stage::kMoments) return true;
   if (key == Record::kCentered || key == Record::kEpsilon) return Stage::IsLayerNorm(kind);
   if (key != Record::kPostOps) return key <= Record::kChannels || kind == Stage::kResample;
   return kind != Stage::kKernelGradient && kind != Stage::kMaxPoolGradient &&
          kind != Stage::kMoments && kind != Stage::kLayerNormGradient;
 }
+
+bool IsByte(int64_t type) { return type == kS8 || type == kU8; }
 
 // Only a kernel that is packed may be in bf16.
 bool IsPaired(const Record& record) {
@@ -45,6 +49,15 @@ Conv ConvOf(const Record& record, Ints size, bool dense) {
   conv.paired = IsPaired(record);
   const Number type = conv.paired ? Number::kBf16 : Number::kF32;
   conv.microkernel = FindMicrokernel({type, type});
+  if (const List& types = record.fields[Record::kTypes]; IsByte(record.InputType())) {
+    Require(kind == Stage::kConv && conv.packed && types.size() > 2 && IsByte(types[1]),
+            "integers need a convolution with a packed kernel of 8 bits");
+    Require(!dense || inputs < kLanes, "a dense input of integers has under 16 channels");
+    conv.input_type = NumberOf(types[0]), conv.kernel_type = NumberOf(types[1]);
+    conv.microkernel = FindMicrokernel({Number::kU8, Number::kS8});
+  }
+  Require(conv.IsInteger() || !record.Scalar(Record::kZeroPoint, 3),
+          "only integers have a zero point");
 
   double taps = 1;
   for (int i = 0; i < size.size; ++i) {
@@ -64,6 +77,8 @@ Conv ConvOf(const Record& record, Ints size, bool dense) {
           ? 0x1p20 + 8. * conv.window[kDepth].in * conv.window[kHeight].in * conv.window[kWidth].in
           : 0x1p56;
   Require(taps <= most, "a window of ", taps, " taps is too large");
+  Require(!conv.IsInteger() || taps * Blocks(inputs) <= kMostByteCells, "a window of ", taps,
+          " taps is too large for ", inputs, " channels of integers");
   Require(Stage::Multiplies(kind) || !Stage::HasWindow(kind) || conv.IsDepthwise(),
           "pooling keeps its channels apart");
   Require(Stage::HasWindow(kind) || (inputs == outputs && (groups == 1 || kind == Stage::kShuffle)),
@@ -71,21 +86,22 @@ Conv ConvOf(const Record& record, Ints size, bool dense) {
   return conv;
 }
 
-PostOps PostOpsOf(Ints fields, Stage::Kind kind) {
+PostOps PostOpsOf(Ints fields, bool knows_examples) {
   Require(fields.size % kPostOpFields == 0 && fields.size <= kMostPostOps * kPostOpFields,
           "post_ops has ", fields.size, " entries, not 3 for each of up to ", kMostPostOps);
   PostOps post_ops;
   post_ops.reserve(fields.size / kPostOpFields);
   while (fields.size > 0) {
     const Ints field = fields.Take(kPostOpFields);
-    Require(Within(field[0], PostOp::kKinds), "a post-op's kind is ", field[0], ", outside 0..3");
+    Require(Within(field[0], PostOp::kKinds), "a post-op's kind is ", field[0], ", outside 0..4");
     PostOp& op = post_ops.emplace_back(PostOp{PostOp::Kind(field[0])});
     if (op.kind == PostOp::kActivate) {
       Require(field[1] > 0 && field[1] < kFunctions, "activation is ", field[1], ", outside 1..",
               kFunctions - 1);
       op.activation = {Function(field[1]), FloatOfBits(field[2])};
     } else {
-      Require(Within(field[1], PostOp::kPerExample + (kind == Stage::kIdentity)) && field[2] == 0,
+      Require(Within(field[1], knows_examples ? PostOp::kPerPixel + 1 : PostOp::kPerExample) &&
+                  field[2] == 0,
               "the post-op ", field, " takes neither a vector nor an image");
       op.operand = PostOp::Operand(field[1]);
     }
@@ -128,8 +144,30 @@ int Record::Rank() const {
   return rank;
 }
 
+ElementType Record::InputType() const {
+  const List& types = fields[kTypes];
+  // A dense input and the vectors are in f32, whatever the images are in.
+  const auto narrow =
+      std::find_if(types.begin(), types.end(), [](auto type) { return type != kF32; });
+  if (narrow == types.end()) return kF32;
+  const int64_t type = kind == Stage::kIdentity ? types[0] : *narrow;
+  Require(!IsInteger(NumberOf(type)) || type == types[0], "no stage takes XLA type ", type);
+  return ElementType(type);
+}
+
+ElementType Record::OutputType() const {
+  const ElementType input = InputType();
+  if (input == kF32 && fields[kTypes].empty()) return input;
+  const int64_t last = fields[kTypes].back();
+  if (!IsByte(input)) return kind == Stage::kIdentity && IsByte(last) ? ElementType(last) : input;
+  Require(last != kS32 || fields[kPostOps].empty(), "sums in int32 take no post-ops");
+  if (last != kS32) NumberOf(last);
+  return ElementType(last);
+}
+
 Stage Record::StageOn(Ints size, bool dense) const {
-  return {kind, ConvOf(*this, size, dense), PostOpsOf(fields[kPostOps], kind),
+  return {kind, ConvOf(*this, size, dense),
+          PostOpsOf(fields[kPostOps], kind == Stage::kIdentity || IsByte(InputType())),
           FloatOfBits(Scalar(kEpsilon, int64_t{1} << 32)), Scalar(kCentered) == 1};
 }
 

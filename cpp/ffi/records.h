@@ -12,7 +12,8 @@ inline constexpr size_t kMostStages = 64;
 
 // A buffer of a stage. The input and the output are those of the forward pass.
 struct Slot {
-  enum Shape { kInput, kOutput, kPerExample, kKernel, kVector };
+  // The examples share those from the kernel on.
+  enum Shape { kInput, kOutput, kPerExample, kPerPixel, kScalars, kKernel, kVector, kScalar };
 
   const char* name;
   Shape shape;
@@ -40,12 +41,16 @@ struct Record {
     kSources,
     kWeights,
     kDense,
+    kZeroPoint,
     kKeys
   };
 
   // A field of one number, which must be below `limit`. An absent one is 0.
   int64_t Scalar(Key key, int64_t limit = 2) const;
   int Rank() const;
+  // Of the blocked images that it reads, and of those that it writes. Its other types follow.
+  ElementType InputType() const;
+  ElementType OutputType() const;
   // Without buffers, for one example whose input has these spatial extents.
   nn::Stage StageOn(Ints size, bool dense) const;
 

@@ -21,6 +21,11 @@ constexpr Slot kScale = {"the scale", Slot::kVector, &Stage::scale};
 constexpr Slot kSums = {"the sums", Slot::kVector, &Stage::sums};
 constexpr Slot kWeighted = {"the weighted sums", Slot::kVector, &Stage::weighted_sums};
 
+constexpr Slot kZeroPoints[] = {{"the zero point", Slot::kScalar, &Stage::zero_point},
+                                {"the zero points", Slot::kScalars, &Stage::zero_point}};
+
+Number NumberOrSums(ElementType type) { return type == kS32 ? Number::kS32 : NumberOf(type); }
+
 struct Kind {
   void (*run)(Workers&, Stage&);  // Null if it runs only as a chain.
   Signature signature;
@@ -66,6 +71,13 @@ Shape ShapeOf(const Conv& conv, Slot::Shape slot) {
   const int64_t examples = conv.examples, blocks = Blocks(conv.outputs), rows = conv.GroupInputs();
   if (slot == Slot::kVector) return {conv.outputs};
   if (slot == Slot::kPerExample) return {examples, conv.outputs};
+  if (slot == Slot::kScalar) return {};
+  if (slot == Slot::kScalars) return {examples};
+  if (slot == Slot::kPerPixel) return around({examples}, &WindowAxis::out, {});
+  if (slot == Slot::kKernel && conv.IsInteger()) {
+    if (conv.IsByteStencil()) return {blocks, conv.ByteTerms(), kLanes, 4};
+    return around({blocks}, &WindowAxis::taps, {conv.ByteTerms(), kLanes, 4});
+  }
   if (slot == Slot::kKernel && conv.paired)
     return around({blocks}, &WindowAxis::taps, {rows / 2, kLanes, 2});
   if (slot == Slot::kKernel && conv.packed)
@@ -122,22 +134,11 @@ bool HasGradient(const PostOps& post_ops) {
   return next == post_ops.end();
 }
 
-ElementType TypeOfImages(const std::vector<Record>& records) {
-  for (const Record& record : records) {
-    for (int64_t type : record.fields[Record::kTypes]) {
-      Require(!IsInteger(NumberOf(type)), "no stage takes XLA type ", type);
-      if (type != kF32) return ElementType(type);
-    }
-  }
-  return kF32;
-}
-
 class Problems {
  public:
   Problems(Call& call, const std::vector<Record>& records, int64_t ragged)
       : call_(call),
         rank_(records[0].Rank()),
-        type_(TypeOfImages(records)),
         chained_(records.size() > 1 || !KindOf(records[0].kind).run) {
     const Ints shape = call.OperandShape(0);
     batch_ = shape.First(SizeOfImage(shape, rank_).data - 2 - shape.data);
@@ -145,7 +146,7 @@ class Problems {
     Require(records.size() <= kMostStages, "a chain has over ", kMostStages, " stages");
     stages_.reserve(records.size()), bindings_.reserve(call.buffer_count());
     for (const Record& record : records) Add(record, &record == &records.back());
-    if (type_ != kF32) ChooseConversion(ragged);
+    if (records[0].InputType() != kF32 || output_ != kF32 || chained_) ChooseConversion(ragged);
     if (!ragged) return;
     Require(ragged == rank_, "ragged is ", ragged, " for images of ", rank_, " axes");
     const Stage::Kind kind = stages_[0].kind;
@@ -195,6 +196,10 @@ class Problems {
     const Signature& signature =
         record.signature ? *record.signature : KindOf(record.kind).signature;
     const bool is_first = stages_.empty();
+    input_ = record.InputType();
+    Require(is_first || input_ == output_, "a stage takes XLA type ", input_,
+            " after one that gives ", output_);
+    output_ = record.OutputType();
     const bool is_adjoint = signature.operands[0].shape == Slot::kOutput;
     Require(record.Rank() == rank_, "the stages' ranks differ");
     const Shape before = is_first ? Shape{} : ShapeOf(stages_.back().conv, Slot::kOutput);
@@ -213,7 +218,7 @@ class Problems {
             "an image has a spatial axis of size 0");
     Require(stage.kind != Stage::kPostOpGradient || record.signature || HasGradient(stage.post_ops),
             "there is no gradient of the post-ops ", Ints(record.fields[Record::kPostOps]));
-    Require(!stage.conv.paired || type_ == kBf16, "a kernel in bf16 needs images in bf16");
+    Require(!stage.conv.paired || input_ == kBf16, "a kernel in bf16 needs images in bf16");
     Require(!chained_ || IsChainable(stage), "a chain cannot hold stage ", stages_.size() - 1);
     Require(!chained_ || stage.kind != Stage::kConv || stage.conv.packed,
             "a chain's kernels are packed");
@@ -223,11 +228,19 @@ class Problems {
             " channels after one that gives ", channels);
 
     List types;
+    kernel_ = stage.conv.IsInteger() ? ElementType(record.fields[Record::kTypes][1])
+              : stage.conv.paired    ? kBf16
+                                     : kF32;
     for (size_t i = 0; i < signature.operands.size(); ++i)
       Bind(stage.conv, signature.operands[i], types, is_first || i > 0);
+    if (const int64_t which = record.Scalar(Record::kZeroPoint, 3)) {
+      Bind(stage.conv, kZeroPoints[which - 1], types, true);
+      stage.zero_point_step = which - 1;
+    }
     const Slot slots[] = {{"a post-op's vector", Slot::kVector, nullptr},
                           {"a post-op's image", Slot::kOutput, nullptr},
-                          {"a post-op's vectors", Slot::kPerExample, nullptr}};
+                          {"a post-op's vectors", Slot::kPerExample, nullptr},
+                          {"a post-op's pixels", Slot::kPerPixel, nullptr}};
     for (size_t i = 0; i < stage.post_ops.size(); ++i) {
       const PostOp& op = stage.post_ops[i];
       if (op.kind != PostOp::kActivate)
@@ -237,20 +250,32 @@ class Problems {
     for (const Slot& slot : signature.last_operands) Bind(stage.conv, slot, types, true);
     for (const Slot& slot : signature.results) Bind(stage.conv, slot, types, is_last, true);
     const Ints declared = record.fields[Record::kTypes];
-    Require(declared.size == 0 ? type_ == kF32 : declared == types, "types is ", declared, ", not ",
-            Ints(types));
+    Require(declared.size == 0 || declared == types, "types is ", declared, ", not ", Ints(types));
+  }
+
+  ElementType TypeOf(const Conv& conv, const Slot& slot) const {
+    switch (slot.shape) {
+      case Slot::kInput:
+        return conv.dense_input && !conv.IsInteger() ? kF32 : input_;
+      case Slot::kOutput:
+        // A post-op's image is never of integers.
+        return conv.dense_output || (!slot.pointer && IsInteger(NumberOrSums(output_))) ? kF32
+                                                                                        : output_;
+      case Slot::kKernel:
+        return kernel_;
+      case Slot::kScalar:
+      case Slot::kScalars:
+        return input_;
+      default:
+        return kF32;
+    }
   }
 
   // Adds the type of one of the latest stage's buffers. If it is the call's, this takes it.
   void Bind(const Conv& conv, const Slot& slot, List& types, bool is_given, bool is_result = false,
             size_t post_op = 0) {
     if (Lacks(stages_.back(), slot)) return;
-    const bool is_blocked = slot.shape == Slot::kOutput
-                                ? !conv.dense_output
-                                : slot.shape == Slot::kInput && !conv.dense_input;
-    const ElementType type = is_blocked                                   ? type_
-                             : slot.shape == Slot::kKernel && conv.paired ? kBf16
-                                                                          : kF32;
+    const ElementType type = TypeOf(conv, slot);
     types.push_back(type);
     if (!is_given) return;
     const Buffer buffer = is_result ? call_.Result(type) : call_.Operand(type);
@@ -260,7 +285,7 @@ class Problems {
     for (int64_t extent : shape) size *= extent;
     const bool is_shared = slot.shape >= Slot::kKernel;
     bindings_.push_back({reinterpret_cast<float*>(buffer.data), size,
-                         is_shared ? 0 : size / Max(examples_, 1), NumberOf(type), is_result,
+                         is_shared ? 0 : size / Max(examples_, 1), NumberOrSums(type), is_result,
                          is_result && is_shared, stages_.size() - 1, post_op, slot.pointer});
   }
 
@@ -270,9 +295,11 @@ class Problems {
     Stage& first = stages_[0];
     const Conv& conv = first.conv;
     chained_ |= !ragged && IsChainable(first) && !GivesAnyType(first);
-    const bool is_product = first.kind == Stage::kConv && (conv.paired || conv.dense_input);
+    const bool is_product =
+        first.kind == Stage::kConv && (conv.paired || conv.dense_input || conv.IsInteger());
     if (chained_ || is_product || first.kind == Stage::kIdentity) {
-      first.conv.input_type = bindings_[0].type, stages_.back().conv.output_type = NumberOf(type_);
+      first.conv.input_type = bindings_[0].type,
+      stages_.back().conv.output_type = NumberOrSums(output_);
       return;
     }
     widens_ = true;
@@ -330,7 +357,7 @@ class Problems {
 
   Call& call_;
   const int rank_;
-  const ElementType type_;  // Of all blocked images.
+  ElementType input_, output_, kernel_;  // Of the latest stage.
   bool chained_, widens_ = false;
   int64_t widened_examples_ = INT64_MAX;
   Ints batch_;

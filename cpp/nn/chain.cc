@@ -56,6 +56,7 @@ class ShuffleWriter final : public Writer {
 std::unique_ptr<Writer> WriterOf(const Stage& stage) {
   const Conv& conv = stage.conv;
   if (!Stage::HasWindow(stage.kind)) return std::make_unique<ShuffleWriter>(stage);
+  if (conv.IsInteger()) return IntegerWriter(stage);
   if (conv.SuitsPointwise()) return PointwiseWriter(stage);
   // A stencil skips the padding, which lax multiplies.
   const bool stencil =
@@ -90,11 +91,15 @@ std::vector<int64_t> MakeRoom(std::vector<Stage>& stages, int64_t rows) {
     Conv &reader = stages[i].conv, &writer = stages[i - 1].conv;
     rows = Min(Reach(reader.window[kHeight], rows), reader.window[kHeight].in);
     // An odd number of lines keeps the blocks out of each other's sets in the cache.
+    const int64_t line = reader.IsInteger() ? kLineBytes : kLanes;
     reader.kept_input_plane = writer.kept_output_plane =
-        (rows * writer.window[kWidth].out | 1) * kLanes;
+        (CeilDiv(rows * writer.window[kWidth].out * kLanes, line) | 1) * line;
   }
-  for (size_t i = 1; i < stages.size(); ++i)
-    starts[i] = starts[i - 1] + Blocks(stages[i].conv.inputs) * stages[i].conv.kept_input_plane;
+  for (size_t i = 1; i < stages.size(); ++i) {
+    const Conv& conv = stages[i].conv;
+    const int64_t elements = Blocks(conv.inputs) * conv.kept_input_plane;
+    starts[i] = starts[i - 1] + (conv.IsInteger() ? Blocks(elements / 4) * kLanes : elements);
+  }
   return starts;
 }
 
@@ -148,9 +153,9 @@ bool Convolves(const Stage& stage) {
 }
 
 double WeightsOf(const Stage& stage) {
-  return Convolves(stage)
-             ? 1. * stage.conv.window.Taps() * stage.conv.GroupInputs() * stage.conv.outputs
-             : 0;
+  return Convolves(stage) ? 1. * stage.conv.window.Taps() * stage.conv.GroupInputs() *
+                                stage.conv.outputs / (stage.conv.IsInteger() ? 4 : 1)
+                          : 0;
 }
 
 // Winograd's algorithm gains more than a chain does.
@@ -159,7 +164,7 @@ bool MayBeWinograd(const Conv& conv) {
     return axis.taps == kWinogradTaps && axis.stride == 1 && axis.dilation == 1;
   };
   return suits(conv.window[kHeight]) && suits(conv.window[kWidth]) && conv.groups == 1 &&
-         !conv.dense_input;
+         !conv.dense_input && !conv.IsInteger();
 }
 
 // Of an image that has these extents and channels.
@@ -171,9 +176,11 @@ Stage IdentityOf(const Conv& conv, int64_t WindowAxis::* extent, int64_t channel
 
 // Inner images are in the type that their reader takes. Where a stage cannot read or write its
 // type, an identity converts it.
-std::vector<Stage> WithConversions(const std::vector<Stage>& stages, Number from, Number to) {
+std::vector<Stage> WithConversions(std::vector<Stage> stages, Number from, Number to) {
   const auto read_by = [](const Stage& stage) {
-    return stage.conv.paired ? Number::kBf16 : Number::kF32;
+    return stage.conv.IsInteger() ? stage.conv.input_type
+           : stage.conv.paired    ? Number::kBf16
+                                  : Number::kF32;
   };
   std::vector<Stage> all;
   const auto add = [&](Stage stage, Number type) {
@@ -183,14 +190,14 @@ std::vector<Stage> WithConversions(const std::vector<Stage>& stages, Number from
   if (const Stage& first = stages[0]; first.kind != Stage::kIdentity && from != read_by(first))
     add(IdentityOf(first.conv, &WindowAxis::in, first.conv.inputs), read_by(first));
   for (size_t i = 0; i < stages.size(); ++i) {
-    Stage stage = stages[i];
+    Stage& stage = stages[i];
     const Number type = i + 1 < stages.size() ? read_by(stages[i + 1]) : to;
     if (type != Number::kF32 && !GivesAnyType(stage)) {
       Stage rounding = IdentityOf(stage.conv, &WindowAxis::out, stage.conv.outputs);
       if (Takes(stage.post_ops, PostOp::kImage)) std::swap(rounding.post_ops, stage.post_ops);
       add(std::exchange(stage, rounding), Number::kF32);
     }
-    add(stage, type);
+    add(std::move(stage), type);
   }
   return all;
 }
@@ -198,7 +205,7 @@ std::vector<Stage> WithConversions(const std::vector<Stage>& stages, Number from
 }  // namespace
 
 bool GivesAnyType(const Stage& stage) {
-  return stage.kind == Stage::kIdentity ||
+  return stage.kind == Stage::kIdentity || stage.conv.IsInteger() ||
          (stage.kind == Stage::kConv && !stage.conv.SuitsStencil());
 }
 
@@ -212,7 +219,9 @@ bool IsChainable(const Stage& stage) {
 }
 
 bool GainsByJoining(const std::vector<Stage>& chain, const Stage& stage) {
-  if (Convolves(stage) && (!stage.conv.GainsByPacking() || MayBeWinograd(stage.conv))) return false;
+  if (Convolves(stage) &&
+      (!(stage.conv.IsInteger() || stage.conv.GainsByPacking()) || MayBeWinograd(stage.conv)))
+    return false;
   if (chain.empty()) return true;
   const Tuning& tuning = ActiveTuning();
   const Stage& last = chain.back();
@@ -255,7 +264,7 @@ void RunChain(Workers& workers, std::vector<Stage>& stages) {
   float *const x = stages[0].x, *const y = stages.back().y;
   const Number from = stages[0].conv.input_type, to = stages.back().conv.output_type;
   const auto unshuffled_weights = AbsorbShuffles(stages);
-  if (to != Number::kF32) stages = WithConversions(stages, from, to);
+  stages = WithConversions(std::move(stages), from, to);
   const int64_t examples = stages[0].conv.examples, height = stages.back().conv.window[kHeight].out;
   double operations = 0;
   for (const Stage& stage : stages) operations += stage.conv.DirectOperations();

@@ -5,13 +5,17 @@ namespace jb::nn {
 PackedEpilogue::PackedEpilogue(const PostOps& post_ops, const Conv& conv) : post_ops_(post_ops) {
   const int64_t channels = conv.outputs, padded = Blocks(channels) * kLanes;
   example_lanes_ = Takes(post_ops, PostOp::kPerExample) ? padded : 0;
+  pixels_ = Takes(post_ops, PostOp::kPerPixel) ? conv.window.Out().StoredPixels() : 0;
+  example_size_ = conv.OutputExampleSize(), plane_ = conv.OutputPlaneSize();
   const int64_t copies = example_lanes_ ? conv.examples : 1, size = copies * padded;
   float* room = vectors_.Room((2 + post_ops.size()) * size);
   // Adding -0 changes no value, not even a zero's sign.
   const float *const zeros = room, *const ones = room + size;
   room = std::fill_n(std::fill_n(room, size, -0.f), size, 1.f);
   for (PostOp& op : post_ops_) {
-    if (op.kind == PostOp::kActivate || op.operand == PostOp::kImage) continue;
+    if (op.kind == PostOp::kActivate || op.operand == PostOp::kImage ||
+        op.operand == PostOp::kPerPixel)
+      continue;
     for (int64_t i = 0; i < copies; ++i)
       std::copy_n(op.values + (op.operand == PostOp::kPerExample) * i * channels, channels,
                   room + i * padded);
@@ -22,12 +26,36 @@ PackedEpilogue::PackedEpilogue(const PostOps& post_ops, const Conv& conv) : post
     op.values = std::exchange(room, room + size);
   }
 
-  const PostOp *next = post_ops_.data(), *const end = next + post_ops_.size();
-  const auto take = [&](PostOp::Kind kind, bool by_image = false) -> const float* {
-    return next != end && next->kind == kind && (next->operand == PostOp::kImage) == by_image
-               ? next++->values
-               : nullptr;
+  const PostOp *next = post_ops_.data(), *end = next + post_ops_.size();
+  const auto is = [](const PostOp& op, PostOp::Kind kind, PostOp::Operand operand) {
+    return op.kind == kind &&
+           (op.operand == PostOp::kPerExample ? PostOp::kVector : op.operand) == operand;
   };
+  const auto take = [&](PostOp::Kind kind,
+                        PostOp::Operand operand = PostOp::kVector) -> const float* {
+    return next != end && is(*next, kind, operand) ? next++->values : nullptr;
+  };
+  const auto take_last = [&](PostOp::Kind kind, const float* otherwise) -> const float* {
+    return next != end && is(end[-1], kind, PostOp::kVector) ? (--end)->values : otherwise;
+  };
+  whole_.rounding = {ones, zeros, zeros, false};
+  if (WidthOf(conv.output_type) == 1) {
+    Rounding& rounding = whole_.rounding;
+    rounding.twice = end - next >= 2 && end[-2].activation.function == Function::kRound &&
+                     is(end[-1], PostOp::kAdd, PostOp::kVector);
+    if (rounding.twice) rounding.after = take_last(PostOp::kAdd, zeros), --end;
+    // An addition is part of a batch norm, unless it follows the division.
+    if (end - next >= 2 && is(end[-2], PostOp::kDivide, PostOp::kVector))
+      rounding.before = take_last(PostOp::kAdd, zeros);
+    rounding.divisor = take_last(PostOp::kDivide, ones);
+  }
+  if (conv.IsInteger()) whole_.pixel_factors = take(PostOp::kMultiply, PostOp::kPerPixel);
+  for (int i = 0; i < 2; ++i) {
+    const bool takes = conv.IsInteger() && (i > 0 || !whole_.pixel_factors);
+    const float* const factor = takes ? take(PostOp::kMultiply) : nullptr;
+    whole_.factors[i] = factor ? factor : ones;
+  }
+  const PostOp* const start = next;
   const float *lead = take(PostOp::kAdd), *shift = take(PostOp::kAdd);
   const float *const scale = take(PostOp::kMultiply), *bias = take(PostOp::kAdd);
   // The later an addition's place, the less it costs.
@@ -35,11 +63,22 @@ PackedEpilogue::PackedEpilogue(const PostOps& post_ops, const Conv& conv) : post
   if (!scale && !bias) bias = std::exchange(shift, std::exchange(lead, nullptr));
   whole_.lead = lead, whole_.shift = shift ? shift : zeros, whole_.shifts = shift != nullptr;
   whole_.scale = scale ? scale : ones, whole_.bias = bias ? bias : zeros;
-  whole_.residual = take(PostOp::kAdd, true);
+  whole_.residual = take(PostOp::kAdd, PostOp::kImage);
   if (next != end && next->kind == PostOp::kActivate && IsClamp(next->activation.function))
     whole_.clamp = next++->activation.function;
   whole_.type = conv.output_type, whole_.has_bf16 = ActiveFeatures() & kAvx512Bf16;
-  whole_.rest = next, whole_.rest_end = end;
+  whole_.rest = next, whole_.rest_end = end, whole_.has_start = next != start;
+}
+
+std::vector<FoldedBlock> PackedEpilogue::Folded(const Conv& conv, float largest_sum) const {
+  if (WidthOf(whole_.type) > 1 || HasRest() || whole_.residual || whole_.pixel_factors) return {};
+  const int64_t copies = example_lanes_ ? conv.examples : 1, blocks = Blocks(conv.outputs);
+  std::vector<FoldedBlock> folded(copies * blocks);
+  for (int64_t i = 0; i < copies; ++i) {
+    if (!conv.kernels->FoldEpilogue(At(0, 0, i), conv.outputs, largest_sum, &folded[i * blocks]))
+      return {};
+  }
+  return folded;
 }
 
 }  // namespace jb::nn

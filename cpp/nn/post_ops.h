@@ -24,19 +24,22 @@ class PackedEpilogue {
 
   // For a kernel whose channels start at `block`, and whose target starts `offset` elements on.
   Epilogue At(int64_t block, int64_t offset, int64_t example = 0) const {
-    Epilogue part = whole_;
-    part.lane = example * example_lanes_ + block * kLanes, part.offset = offset;
-    part.shift += part.lane, part.scale += part.lane, part.bias += part.lane;
-    if (part.lead) part.lead += part.lane;
-    if (part.residual) part.residual = Advanced(part.residual, offset, part.type);
-    return part;
+    const int64_t pixel =
+        pixels_ ? example * pixels_ + (offset - example * example_size_ - block * plane_) / kLanes
+                : 0;
+    return Moved(whole_, example * example_lanes_ + block * kLanes, offset, pixel);
   }
+  // For an integer product, a block for each 16 of `Epilogue::lane`. Empty unless the result has 8
+  // bits and one step can stand for all.
+  std::vector<FoldedBlock> Folded(const Conv& conv, float largest_sum) const;
   bool HasRest() const { return whole_.rest != whole_.rest_end; }
 
  private:
   PostOps post_ops_;
   AlignedFloats vectors_;
   int64_t example_lanes_;  // Unless 0, every vector is kept for each example.
+  // Of the result. The first is 0 unless an operand has a value for each pixel.
+  int64_t pixels_, example_size_, plane_;
   Epilogue whole_{};
 };
 

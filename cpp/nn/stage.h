@@ -49,6 +49,9 @@ struct Stage {
   std::vector<SampledAxis> samples = {};  // For all three axes, in resampling.
   // Null where it has none. Vectors have a value for each channel, and no padding.
   float *x{}, *y{}, *kernel{}, *dx{}, *dy{}, *dresidual{}, *center{}, *scale{};
+  // Of an integer convolution, in the type of x. With a step, each example has its own.
+  float* zero_point{};
+  int64_t zero_point_step = 0;
   // A post-op gradient adds (x - center) * slope + offset to dx.
   float *slope{}, *offset{};
   // Of x - center or of its gradient, and of their products with x - center.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jax_blocked._array.array import BlockedArray
@@ -15,10 +16,12 @@ from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.shapes import Shape
 from jax_blocked._moves.agreement import common_sizes
+from jax_blocked._moves.convert import as_dtype
 from jax_blocked._moves.padding import clear_padding
 from jax_blocked._moves.reorder import to_dense
 from jax_blocked._nn.convolutions import Conv, reads_dense
 from jax_blocked._nn.image import (
+    BYTE_DTYPES,
     LAYOUTS,
     as_image,
     floating_dtype,
@@ -27,9 +30,13 @@ from jax_blocked._nn.image import (
     in_layout,
     transposing_hint,
 )
+from jax_blocked._nn.integer_conv import IntegerConv
+from jax_blocked._nn.lowering import KERNEL_DTYPES
 from jax_blocked._nn.post_ops import PostOps, as_activation
 from jax_blocked._nn.presence import Presence, for_kernel
 from jax_blocked._nn.window import as_count, as_window
+
+_PREFERRED = "conv: preferred_element_type"
 
 
 def conv(
@@ -45,6 +52,7 @@ def conv(
     residual: Any = None,
     activation: str | None = None,
     precision: Any = None,
+    preferred_element_type: Any = None,
 ) -> BlockedArray:
     """`activation(x * kernel + bias + residual)`, a convolution over 1, 2 or 3 spatial axes.
 
@@ -64,6 +72,9 @@ def conv(
             `"silu"` or `"gelu"`: that function of `jax.nn`, with its default arguments.
         precision: As in `lax`. The CPU kernels sum in f32 at every precision, and `"highest"`
             rules out Winograd's algorithm.
+        preferred_element_type: As in `lax`, the result's type, which is no narrower than the
+            operands'. If `x` and `kernel` are int8 or uint8, it must be given: int32 or a floating
+            type. Their sums are exact, and in int32 they take no bias, residual or activation.
 
     Returns:
         A `BlockedArray` of shape `(..., *spatial', outputs)`, with its channels in blocks of 16.
@@ -74,7 +85,8 @@ def conv(
         ShapeError: If the shapes do not fit, an option is out of range, or anything but a spatial
             axis has a run-time size.
         LayoutError: If `x` is blocked on a spatial axis.
-        TypeError: If the arrays are not floating-point, or the activation or precision is unknown.
+        TypeError: If the arrays are neither floating-point nor 8-bit integers, the preferred type
+            does not suit them, or the activation or precision is unknown.
 
     Example:
         >>> import jax.numpy as jnp, jax_blocked as jb
@@ -102,18 +114,53 @@ def conv(
         added["bias"] = _as_bias(bias, kernel.shape)
     if residual is not None:
         presence, added["residual"] = _as_residual(residual, presence, outputs)
-    dtype = floating_dtype("conv", image.data, kernel, *added.values())
+    post_ops, parts = PostOps.of(activation=as_activation(activation, "conv"), **added)
+    is_integer = image.data.dtype in BYTE_DTYPES and kernel.dtype in BYTE_DTYPES
+    if is_integer:
+        dtype = _integer_result(preferred_element_type, post_ops)
+    else:
+        dtype = _floating_result(preferred_element_type, image.data, kernel, *parts)
 
     dense = form.is_row_major and reads_dense(window, inputs, groups)
     data = for_kernel(x, image, form.layout if dense else LAYOUTS[rank])
     data = lax.expand_dims(data, [form.ndim - 1 - rank]) if dense else data
     # By lowering, the context of the default precision may have ended.
     precision = as_precision(precision, "conv") or jax.default_matmul_precision.value
-    post_ops, parts = PostOps.of(activation=as_activation(activation, "conv"), **added)
     op = Conv(window, inputs, outputs, groups, dense, precision)
-    operands = (operand.astype(dtype) for operand in (data, kernel, *parts))
-    [y] = presence.run(op, *operands, post_ops=post_ops)
+    if is_integer:
+        sums = IntegerConv(op, data.dtype, kernel.dtype)
+        [y] = presence.run(sums, data, kernel, *parts, post_ops=post_ops, dtype=dtype)
+    else:
+        operands = (operand.astype(dtype) for operand in (data, kernel, *parts))
+        [y] = presence.run(op, *operands, post_ops=post_ops)
     return presence.result(y, outputs)
+
+
+def _floating_result(preferred: Any, x: jax.Array, kernel: jax.Array, *parts: jax.Array) -> Any:
+    if preferred is None:
+        return floating_dtype("conv", x, kernel, *parts)
+    dtype, least = as_dtype(preferred, _PREFERRED), floating_dtype("conv", x, kernel)
+    if not jnp.issubdtype(dtype, jnp.floating) or (
+        dtype != least and dtype.itemsize <= least.itemsize
+    ):
+        raise TypeError(f"{_PREFERRED} must be a floating type that holds {least}, got {dtype}")
+    floating_dtype("conv", jnp.float32, *parts)
+    return dtype
+
+
+def _integer_result(preferred: Any, post_ops: PostOps) -> Any:
+    dtype = None if preferred is None else as_dtype(preferred, _PREFERRED)
+    if dtype is None or dtype not in (jnp.int32, *KERNEL_DTYPES):
+        raise TypeError(
+            f"{_PREFERRED} must be int32, float32, bfloat16 or float16 for 8-bit integers, whose "
+            f"own type would not hold the sums; got {dtype}"
+        )
+    if dtype == jnp.int32 and post_ops:
+        raise TypeError(
+            "conv: sums in int32 take no bias, residual or activation. Apply those to the result, "
+            "or make preferred_element_type a floating type."
+        )
+    return dtype
 
 
 def as_precision(precision: Any, operation: str) -> tuple[lax.Precision, ...] | None:

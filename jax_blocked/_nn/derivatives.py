@@ -49,6 +49,11 @@ Run = Callable[..., Arrays]
 
 def steps(stage: Stage) -> list[Stage]:
     op, post_ops = stage.op, stage.post_ops
+    if stage.gives_integers:
+        return [stage]
+    if stage.dtype is not None and post_ops:  # Sums of integers have no derivative.
+        rest = dataclasses.replace(stage, op=Identity(op.results[0].form), dtype=None)
+        return [dataclasses.replace(stage, post_ops=NO_POST_OPS), *steps(rest)]
     cuts = [post_ops.cut(index) for index in range(len(post_ops))]
     if isinstance(op, LayerNorm):  # It keeps its scale and bias, so that it rounds once.
         heads = [*(first for first, _ in cuts), post_ops]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_blocked._array.tensor import Tensor, require_static, unpack
 from jax_blocked._layout.errors import LayoutError, ShapeError
@@ -17,6 +18,7 @@ from jax_blocked._xla.blocking import block, require_paddable
 
 LANES = 16
 NARROW_DTYPES = jnp.bfloat16, jnp.float16
+BYTE_DTYPES = jnp.dtype("int8"), jnp.dtype("uint8")
 _SPATIAL_LETTERS = {1: "w", 2: "hw", 3: "dhw"}
 # For each number of spatial axes.
 LAYOUTS = {
@@ -49,15 +51,16 @@ class Slot(NamedTuple):
     form: Any = None  # Of the image that it stores.
     before_window: bool = False  # Whether that image is one that a window slides over.
     is_passed_on: bool = False  # Whether it is a result that is the first operand itself.
-    held: Held | None = Held.WIDE  # None for a table of sizes.
+    held: Held | np.dtype = Held.WIDE
 
     def dtype(self, images: Any) -> Any:
-        if self.held is None:
-            return jnp.int32
-        return jnp.float32 if self.held == Held.WIDE and images in NARROW_DTYPES else images
+        if not isinstance(self.held, Held):
+            return self.held
+        is_narrow = images in NARROW_DTYPES or images in BYTE_DTYPES
+        return jnp.float32 if self.held is Held.WIDE and is_narrow else images
 
     def kernel_dtype(self, images: Any) -> Any:
-        return jnp.float32 if self.held == Held.WIDENED else self.dtype(images)
+        return jnp.float32 if self.held is Held.WIDENED else self.dtype(images)
 
 
 def mapped(function: Callable[..., Any], ndim: int) -> Callable[..., Any]:

@@ -15,10 +15,20 @@ from jax_blocked._layout.shapes import Shape
 from jax_blocked._moves.convert import CONVERT_TARGET
 from jax_blocked._moves.padding import CRASHING_RANK
 from jax_blocked._nn.convolutions import Conv
-from jax_blocked._nn.image import NARROW_DTYPES, Slot, mapped
+from jax_blocked._nn.image import BYTE_DTYPES, NARROW_DTYPES, Slot, mapped
+from jax_blocked._nn.integer_conv import IntegerConv
 from jax_blocked._nn.packing import pack, packing
 from jax_blocked._nn.ragged import skipping_bad
-from jax_blocked._nn.stages import Stage, Stages, calls, leading_shape, operand_slots, shared_out
+from jax_blocked._nn.stages import (
+    Stage,
+    Stages,
+    calls,
+    image_dtypes,
+    leading_shape,
+    operand_slots,
+    shared_out,
+    typed_slots,
+)
 from jax_blocked._xla.custom_call import custom_call
 from jax_blocked._xla.dispatch import LONG_CALL, of_long_call
 from jax_blocked._xla.primitive import Arrays, Site
@@ -30,8 +40,11 @@ _TARGET = "jax_blocked_stages_v3"
 def lower(site: Site, operands: Arrays, stages: Stages, batch_ndim: int) -> Arrays:
     native = (
         site.native
-        and operands[0].dtype in KERNEL_DTYPES
-        and all(x.dtype in (*KERNEL_DTYPES, jnp.int32) and 0 not in x.shape for x in operands)
+        and (operands[0].dtype in KERNEL_DTYPES or isinstance(stages[0].op, IntegerConv))
+        and all(
+            x.dtype in (*KERNEL_DTYPES, *BYTE_DTYPES, jnp.int32) and 0 not in x.shape
+            for x in operands
+        )
         and not (stages[0].ragged and stages[0].ragged.writes_all)
     )
     results = operands[:1]
@@ -82,17 +95,24 @@ def _lower_native(operands: Arrays, stages: Stages, batch_ndim: int, devices: in
         x = x.reshape(shape(slot))
         return skipping_bad(x) if x.dtype == jnp.int32 else x
 
-    operands, dtype = list(map(taken, operands, operand_slots(stages))), image.dtype
-    stages, operands = _with_packed_kernels(stages, operands)
+    operands, dtypes = (
+        list(map(taken, operands, operand_slots(stages))),
+        image_dtypes(stages, image.dtype),
+    )
+    (stages, operands), dtype = _with_packed_kernels(stages, operands), dtypes[-1]
     results = custom_call(
         _TARGET,
         [
-            _converted(x, slot.kernel_dtype(dtype), len(outer))
-            for x, slot in zip(operands, operand_slots(stages))
+            _converted(x, slot.kernel_dtype(images), len(outer))
+            for x, (slot, images) in zip(operands, typed_slots(stages, image.dtype))
         ],
         [jax.ShapeDtypeStruct(shape(slot), slot.kernel_dtype(dtype)) for slot in last.written],
         batch_ndim=len(outer),
-        stages=[number for stage in stages for number in stage.record_for(dtype) or ()],
+        stages=[
+            number
+            for stage, images in zip(stages, dtypes)
+            for number in stage.record_for(images) or ()
+        ],
         **({"ragged": len(last.ragged.shifts)} if last.ragged else {}),
     )
     if devices == 1 and _is_long(stages, leading):  # On several, XLA never runs it inline.
@@ -116,12 +136,14 @@ def _converted(x: jax.Array, dtype: Any, batch_ndim: int) -> jax.Array:
 
 
 def _with_packed_kernels(stages: Stages, operands: Arrays) -> tuple[Stages, Arrays]:
-    """Each strip of a chain reads all weights again, and only packed ones are in pairs."""
-    changed, taken = [], [operands[0]]
-    for (stage,), rest in shared_out([(stage,) for stage in stages], operands):
-        if isinstance(stage.op, Conv) and not stage.op.packed:
-            op = packing(stage.op, operands[0].dtype)
-            if len(stages) > 1 or op.paired:
+    """Each strip of a chain reads all weights again, and only packed ones are in pairs or integers."""
+    changed, taken, dtypes = [], [operands[0]], image_dtypes(stages, operands[0].dtype)
+    for ((stage,), rest), dtype in zip(
+        shared_out([(stage,) for stage in stages], operands), dtypes
+    ):
+        if isinstance(stage.op, Conv | IntegerConv) and not stage.op.packed:
+            op = packing(stage.op, dtype)
+            if len(stages) > 1 or isinstance(op, IntegerConv) or op.paired:
                 stage, rest[0] = dataclasses.replace(stage, op=op), pack(rest[0], op)
         changed.append(stage)
         taken += rest

@@ -10,13 +10,16 @@ from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._moves.reorder import Reorder
 from jax_blocked._nn.convolutions import Conv
+from jax_blocked._nn.integer_conv import IntegerConv
 from jax_blocked._nn.stages import Stage
 from jax_blocked._xla.custom_call import descriptor
 from jax_blocked._xla.extension import _native
 
 
-def packing(op: Conv, dtype: Any) -> Conv:
+def packing(op: Conv | IntegerConv, dtype: Any) -> Conv | IntegerConv:
     """The same convolution of a packed kernel, if it gains by one."""
+    if isinstance(op, IntegerConv):
+        return dataclasses.replace(op, packed=op.kind is not None)
     if (record := Stage(op).record) is None:
         return op
     # In 3-D, Winograd's algorithm in f32 saves more than pairs do.
@@ -26,11 +29,12 @@ def packing(op: Conv, dtype: Any) -> Conv:
     return dataclasses.replace(op, packed=_native.packed_block(record), paired=paired)
 
 
-def pack(kernel: Any, op: Conv) -> Any:
+def pack(kernel: Any, op: Conv | IntegerConv) -> Any:
     """Of a NumPy array, which takes no compilation, or of an operand in a lowering for the CPU."""
     move = Reorder(Form(ROW_MAJOR, op.kernel.shape), op.kernel)
     if not op.packed:
         return kernel.copy()
+    kernel = op.arranged(kernel) if isinstance(op, IntegerConv) else kernel
     if not isinstance(kernel, np.ndarray):
         return move.native([kernel], [])[0]
     packed = np.empty(op.kernel.stored_shape, kernel.dtype)

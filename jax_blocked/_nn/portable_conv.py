@@ -37,6 +37,7 @@ def convolve(
     precision: Any,
     *,
     needs_zeros: bool,
+    dtype: Any = None,
 ) -> jax.Array:
     """Of dense images. `needs_zeros` says whether their zeros must be multiplied."""
     padding, input_dilation = window.padding, window.input_dilation
@@ -57,6 +58,7 @@ def convolve(
         (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
         feature_group_count=groups,
         precision=precision,
+        preferred_element_type=dtype,
     )
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_blocked._layout.form import Form
@@ -28,10 +29,17 @@ _FUNCTIONS: dict[str | None, Callable[..., jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu": jax.nn.gelu,
     "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "round": lambda x: jnp.where(jnp.isnan(x), 0, jnp.round(x)),
 }
-_ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+_KINDS = "add", "subtract", "multiply", "activate", "divide"
+_ARITHMETIC = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+}
 MOST_POST_OPS = 16
-_PUBLIC = [name for name in _FUNCTIONS if name != "exact_gelu"]
+_PUBLIC = [name for name in _FUNCTIONS if name not in ("exact_gelu", "round")]
 
 
 def float_bits(value: float) -> int:
@@ -51,14 +59,14 @@ class Activation:
 
     @property
     def encoded(self) -> tuple[int, int, int]:
-        return len(_ARITHMETIC), list(_FUNCTIONS).index(self.name), float_bits(self.slope)
+        return _KINDS.index("activate"), list(_FUNCTIONS).index(self.name), float_bits(self.slope)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         function = _FUNCTIONS[self.name]
         return function(x, self.slope) if self.name == "leaky_relu" else function(x)
 
 
-NO_ACTIVATION = Activation()
+NO_ACTIVATION, ROUND = Activation(), Activation("round")
 
 
 def as_activation(name: Any, operation: str) -> Activation:
@@ -72,12 +80,12 @@ def as_activation(name: Any, operation: str) -> Activation:
 
 
 class By(enum.IntEnum):
-    """What an operand has a value for: each channel, each element, or each example's channels.
+    """What an operand has a value for: each channel, element, channel of an example, or pixel.
 
-    Only the identity takes the last.
+    Only the identity and a convolution of integers take the last two.
     """
 
-    CHANNEL, ELEMENT, EXAMPLE = range(3)
+    CHANNEL, ELEMENT, EXAMPLE, PIXEL = range(4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,10 +95,11 @@ class Arithmetic:
 
     @property
     def encoded(self) -> tuple[int, int, int]:
-        return list(_ARITHMETIC).index(self.name), self.by, 0
+        return _KINDS.index(self.name), self.by, 0
 
 
 PostOp = Arithmetic | Activation
+_IMAGES = By.ELEMENT, By.PIXEL
 CENTER, SCALE, BIAS = Arithmetic("subtract"), Arithmetic("multiply"), Arithmetic("add")
 RESIDUAL = Arithmetic("add", By.ELEMENT)
 
@@ -117,7 +126,7 @@ class PostOps(tuple[PostOp, ...]):
 
     @property
     def takes_image(self) -> bool:
-        return any(op.by == By.ELEMENT for op in self.arithmetic)
+        return any(op.by in _IMAGES for op in self.arithmetic)
 
     @property
     def activation(self) -> Activation:
@@ -134,7 +143,7 @@ class PostOps(tuple[PostOp, ...]):
 
     def with_vectors(self, by: By = By.CHANNEL) -> PostOps:
         """With that for each operand that is no image."""
-        kept = [isinstance(op, Activation) or op.by == By.ELEMENT for op in self]
+        kept = [isinstance(op, Activation) or op.by in _IMAGES for op in self]
         return PostOps(op if k else Arithmetic(str(op.name), by) for op, k in zip(self, kept))
 
     def follows(self, *order: PostOp) -> bool:
@@ -151,10 +160,11 @@ class PostOps(tuple[PostOp, ...]):
         return PostOps(self[:index]), PostOps(self[index:])
 
     def slots(self, form: Form) -> tuple[Slot, ...]:
-        return tuple(
-            image_slot(form) if op.by == By.ELEMENT else Slot(form.shape[-1:], op.by == By.EXAMPLE)
-            for op in self.arithmetic
-        )
+        def slot(by: By) -> Slot:
+            shape = form.shape[:-1] if by == By.PIXEL else form.shape[-1:]
+            return image_slot(form) if by == By.ELEMENT else Slot(shape, by != By.CHANNEL)
+
+        return tuple(slot(op.by) for op in self.arithmetic)
 
     def reference(self, sums: jax.Array, form: Form, *operands: Any) -> jax.Array:
         """The sums must have zeros in their padding."""
@@ -163,8 +173,14 @@ class PostOps(tuple[PostOp, ...]):
             if isinstance(op, Activation):
                 sums = op(sums) if op.shows_in_result else zero_padding(op(sums), form)
                 continue
-            x = (zero_padding if op.by == By.ELEMENT else along_channels)(next(rest), form)
+            x = next(rest)
+            if op.by == By.PIXEL:
+                x = x[:, None, ..., None]
+            else:
+                x = (zero_padding if op.by == By.ELEMENT else along_channels)(x, form)
             sums = _ARITHMETIC[op.name](sums, x[:, 0] if op.by == By.EXAMPLE else x)
+            if op.by == By.PIXEL or op.name == "divide":
+                sums = zero_padding(sums, form)
         return sums
 
 

@@ -64,10 +64,16 @@ class Presence:
         sizes = image.sizes if kept and form.batch_ndim == first else stack_sizes(columns)
         return Presence(batch, tuple(result_size), sizes, jnp.stack(rows, -2), tuple(shifts))
 
-    def run(self, op: Operation, *operands: jax.Array, post_ops: PostOps = NO_POST_OPS) -> Arrays:
+    def run(
+        self,
+        op: Operation,
+        *operands: jax.Array,
+        post_ops: PostOps = NO_POST_OPS,
+        dtype: Any = None,
+    ) -> Arrays:
         if self.table is None:
-            return run((Stage(op, post_ops),), *operands)
-        stage = Stage(op, post_ops, Ragged(self.shifts, is_debugging()))
+            return run((Stage(op, post_ops, dtype=dtype),), *operands)
+        stage = Stage(op, post_ops, Ragged(self.shifts, is_debugging()), dtype=dtype)
         return run((stage,), *operands, self.table)
 
     def share(self, dtype: Any) -> jax.Array:

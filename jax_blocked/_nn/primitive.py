@@ -18,7 +18,14 @@ from jax_blocked._nn.lowering import lower
 from jax_blocked._nn.norms import Moments
 from jax_blocked._nn.operation import varying
 from jax_blocked._nn.pool import MaxPool
-from jax_blocked._nn.stages import Stage, Stages, leading_shape, operand_slots
+from jax_blocked._nn.stages import (
+    Stage,
+    Stages,
+    image_dtypes,
+    leading_shape,
+    operand_slots,
+    typed_slots,
+)
 from jax_blocked._xla.nan_checks import checked
 from jax_blocked._xla.portable import is_portable
 from jax_blocked._xla.primitive import (
@@ -38,9 +45,9 @@ def run(stages: Stages, *operands: jax.Array) -> Arrays:
 
 def _bind(stages: Stages, *operands: jax.Array, portable: bool, batch_ndim: int = 0) -> Arrays:
     ndim = len(leading_shape(stages, operands[0]))
-    slots = operand_slots(stages)
-    shared = [ndim if slot.by_example else batch_ndim for slot in slots]
-    typed = [_as_type(x, slot.dtype(operands[0].dtype)) for x, slot in zip(operands, slots)]
+    slots = typed_slots(stages, operands[0].dtype)
+    shared = [ndim if slot.by_example else batch_ndim for slot, _ in slots]
+    typed = [_as_type(x, slot.dtype(images)) for x, (slot, images) in zip(operands, slots)]
     aligned = align(typed, ndim, shared=shared)
     results = stages_p.bind(*aligned, stages=stages, portable=portable, batch_ndim=batch_ndim)
     return list(map(checked, results)) if _is_checked(stages) else results
@@ -59,7 +66,7 @@ def _is_checked(stages: Stages) -> bool:
             return _is_checked((of,))
         case Stage(MaxPool(), ()) | Stage(Moments()):  # These pass on what they are given.
             return len(stages) > 1
-    return not stages[-1].ragged
+    return not stages[-1].ragged and not stages[-1].gives_integers
 
 
 def _pushforward(stages: Stages, portable: bool, batch_ndim: int) -> Callable[..., Arrays] | None:
@@ -72,10 +79,10 @@ def _pushforward(stages: Stages, portable: bool, batch_ndim: int) -> Callable[..
 
 def _abstract_eval(avals: Sequence[Any], *, stages: Stages, batch_ndim: int) -> list[Any]:
     leading, first = leading_shape(stages, avals[0]), avals[0].update(weak_type=False)
-    slots = stages[-1].op.results
+    slots, images = stages[-1].results, image_dtypes(stages, first.dtype)[-1]
     prefixes = (leading if slot.by_example else leading[:batch_ndim] for slot in slots)
     return [
-        result_aval(first.update(dtype=jnp.dtype(slot.dtype(first.dtype))), p + slot.shape, len(p))
+        result_aval(first.update(dtype=jnp.dtype(slot.dtype(images))), p + slot.shape, len(p))
         for p, slot in zip(prefixes, slots)
     ]
 
@@ -95,7 +102,10 @@ def _jvp(primals: Arrays, tangents: Any, *, stages: Stages, **params: Any) -> tu
         changes = [*changes, *(tangent for _, tangent in taken), *[None] * len(table)]
         results = bind(group, *operands)
         saved = [*operands, *results] if derivatives.keeps_results(group) else operands
-        changes = list(derivatives.tangent_of(bind, group, saved, changes))
+        if group[-1].gives_integers:
+            changes = [None]
+        else:
+            changes = list(derivatives.tangent_of(bind, group, saved, changes))
     zeros = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
     return results, [zero if change is None else change for change, zero in zip(changes, zeros)]
 

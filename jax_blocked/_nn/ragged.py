@@ -39,7 +39,7 @@ class Ragged:
 
     @property
     def slot(self) -> Slot:
-        return Slot((len(self.shifts), 3), True, held=None)
+        return Slot((len(self.shifts), 3), True, held=jnp.dtype("int32"))
 
     def without_padding(self, part: Any) -> Any:
         """An operation whose window reads just what an input has, padding included."""

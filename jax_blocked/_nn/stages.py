@@ -9,20 +9,22 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from jax_blocked._layout.shapes import Shape
-from jax_blocked._nn.image import Slot, widened
+from jax_blocked._nn.image import BYTE_DTYPES, Slot, widened
 from jax_blocked._nn.operation import Operation
 from jax_blocked._nn.post_ops import NO_POST_OPS, PostOps
 from jax_blocked._nn.ragged import Ragged
 from jax_blocked._xla.extension import _native
 from jax_blocked._xla.primitive import Arrays
 
-_TYPES = {"float16": 10, "float32": 11, "bfloat16": 16}  # As XLA numbers them.
+# As XLA numbers them.
+_TYPES = {"int8": 2, "int32": 4, "uint8": 6, "float16": 10, "float32": 11, "bfloat16": 16}
 # In the order of their keys in docs/format.md.
 _FIELDS = (
     *("types", "rank", "channels", "window", "post_ops", "winograd", "packed", "epsilon"),
-    *("centered", "counts", "sources", "weights", "dense"),
+    *("centered", "counts", "sources", "weights", "dense", "zero_point"),
 )
 
 
@@ -41,11 +43,27 @@ class Stage:
     post_ops: PostOps = NO_POST_OPS
     ragged: Ragged | None = None
     note: Note = dataclasses.field(default=Note(), compare=False, repr=False)
+    # Of its result, unless that is its image's. Only the identity and a convolution of integers
+    # have one. To reach 8 bits, they round and saturate.
+    dtype: np.dtype | None = None
 
     @cached_property
     def operands(self) -> tuple[Slot, ...]:
         table = (self.ragged.slot,) if self.ragged else ()
-        return self.op.operands + self.post_ops.slots(self.op.results[0].form) + table
+        slots = self.post_ops.slots(self.op.results[0].form)
+        if self.dtype is not None:
+            images = jnp.dtype("float32") if self.gives_integers else self.dtype
+            slots = tuple(slot._replace(held=images) if slot.form else slot for slot in slots)
+        return self.op.operands + slots + table
+
+    @property
+    def results(self) -> tuple[Slot, ...]:
+        slots = self.op.results
+        return slots if self.dtype is None else (slots[0]._replace(held=self.dtype),)
+
+    @property
+    def gives_integers(self) -> bool:
+        return self.dtype is not None and self.dtype.kind in "iu"
 
     @cached_property
     def record(self) -> tuple[int, ...] | None:
@@ -69,20 +87,23 @@ class Stage:
     @property
     def written(self) -> tuple[Slot, ...]:
         """The results that its kernel writes."""
-        return tuple(slot for slot in self.op.results if not slot.is_passed_on)
+        return tuple(slot for slot in self.results if not slot.is_passed_on)
 
     def reference(self, *operands: Any) -> Arrays:
         results = self._unrounded(*(map(widened, operands) if self.op.widens else operands))
-        return [y.astype(s.dtype(operands[0].dtype)) for y, s in zip(results, self.op.results)]
+        if self.dtype is not None and self.dtype in BYTE_DTYPES:
+            results = [jnp.round(results[0].astype(jnp.float32))]
+        return [y.astype(s.dtype(operands[0].dtype)) for y, s in zip(results, self.results)]
 
     def _unrounded(self, *operands: Any) -> Arrays:
         if self.ragged:
-            whole = Stage(self.ragged.without_padding(self.op), self.post_ops)
+            whole = Stage(self.ragged.without_padding(self.op), self.post_ops, dtype=self.dtype)
             return self.ragged.reference(whole, self.op.results, *operands)
         count = len(self.op.operands)
         y, *others = self.op.reference(*operands[:count])
         if self.post_ops:
-            y = self.post_ops.reference(widened(y), self.op.results[0].form, *operands[count:])
+            y = widened(y) if self.dtype is None else y.astype(jnp.float32)
+            y = self.post_ops.reference(y, self.op.results[0].form, *operands[count:])
         return [y, *others]
 
 
@@ -92,6 +113,21 @@ Stages = tuple[Stage, ...]
 
 def operand_slots(stages: Stages) -> tuple[Slot, ...]:
     return stages[0].operands[0], *itertools.chain(*(stage.operands[1:] for stage in stages))
+
+
+def image_dtypes(stages: Stages, first: Any) -> list[Any]:
+    """The type of each one's image."""
+    changes = (stage.dtype for stage in stages[:-1])
+    return list(itertools.accumulate(changes, lambda x, y: x if y is None else y, initial=first))
+
+
+def typed_slots(stages: Stages, first: Any) -> list[tuple[Slot, Any]]:
+    """Those of their operands, each with the type of its stage's image."""
+    pairs = zip(stages, image_dtypes(stages, first))
+    return [
+        (stages[0].operands[0], first),
+        *((s, t) for stage, t in pairs for s in stage.operands[1:]),
+    ]
 
 
 def leading_shape(stages: Stages, first: Any) -> Shape:

@@ -21,7 +21,7 @@ from jax_blocked._moves.padding import ClearPadding
 from jax_blocked._nn.image import Slot
 from jax_blocked._nn.norms import Sums
 from jax_blocked._nn.post_ops import BIAS, CENTER, RESIDUAL, SCALE, PostOp
-from jax_blocked._nn.stages import Stage, calls, leading_shape
+from jax_blocked._nn.stages import Stage, calls, image_dtypes, leading_shape
 from jax_blocked._rewrite.explanation import Explanation, Row
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.graph.jaxprs import graph_of
@@ -133,11 +133,12 @@ class _Walk:
             inputs[0],
             iter(inputs[1:]),
         )
+        dtypes = iter(image_dtypes(stages, x.dtype))
         for call in calls(stages):
             for count, stage in enumerate(call, 1):
                 origins = origins.union(*(next(rest) for _ in stage.operands[1:]))
                 kind = "layer" if count == len(call) else "chained"
-                row = _stage_row(stage, kind, leading_shape(stages, x.aval), x.dtype)
+                row = _stage_row(stage, kind, leading_shape(stages, x.aval), next(dtypes))
                 if self._layers or row.operation == "shuffle":
                     source_info = stage.note.source_info or node.origin
                     origins = self._add(row, origins, source_info, repeats=repeats)

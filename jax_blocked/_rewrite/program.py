@@ -15,6 +15,7 @@ from jax import lax
 from jax.experimental import jet
 from jax.extend.core import jaxpr_as_fun, primitives
 
+from jax_blocked._nn.image import BYTE_DTYPES
 from jax_blocked._rewrite.graph.facts import is_concrete
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.graph.jaxprs import graph_of, is_ours, makes_images
@@ -81,7 +82,9 @@ def _embedding(jaxpr: Any, arrays: Sequence[Any], most_bytes: float) -> Callable
     """The jaxpr on these operands, with its constants embedded up to a size."""
 
     def operand(x: Any) -> Any:
-        is_plain = is_concrete(x) and jnp.issubdtype(jnp.result_type(x), jnp.floating)
+        is_plain = is_concrete(x) and (
+            jnp.issubdtype(jnp.result_type(x), jnp.floating) or jnp.result_type(x) in BYTE_DTYPES
+        )
         return (
             embedded(x)
             if is_plain and np.size(x) * jnp.result_type(x).itemsize <= most_bytes

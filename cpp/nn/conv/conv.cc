@@ -13,6 +13,14 @@ KernelStrides Conv::Strides() const {
   return {0, tap, GroupOutputs(), outputs, 1};
 }
 
+int64_t Conv::ByteTerms() const {
+  if (IsByteStencil()) return CeilDiv(window.Taps(), 4);
+  int64_t most = 0;
+  for (int64_t block = 0; block < (groups > 1 ? Blocks(outputs) : 1); ++block)
+    most = Max(most, ByteTermsOf(block).size());
+  return most;
+}
+
 Conv Conv::Adjoint() const {
   Conv adjoint = *this;
   // It connects the same positions from outputs to inputs, with its taps in reverse.
@@ -46,6 +54,7 @@ void Convolve(Workers& workers, Stage& stage) {
   Conv& conv = stage.conv;
   if (conv.window.OutPixels() == 0) return;
   conv.window = WithSomeInput(conv.window);
+  if (conv.IsInteger()) return ConvolveIntegers(workers, stage);
   if (conv.SuitsPointwise()) return PointwiseWriter(stage)->WriteAll(workers);
   // How many neighbours share an example's sizes must not choose its method, and so its rounding.
   Conv alone = conv;

@@ -55,6 +55,19 @@ struct Conv {
     return GroupInputs() % 2 == 0 && !dense_input && !may_mix &&
            window.AllOnes(&WindowAxis::spread);
   }
+  bool IsInteger() const { return jb::IsInteger(kernel_type); }
+  // Whether each term of an integer kernel is four taps, and not four inputs.
+  bool IsByteStencil() const {
+    return IsDepthwise() && groups > 1 && window.AllOnes(&WindowAxis::spread);
+  }
+  // Otherwise a block of outputs has those that hold the inputs of its groups.
+  Range ByteTermsOf(int64_t block) const {
+    const int64_t first = block * kLanes, last = Min(first + kLanes, outputs) - 1;
+    return {first / GroupOutputs() * GroupInputs() / 4,
+            CeilDiv((last / GroupOutputs() + 1) * GroupInputs(), 4)};
+  }
+  // The most that a block has, at each tap.
+  int64_t ByteTerms() const;
   // The convolution that takes the gradient of this one's output to that of its input.
   Conv Adjoint() const;
 
@@ -107,8 +120,10 @@ struct Conv {
   bool packed = false;
   // The same in bf16, with the weights of two inputs together.
   bool paired = false;
-  // Only the identity takes any. A product gives any, and reads bf16 if it is paired.
+  // Only the identity takes any float. A product gives any, and reads bf16 if it is paired. Those
+  // of integers, and the identity, give integers too.
   Number input_type = Number::kF32, output_type = Number::kF32;
+  Number kernel_type = Number::kF32;  // Unless it is paired.
   // Winograd's algorithm is allowed.
   bool may_transform = false;
   // Unless 0, only a few rows of one example are kept of that image, with this between their

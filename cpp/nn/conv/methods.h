@@ -32,6 +32,8 @@ struct ProductTasks {
   EvenCut channels;
 };
 
+void ConvolveIntegers(Workers& workers, const Stage& stage);
+
 // ---- Winograd's algorithm
 
 // Along how many axes it gains most. 0 if it is not allowed, or would not gain.

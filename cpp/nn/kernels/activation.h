@@ -1,7 +1,7 @@
 // Activations and their derivatives. At infinities and NaN they give what JAX's formulas do.
 #pragma once
 
-#include "nn/kernels/block.h"
+#include "nn/kernels/rounding.h"
 #include "simd/exponential.h"
 
 namespace jb::JB_ISA {
@@ -90,6 +90,8 @@ JB_INLINE Floats Derivative(const Activation& activation, Floats x) {
       const Logistic sigmoid(x, GeluDecay(size));
       return sigmoid.value + x * (sigmoid.slope * (1.59576912f + 0.214064449f * size * size));
     }
+    case Function::kRound:
+      return Floats{};
     default:
       const Normal normal(x);
       return normal.cumulative + x * normal.density;
@@ -112,6 +114,8 @@ JB_INLINE void WithActivation(const Activation& activation, Body body) {
       return JB_WITH(x * Sigmoid(Decay(x)));
     case Function::kGelu:
       return JB_WITH(x * Sigmoid(GeluDecay(x)));
+    case Function::kRound:
+      return JB_WITH(Keep(x == x, NearestInteger(x)));
     default:
       return JB_WITH(x * Normal(x).cumulative);
   }

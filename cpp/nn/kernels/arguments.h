@@ -30,8 +30,9 @@ enum class Function {
   kSilu,
   kGelu,
   kExactGelu,
+  kRound,  // To the nearest integer. NaN gives 0.
 };
-inline constexpr int kFunctions = 9;
+inline constexpr int kFunctions = 10;
 
 // These cost so little that kernels apply them in registers.
 static constexpr bool IsClamp(Function function) { return function <= Function::kRelu6; }
@@ -43,14 +44,21 @@ struct Activation {
 
 struct PostOp {
   // In the order of their codes in docs/format.md.
-  enum Kind { kAdd, kSubtract, kMultiply, kActivate, kKinds };
-  // It has a value for each channel, is stored as the result is, or has a vector for each example.
-  enum Operand { kVector, kImage, kPerExample };
+  enum Kind { kAdd, kSubtract, kMultiply, kActivate, kDivide, kKinds };
+  // It has a value for each channel, is stored as the result is, has a vector for each example, or
+  // has a value for each pixel.
+  enum Operand { kVector, kImage, kPerExample, kPerPixel };
 
   Kind kind;
   Operand operand = kVector;
   float* values = nullptr;
   Activation activation = {};
+};
+
+// The end of the post-ops of an 8-bit result: saturate(round(x / divisor + before) + after).
+struct Rounding {
+  const float *divisor, *before, *after;
+  bool twice;  // Otherwise `after` is 0, and only the result's type rounds.
 };
 
 // A list of post-ops as kernels take it, with whole blocks of each vector. They apply its start,
@@ -65,11 +73,32 @@ struct Epilogue {
   bool shifts;  // Otherwise there is no lead, and the shift changes nothing.
   const PostOp *rest, *rest_end;
   int64_t lane, offset;  // Where the kernel's target starts in the vectors and images of the rest.
-  // Of the target and the post-ops' images. Only ApplyEpilogue takes another than f32,
-  // and, if there is no rest, the adjacent pairs of AVX-512.
+  // Of the target. Only ApplyEpilogue and integer products take another than f32, and, if there is
+  // no rest, the adjacent pairs of AVX-512.
   Number type;
-  bool has_bf16;  // Whether the CPU rounds to it.
+  bool has_bf16;   // Whether the CPU rounds to it.
+  bool has_start;  // Otherwise that changes nothing.
+  int64_t pixel;   // Where the target starts in the operands that have a value for each.
+  // An integer product first multiplies its sums by these two, or by `pixel_factors` and the
+  // second.
+  const float *factors[2], *pixel_factors;
+  Rounding rounding;
 };
+
+// The post-ops' images have the type of the result, if that is a floating one.
+static constexpr Number ImageTypeFor(Number result) {
+  return IsInteger(result) ? Number::kF32 : result;
+}
+
+// For a target that starts so many lanes, elements and pixels further on.
+static inline Epilogue Moved(Epilogue e, int64_t lanes, int64_t offset, int64_t pixels) {
+  e.lane += lanes, e.offset += offset, e.pixel += pixels;
+  e.shift += lanes, e.scale += lanes, e.bias += lanes, e.factors[0] += lanes, e.factors[1] += lanes;
+  e.rounding.divisor += lanes, e.rounding.before += lanes, e.rounding.after += lanes;
+  if (e.lead) e.lead += lanes;
+  if (e.residual) e.residual = Advanced(e.residual, offset, ImageTypeFor(e.type));
+  return e;
+}
 
 // ---- One axis of a window
 
@@ -193,6 +222,58 @@ struct OuterProduct {
   int64_t gradient_plane;
   Range lanes;
   float* sums;  // Each i has 16 rows, and each row whole blocks.
+};
+
+// ---- Convolution of integers (bytes.cc, byte_stencil.cc, byte_copies.cc, rounding.cc)
+
+// CopyBytes writes `rows` of `cols` cells for each block, and up to a vector more.
+struct ByteCopy {
+  int64_t rows, cols;
+  Range present_rows, present_cols;    // The others are padding.
+  uintptr_t source = 0;                // Of the first that is present.
+  uintptr_t source_end = UINTPTR_MAX;  // A dense pixel is shorter than the cell that it fills.
+  int64_t source_plane = 0, source_row = 0, source_step = 0, blocks = 0;
+  char* target = nullptr;
+  int64_t target_plane = 0;
+  int64_t odd_bytes = 0;  // Unless 0, bytes become int16, and the odd ones go so much further on.
+  uint8_t padding = 0, flip = 0;
+};
+
+// Four inputs of a pixel and their weights in a block, as offsets.
+struct ByteTerm {
+  uint32_t source, weights;
+};
+
+// A whole epilogue, for a block of an 8-bit result: clamp(round(sum * slope + offset) + after).
+// The bounds repeat for each pixel of a vector.
+struct alignas(kLineBytes) FoldedBlock {
+  float slope[kLanes], offset[kLanes];
+  int32_t after[kLanes];
+  int8_t low[kLineBytes], high[kLineBytes];
+};
+
+// MultiplyBytes and ConvolveBytes write `rows` of `cols` pixels, from the sheets that CopyBytes
+// made.
+struct ByteProduct {
+  // Sums are rounded in registers, stored as f32 or int32, or held for ApplyEpilogue.
+  enum Way { kFolded, kStored, kHeld };
+
+  const char* source;
+  int64_t source_row, source_plane, odd_bytes;
+  const ByteTerm* terms;
+  int64_t terms_count;
+  const uint32_t* taps;  // In a stencil, four offsets into a block's source for each term.
+  const char* weights;
+  int64_t weights_plane;
+  bool signed_weights;
+  bool sums_weights;  // Otherwise `weight_sums` has them already, or the zero point is 0.
+  uint32_t* weight_sums;
+  int32_t zero_point;
+  Way way;
+  float* target;
+  int64_t lanes, rows, cols, target_plane, target_row, target_step;
+  const FoldedBlock* folded;
+  Epilogue epilogue;
 };
 
 // ---- Winograd's algorithm (winograd.cc, points.cc)

@@ -60,6 +60,10 @@ struct PixelsOfBlock {
 // post_ops.cc. Completes the epilogue of what Finishers have given.
 void ApplyRest(const Epilogue& epilogue, const PixelsOfBlock& pixels, float* target);
 
+// normalize.cc. All of an epilogue, for consecutive pixels of a block.
+void ApplyEpilogue(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const float* x,
+                   Number x_type, float* y);
+
 JB_INLINE void FinishPixels(const Epilogue& epilogue, const PixelsOfBlock& pixels, float* target) {
   if (HasRest(epilogue)) ApplyRest(epilogue, pixels, target);
 }

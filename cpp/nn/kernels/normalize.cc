@@ -6,7 +6,7 @@ namespace jb::JB_ISA {
 namespace {
 
 // The rest of an epilogue takes this many pixels at a time, between the passes over memory.
-constexpr int64_t kActivatedPixels = 16;
+constexpr int64_t kActivatedPixels = 16, kRoundedRun = 64;
 
 [[gnu::noinline]] void Differentiate(const Activation activation, float* values, int64_t floats) {
   WithConstant<kFunctions - 1>(int64_t(activation.function), [&](auto function) JB_INLINE_LAMBDA {
@@ -50,38 +50,43 @@ struct BlockFinisher {
 template <Number kFrom, Number kTo>
 void ApplyToNumbers(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const float* x,
                     float* y) {
+  constexpr Number kImages = ImageTypeFor(kTo);
   const BlockFinisher finish(epilogue, lanes);
   const float* const residual = epilogue.residual;
   const bool has_bf16 = epilogue.has_bf16;
   const auto finished = [&](int v, int64_t at) JB_INLINE_LAMBDA {
     if (v == 0) Prefetch<kSecondLevel>(Advanced(x, at, kFrom), kLeadFloats);
-    if (v == 0) Prefetch(Advanced(y, at, kTo), kLeadFloats);
+    if (v == 0 && !IsInteger(kTo)) Prefetch(Advanced(y, at, kTo), kLeadFloats);
     Floats value = finish.at[v].Affine(finish.at[v].Shifted(LoadFloats<kFrom>(x, at)));
     if (residual) {
-      if (v == 0) Prefetch<kSecondLevel>(Advanced(residual, at, kTo), kLeadFloats);
-      value += LoadFloats<kTo>(residual, at);
+      if (v == 0) Prefetch<kSecondLevel>(Advanced(residual, at, kImages), kLeadFloats);
+      value += LoadFloats<kImages>(residual, at);
     }
     return Keep(finish.channels[v], finish.at[v].Lowered(finish.at[v].Raised(value)));
   };
-  if (!HasRest(epilogue)) {
+  if (!IsInteger(kTo) && !HasRest(epilogue)) {
     return ForPixelVectors({0, pixels}, [&](int v, int64_t at) JB_INLINE_LAMBDA {
-      StoreFloats<kTo>(y, at, finished(v, at), has_bf16);
+      StoreFloats<kImages>(y, at, finished(v, at), has_bf16);
     });
   }
   // A narrow result is rounded only after the rest.
-  alignas(kVectorBytes) float held[kActivatedPixels * kLanes];
+  constexpr int64_t kRun = IsInteger(kTo) ? kRoundedRun : kActivatedPixels;
+  alignas(kVectorBytes) float held[kRun * kLanes];
   Epilogue rest = epilogue;
-  for (int64_t first = 0; first < pixels * kLanes; first += kActivatedPixels * kLanes) {
-    const Range run = {0, Min(kActivatedPixels, pixels - first / kLanes)};
+  for (int64_t first = 0; first < pixels * kLanes; first += kRun * kLanes) {
+    const Range run = {0, Min(kRun, pixels - first / kLanes)};
     float* const values = kTo == Number::kF32 ? y + first : held;
     ForPixelVectors(run, [&](int v, int64_t at)
                              JB_INLINE_LAMBDA { Store(values + at, finished(v, first + at)); });
-    rest.offset = epilogue.offset + first;
-    ApplyRest(rest, {0, 0, run.size(), lanes}, values);
-    if constexpr (kTo == Number::kF32) continue;
-    ForPixelVectors(run, [&](int, int64_t at) JB_INLINE_LAMBDA {
-      StoreFloats<kTo>(y, first + at, Load(held + at), has_bf16);
-    });
+    rest.offset = epilogue.offset + first, rest.pixel = epilogue.pixel + first / kLanes;
+    FinishPixels(rest, {0, 0, run.size(), lanes}, values);
+    if constexpr (IsInteger(kTo)) {
+      RoundPixels(epilogue, lanes, run.size(), held, reinterpret_cast<char*>(y) + first);
+    } else if constexpr (kTo != Number::kF32) {
+      ForPixelVectors(run, [&](int, int64_t at) JB_INLINE_LAMBDA {
+        StoreFloats<kTo>(y, first + at, Load(held + at), has_bf16);
+      });
+    }
   }
 }
 
@@ -100,7 +105,11 @@ void SumMoments(const ChannelBlock& block, int64_t pixels, const float* x, float
 
 void ApplyEpilogue(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const float* x,
                    Number type, float* y) {
+  if (IsInteger(epilogue.type) && type == Number::kF32 && !epilogue.has_start && !HasRest(epilogue))
+    return RoundPixels(epilogue, lanes, pixels, x, reinterpret_cast<char*>(y));
   WithFloatType(type, [&](auto from) {
+    if (IsInteger(epilogue.type))
+      return ApplyToNumbers<decltype(from)::value, Number::kS8>(epilogue, lanes, pixels, x, y);
     WithFloatType(epilogue.type, [&](auto to) {
       ApplyToNumbers<decltype(from)::value, decltype(to)::value>(epilogue, lanes, pixels, x, y);
     });

@@ -27,17 +27,26 @@ JB_INLINE void Apply(const PostOp op, const Epilogue& epilogue, const PixelsOfBl
     const float high = op.activation.function == Function::kRelu6 ? 6 : kInfinity;
     return activate([=](Floats x) JB_INLINE_LAMBDA { return Limited(x, 0, high); });
   }
+  const auto combined = [kind = op.kind](Floats x, Floats other) JB_INLINE_LAMBDA {
+    return kind == PostOp::kAdd        ? x + other
+           : kind == PostOp::kMultiply ? x * other
+           : kind == PostOp::kSubtract ? x - other
+                                       : x / other;
+  };
+  if (op.operand == PostOp::kPerPixel) {
+    return Replace(pixels, target,
+                   [=, values = op.values + epilogue.pixel](Floats x, int, uint64_t offset)
+                       JB_INLINE_LAMBDA { return combined(x, Splat(values[offset / kLanes])); });
+  }
   const bool by_image = op.operand == PostOp::kImage;
-  WithFloatType(by_image ? epilogue.type : Number::kF32, [&](auto type) JB_INLINE_LAMBDA {
-    const float* const operand =
-        Advanced(op.values, by_image ? epilogue.offset : epilogue.lane + pixels.lane, type.value);
-    Replace(pixels, target, [=](Floats x, int lane, int64_t offset) JB_INLINE_LAMBDA {
-      const Floats other = LoadFloats<decltype(type)::value>(operand, by_image ? offset : lane);
-      return op.kind == PostOp::kAdd        ? x + other
-             : op.kind == PostOp::kSubtract ? x - other
-                                            : x * other;
-    });
-  });
+  WithFloatType(
+      by_image ? ImageTypeFor(epilogue.type) : Number::kF32, [&](auto type) JB_INLINE_LAMBDA {
+        const float* const operand = Advanced(
+            op.values, by_image ? epilogue.offset : epilogue.lane + pixels.lane, type.value);
+        Replace(pixels, target, [=](Floats x, int lane, int64_t offset) JB_INLINE_LAMBDA {
+          return combined(x, LoadFloats<decltype(type)::value>(operand, by_image ? offset : lane));
+        });
+      });
 }
 
 }  // namespace

@@ -15,7 +15,10 @@ from jax_blocked._layout.layout import ROW_MAJOR, describe
 from jax_blocked._layout.shapes import Shape
 
 # No primitive keeps one of these names in a graph.
-OUR_NAMES = "input", "constant", "result", "move", "activation", "layer_norm", "resample", "tokens"
+OUR_NAMES = (
+    *("input", "constant", "result", "move"),
+    *("activation", "layer_norm", "resample", "tokens", "quantize"),
+)
 _AGES = itertools.count()
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jax_blocked._moves.scaling import Dequantize
 from jax_blocked._nn.packing import pack, packing
 from jax_blocked._rewrite.graph.facts import is_known
 from jax_blocked._rewrite.graph.graph import Graph, Node, Stored, ordered
@@ -18,7 +19,7 @@ from jax_blocked._rewrite.graph.match import ANY, Pattern, rewritten
 from jax_blocked._rewrite.rules.elementwise import ELEMENTWISE
 
 _MOVES = "iota", "broadcast_in_dim", "reshape", "squeeze", "transpose", "rev"
-_FOLDED = {*ELEMENTWISE, *_MOVES, "reduce_sum"} - {"pvary"}
+_FOLDED = {*ELEMENTWISE, *_MOVES, "reduce_sum", "blocked_scale"} - {"pvary"}
 _LARGEST_RESULT = 2**24
 
 # What has been made from constants, for the programs of all shapes to share.
@@ -66,12 +67,15 @@ def evaluated(nodes: Sequence[Node]) -> list[np.ndarray]:
 
 
 def fold_kernels(graph: Graph) -> Graph:
-    """Makes constants of the kernels that are computed from constants, so that they get packed."""
+    """Makes constants of the kernels that are computed from constants, so that they get packed.
+
+    The same goes for the scales of our own moves, which rules must know.
+    """
     known = known_nodes(graph, from_arrays=True)
     products = (x for x in graph.nodes if x.name in ("conv_general_dilated", "dot_general"))
-    kernels = list(
-        {x.inputs[1]: None for x in products if x.inputs[1] in known and x.inputs[1].function}
-    )
+    wanted = [x.inputs[1] for x in products if not all(map(_is_dequantized, x.inputs))]
+    wanted += [table for x in graph.nodes if x.name == "blocked_scale" for table in x.inputs[1:3]]
+    kernels = list({x: None for x in wanted if x in known and x.function})
     folded = {}
     for node, value in zip(kernels, evaluated(kernels)):
         recipe = _recipe(ordered([node]))
@@ -80,23 +84,41 @@ def fold_kernels(graph: Graph) -> Graph:
     return graph.mapped(lambda old, _: folded.get(old)) if folded else graph
 
 
+def _is_dequantized(node: Node) -> bool:
+    """Whether only moves lie between it and our own `dequantize`."""
+    while node.name in (*_MOVES, "pad", "result") or "move" in node.params:
+        if isinstance(node.params.get("move"), Dequantize):
+            return True
+        if not node.inputs:
+            break
+        node = node.inputs[0]
+    return False
+
+
 def pack_kernels(graph: Graph) -> Graph:
     kernel = Pattern("kernel", [Pattern(label="weights", where=is_known)], "kernel")
-    return rewritten(graph, [(Pattern("stages", [ANY, kernel]), _pack)])
+    patterns = (Pattern("stages", [ANY, kernel, *zero_point]) for zero_point in ([], [ANY]))
+    return rewritten(graph, [(pattern, _pack) for pattern in patterns])
 
 
 def _pack(node: Node, kernel: Node, weights: Node) -> Node:
     [stage], axes = node.params["stages"], kernel.params["axes"]
-    op = packing(stage.op, node.dtype)
-    dtype = op.operands[1].dtype(node.dtype)
+    op = packing(stage.op, kernel.dtype)
+    dtype = op.operands[1].dtype(kernel.dtype)
 
     def packed() -> np.ndarray:
-        value = np.asarray(weights.params["value"]).transpose(axes).astype(node.dtype, copy=False)
+        value = np.asarray(weights.params["value"]).transpose(axes).astype(kernel.dtype, copy=False)
         return pack(value.reshape(kernel.shape).astype(dtype, copy=False), op)
 
     recipe = weights.params["recipe"] if "recipe" in weights.params else _recipe([weights])
-    value = _made_once(_PACKED, recipe, (axes, op.kernel, node.dtype), packed)
-    inputs = [node.inputs[0], Node("constant", [], Stored(op.kernel, dtype), {"value": value})]
+    value = _made_once(
+        _PACKED, recipe, (axes, op.kernel, kernel.dtype, getattr(op, "of", op).groups), packed
+    )
+    inputs = [
+        node.inputs[0],
+        Node("constant", [], Stored(op.kernel, dtype), {"value": value}),
+        *node.inputs[2:],
+    ]
     return node.but(inputs=inputs, params={"stages": (dataclasses.replace(stage, op=op),)})
 
 

@@ -78,7 +78,9 @@ def _permute(node: Node, *parts: jax.Array) -> list[jax.Array]:
 
 def _stages(node: Node, *operands: jax.Array) -> jax.Array:
     def taken(x: jax.Array, source: Node, slot: Slot) -> jax.Array:
-        if slot.by_example and x.ndim == 1:  # A row for each example, sharded as those are.
+        if (
+            slot.by_example and slot.shape == x.shape[:1] == x.shape
+        ):  # A row for each example, sharded as those are.
             batch = batch_of(node.form)
             rows = result_aval(jax.typeof(operands[0]), batch + slot.shape, len(batch))
             sharding = rows.sharding if any(partitions(rows)) else None

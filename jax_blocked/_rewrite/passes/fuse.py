@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 
+import jax.numpy as jnp
+import numpy as np
+
 from jax_blocked._nn.derivatives import is_remade, steps
+from jax_blocked._nn.integer_conv import IntegerConv
 from jax_blocked._nn.norms import Identity
 from jax_blocked._nn.post_ops import CENTER, MOST_POST_OPS, By, PostOps
 from jax_blocked._nn.shuffle import Shuffle
 from jax_blocked._nn.stages import Stage, Stages, calls
 from jax_blocked._rewrite.graph.graph import Graph, Node
 from jax_blocked._rewrite.graph.match import Pattern, rewritten
-from jax_blocked._rewrite.values.nodes import has_kernels, one_image
+from jax_blocked._rewrite.values.nodes import giving, has_kernels, one_image
 
 _MOST_STAGES = 16
+_KNOWING = Identity | IntegerConv  # These know each example and pixel, and round to 8 bits.
 
 
 def fuse(graph: Graph) -> Graph:
     shuffle = Pattern("join", [Pattern("stages")])
     rewrites = [(Pattern("post_op"), _post_op), (Pattern("stages"), _stage), (shuffle, _shuffle)]
-    return rewritten(_with_moments(graph), rewrites)
+    return rewritten(_with_moments(graph), [*rewrites, (Pattern("rounded"), _rounded)])
 
 
 def _with_moments(graph: Graph) -> Graph:
@@ -60,10 +65,10 @@ def _stages_before(node: Node) -> Stages:
 def _post_op(node: Node) -> Node:
     op, (x, *operand), before = node.params["op"], node.inputs, _stages_before(node)
     together = node.params.get("together", PostOps([op]))
-    by_example = any(each.by == By.EXAMPLE for each in together.arithmetic)
+    by_example = any(each.by in (By.EXAMPLE, By.PIXEL) for each in together.arithmetic)
     # Remaking a pass for the gradient may add a post-op.
     has_room = before and len(before[-1].post_ops) + len(together) < MOST_POST_OPS
-    if not has_room or (by_example and not isinstance(before[-1].op, Identity)):
+    if not has_room or (by_example and not isinstance(before[-1].op, _KNOWING)):
         before = (_noted(Stage(Identity(one_image(x.form))), node),)
         x = node.but(name="stages", inputs=[x])
     post_ops = PostOps((*before[-1].post_ops, op))
@@ -71,6 +76,21 @@ def _post_op(node: Node) -> Node:
         post_ops = post_ops.with_vectors(By.EXAMPLE)
     stages = *before[:-1], dataclasses.replace(before[-1], post_ops=post_ops)
     return x.but(inputs=[*x.inputs, *operand], params={"stages": stages}, users=node.users)
+
+
+def _rounded(node: Node) -> Node:
+    post_ops, (x, *operands), before = node.params["post_ops"], node.inputs, _stages_before(node)
+    if before and isinstance(before[-1].op, _KNOWING):
+        last = before[-1]
+        keeps_types = x.dtype == jnp.float32 or not last.post_ops.takes_image
+        if keeps_types and len(last.post_ops) + len(post_ops) <= MOST_POST_OPS:
+            last = dataclasses.replace(last, post_ops=PostOps(last.post_ops + post_ops))
+            params = {"stages": (*before[:-1], last)}
+            return giving(
+                x.but(inputs=[*x.inputs, *operands], params=params, users=node.users), node.dtype
+            )
+    stage = Stage(Identity(one_image(x.form)), post_ops, dtype=np.dtype(node.dtype))
+    return _stage(node.but(name="stages", params={"stages": (stage,)}))
 
 
 def _stage(node: Node) -> Node:
@@ -92,7 +112,7 @@ def _appended(node: Node, stage: Stage) -> Node | None:
         return None
     last = before[-1]
     is_pass = isinstance(last.op, Identity) or not last.post_ops.activation.shows_in_result
-    saves_memory = is_pass and is_remade(steps(last)[-1], stage)
+    saves_memory = is_pass and not last.gives_integers and is_remade(steps(last)[-1], stage)
     if not saves_memory and len(calls((*before, stage))[-1]) == 1:
         return None
     inputs = [*node.inputs[0].inputs, *node.inputs[1:]]

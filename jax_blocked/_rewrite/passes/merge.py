@@ -65,7 +65,11 @@ def _drop_clearing(node: Node) -> Node | None:
     """Our moves and stages write zeros into their padding."""
     [x] = node.inputs
     made = x.inputs[0] if x.name == "view" else x
-    return x if is_move(made) or made.name in ("reorder", "regroup", "stages", "post_op") else None
+    return (
+        x
+        if is_move(made) or made.name in ("reorder", "regroup", "stages", "post_op", "rounded")
+        else None
+    )
 
 
 def _twice(name: str, where: Any) -> Pattern:

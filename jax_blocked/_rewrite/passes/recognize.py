@@ -14,6 +14,7 @@ from jax_blocked._rewrite.graph.match import Pattern, Rewrite, rewritten
 from jax_blocked._rewrite.passes.activations import ACTIVATIONS
 from jax_blocked._rewrite.passes.constants import fold_kernels
 from jax_blocked._rewrite.passes.norms import NORMS
+from jax_blocked._rewrite.passes.quantizing import QUANTIZING
 from jax_blocked._rewrite.passes.resizing import recognize_resizing
 
 # What a norm computes twice: `jnp.var` repeats its caller's mean, and each use widens anew.
@@ -22,7 +23,7 @@ _REPEATED = "reduce_sum", "div", "sub", "broadcast_in_dim", "reshape", "convert_
 
 def recognize(graph: Graph) -> Graph:
     graph = shared(fold_kernels(recognize_resizing(graph)), _REPEATED)
-    graph = rewritten(_with_splits(graph), [*_SQUARES, *ACTIVATIONS, *NORMS])
+    graph = rewritten(_with_splits(graph), [*_SQUARES, *ACTIVATIONS, *NORMS, *QUANTIZING])
     return _with_tokens(rewritten(graph, [(Pattern("activation", [_WHOLE]), _activate_parts)]))
 
 

@@ -16,18 +16,22 @@ from jax_blocked._layout.indexing import Range
 from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._moves.slice import Slice
 from jax_blocked._nn.convolutions import Conv, reads_dense
-from jax_blocked._nn.image import LANES, LAYOUTS
+from jax_blocked._nn.image import BYTE_DTYPES, LANES, LAYOUTS
+from jax_blocked._nn.integer_conv import IntegerConv, ZeroPoint
 from jax_blocked._nn.lowering import KERNEL_DTYPES
+from jax_blocked._nn.post_ops import SCALE
 from jax_blocked._nn.window import Window
 from jax_blocked._rewrite.graph.facts import is_known, names_algorithm, reshards
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.rules.costs import why_lax_wins
+from jax_blocked._rewrite.rules.elementwise import with_post_op
 from jax_blocked._rewrite.rules.layers import window_of
+from jax_blocked._rewrite.rules.quantizing import dequantized, known_array
 from jax_blocked._rewrite.rules.table import Stays, rule
-from jax_blocked._rewrite.values.nodes import batch_of, call, converted, one_image, staged
+from jax_blocked._rewrite.values.nodes import batch_of, call, converted, giving, one_image, staged
 from jax_blocked._rewrite.values.value import Operand, Value, blocked, dense, image_of
 from jax_blocked._rewrite.values.view import Digit
-from jax_blocked._xla.blocking import unblock
+from jax_blocked._xla.blocking import block, unblock
 from jax_blocked._xla.sharding import partitions
 
 KERNEL_GRADIENT = "it is a kernel's gradient"
@@ -35,14 +39,39 @@ KERNEL_GRADIENT = "it is a kernel's gradient"
 _FEW_ROWS = 32
 
 
-def _convolved(op: Conv, x: Node, weights: Operand, axes: Sequence[int], **options: Any) -> Node:
-    """`axes` are the weights' taps, inputs and outputs."""
+def _convolved(
+    op: Conv,
+    x: Node,
+    weights: Operand,
+    axes: Sequence[int],
+    zero_point: Node | None = None,
+    **options: Any,
+) -> Node:
+    """`axes` are the weights' taps, inputs and outputs. Integers give their sums in int32."""
+    given, is_integer = dense(weights, "a kernel is dense"), x.dtype in BYTE_DTYPES
+    dtype = given.dtype if is_integer else x.dtype
 
     def arranged(kernel: Any) -> jax.Array:
-        return lax.transpose(kernel, axes).astype(x.dtype).reshape(op.kernel.shape)
+        return lax.transpose(kernel, axes).astype(dtype).reshape(op.kernel.shape)
 
-    kernel = call(arranged, [dense(weights, "a kernel is dense")], op.kernel, x.dtype)
-    return staged(op, x, kernel.but(name="kernel", params={"axes": tuple(axes)}), **options)
+    kernel = call(arranged, [given], op.kernel, dtype).but(
+        name="kernel", params={"axes": tuple(axes)}
+    )
+    if not is_integer:
+        return staged(op, x, kernel, **options)
+    which, rest = ZeroPoint.NONE, []
+    if zero_point:
+        shape = () if math.prod(zero_point.shape) == 1 else tuple(options["batch"])
+        which = ZeroPoint.BY_EXAMPLE if shape else ZeroPoint.SHARED
+        rest = [call(lambda data: data.reshape(shape), [zero_point], shape)]
+    sums = IntegerConv(op, np.dtype(x.dtype), np.dtype(dtype), which)
+    return staged(sums, x, kernel, *rest, dtype=np.dtype("int32"), **options)
+
+
+def _is_integer(node: Node) -> bool:
+    """Whether it multiplies 8-bit integers, and int32 holds what it keeps of the sums."""
+    is_narrow = jnp.issubdtype(node.dtype, jnp.integer) and node.dtype.itemsize <= 4
+    return is_narrow and all(x.dtype in BYTE_DTYPES for x in node.inputs[:2])
 
 
 def _keeps_options(node: Node, x: Node) -> bool:
@@ -51,17 +80,29 @@ def _keeps_options(node: Node, x: Node) -> bool:
 
 
 def _few_rows(node: Node, x: Node, weights: Operand, axes: Sequence[int]) -> Node | None:
-    """A dense layer with constant weights, such as a classifier."""
+    """A dense layer with constant weights or of integers, such as a classifier."""
     (*leading, inputs), outputs = x.shape, node.inputs[1].shape[axes[-1]]
     rows = math.prod(leading)
     is_small = isinstance(rows, int) and 0 < rows <= _FEW_ROWS
-    if not (is_small and is_known(node.inputs[1]) and _keeps_options(node, node.inputs[0])):
+    is_integer = x.dtype in BYTE_DTYPES  # XLA is slow at those, whatever the weights.
+    if not (
+        is_small
+        and (is_integer or is_known(node.inputs[1]))
+        and _keeps_options(node, node.inputs[0])
+    ):
         return None
-    op = Conv(Window.pointwise((1,)), inputs, outputs, 1, True, node.params["precision"])
+    op = Conv(Window.pointwise((1,)), inputs, outputs, 1, not is_integer, node.params["precision"])
     op = dataclasses.replace(op, is_dense_layer=node.name == "dot_general")
-    x = call(lambda data: data.reshape(rows, 1, 1, inputs), [x], (rows, 1, 1, inputs))
+
+    def as_pixels(data: jax.Array) -> jax.Array:
+        data = data.reshape(rows, 1, inputs)
+        return block(data, op.source) if is_integer else data[:, None]
+
+    x = call(as_pixels, [x], (rows, *op.operands[0].shape))
     y, shape = _convolved(op, x, weights, axes, batch=[rows]), (*leading, outputs)
-    return call(lambda data: unblock(data, op.result).reshape(shape), [y], shape)
+    return converted(
+        call(lambda data: unblock(data, op.result).reshape(shape), [y], shape), node.dtype
+    )
 
 
 def _unpadded(x: Value) -> tuple[Value, Any] | None:
@@ -81,7 +122,7 @@ def _unpadded(x: Value) -> tuple[Value, Any] | None:
 
 
 def _why_no_kernel(node: Node) -> str | None:
-    (x, kernel), numbers = node.inputs, node.params["dimension_numbers"]
+    (x, kernel, *_), numbers = node.inputs, node.params["dimension_numbers"]
     # It sums over the first axis of two batches of images.
     if numbers.lhs_spec[1] == numbers.rhs_spec[1] == 0 != numbers.out_spec[0]:
         return KERNEL_GRADIENT
@@ -89,9 +130,9 @@ def _why_no_kernel(node: Node) -> str | None:
         return f"no kernel takes {len(node.shape) - 2} spatial axes"
     if node.params["batch_group_count"] != 1:
         return "no kernel takes batch_group_count"
-    if node.dtype not in KERNEL_DTYPES or x.dtype not in KERNEL_DTYPES:
-        return f"no kernel takes {x.dtype if node.dtype in KERNEL_DTYPES else node.dtype}"
-    if node.dtype not in (x.dtype, jnp.float32):
+    if x.dtype not in (*KERNEL_DTYPES, *BYTE_DTYPES):
+        return f"no kernel takes {x.dtype}"
+    if not (_is_integer(node) if x.dtype in BYTE_DTYPES else node.dtype in (x.dtype, jnp.float32)):
         return f"no kernel sums {x.dtype} in {node.dtype}"
     if names_algorithm(node):
         return "its precision names an algorithm"
@@ -103,15 +144,34 @@ def _why_no_kernel(node: Node) -> str | None:
 
 
 @rule("conv_general_dilated")
-def _conv(node: Node, operand: Operand, weights: Operand) -> Any:
+def _conv(node: Node, operand: Operand, weights: Operand, zero_point: Operand | None = None) -> Any:
     if reason := _why_no_kernel(node):
         return Stays(reason)
+    output = node.params["dimension_numbers"].rhs_spec[0]
+    x, kernel = dequantized(operand), dequantized(weights, output)
+    terms = math.prod(node.inputs[1].shape) // node.inputs[1].shape[output]
+    if x and kernel and not kernel.zero_point and terms * 255**2 < 2**31:
+        zero_point = known_array(x.zero_point) if x.zero_point else None
+        sums = _conv_of(node, x.integers, kernel.integers, zero_point)
+        if not isinstance(sums, Value):
+            return sums
+        y = Value(giving(sums.source, node.dtype), sums.view)
+        for scale in x.scale, kernel.scale:
+            y = with_post_op(y, SCALE, known_array(np.broadcast_to(scale, y.source.shape[-1:])))
+        return y
+    y = _conv_of(node, operand, weights, zero_point and dense(zero_point))
+    return Value(converted(y.source, node.dtype), y.view) if isinstance(y, Value) else y
+
+
+def _conv_of(node: Node, operand: Operand, weights: Operand, zero_point: Node | None) -> Any:
+    """With the type that its kernel gives."""
     params, padding = node.params, node.params["padding"]
     (n, c, *spatial), (o, i, *taps), axes = params["dimension_numbers"]
     given, groups = Value.of(operand), params["feature_group_count"]
     x, inner = given.left_to_lax.transposed([n, *spatial, c]), None
     adds = all(isinstance(n, int | np.integer) and n >= 0 for pair in padding for n in pair)
-    if adds and set(params["lhs_dilation"]) == {1}:
+    is_integer = x.source.dtype in BYTE_DTYPES
+    if adds and set(params["lhs_dilation"]) == {1} and not zero_point:
         inner = _unpadded(given.transposed([n, *spatial, c]))
     if inner:
         x, padding = inner[0], inner[1] + np.array(padding, object)
@@ -121,7 +181,12 @@ def _conv(node: Node, operand: Operand, weights: Operand) -> Any:
     if (window := window_of(size, shape, *steps, padding=padding)) is None:
         return Stays("its padding or its steps are symbolic or too large")
     back, is_blocked = np.argsort([axes[0], *axes[2:], axes[1]]).tolist(), x.simplified.is_blocked
-    if window == Window.pointwise(window.size) and groups == 1 and not is_blocked:
+    if (
+        window == Window.pointwise(window.size)
+        and groups == 1
+        and not is_blocked
+        and not is_integer
+    ):
         is_pixel = math.prod(size) == 1
         if is_pixel and (y := _few_rows(node, converted(dense(x), node.dtype), weights, order)):
             return call(lambda data: data.transpose(back), [y], node.shape)
@@ -129,7 +194,7 @@ def _conv(node: Node, operand: Operand, weights: Operand) -> Any:
             return Stays("as a dense layer it gains less than the reorders around it cost")
     is_dense = not is_blocked and reads_dense(window, inputs, groups)
     op = Conv(window, inputs, outputs, groups, is_dense, params["precision"])
-    if reason := why_lax_wins(node, op, batch, is_blocked=is_blocked):
+    if reason := why_lax_wins(node, op, batch, is_blocked=is_blocked, is_integer=is_integer):
         return Stays(reason)
     if is_dense:
         image = x.stored(ROW_MAJOR, "a convolution reads channels last")
@@ -139,24 +204,29 @@ def _conv(node: Node, operand: Operand, weights: Operand) -> Any:
     if (split := partitions(node.aval)[axes[0]]) != partitions(node.inputs[0].aval)[n]:
         sharding = node.aval.sharding.update(spec=jax.P(split))  # By `out_sharding`.
         image = call(lambda data: jax.sharding.reshard(data, sharding), [image], image.form)
-    image, absorbed = converted(image, node.dtype), ("pad",) if inner else ()
-    y = _convolved(op, image, weights, order, batch=[batch], absorbed=absorbed)
+    image, absorbed = (
+        image if is_integer else converted(image, node.dtype),
+        ("pad",) if inner else (),
+    )
+    y = _convolved(op, image, weights, order, zero_point, batch=[batch], absorbed=absorbed)
     return Value.whole(y).transposed(back)
 
 
 @rule("dot_general")
 def _dot(node: Node, *operands: Operand) -> Any:
     contracted, batch = node.params["dimension_numbers"]
-    if any(batch) or len(contracted[0]) != 1 or any(x.dtype != node.dtype for x in node.inputs):
+    is_integer = _is_integer(node)
+    is_floating = all(x.dtype == node.dtype for x in node.inputs) and node.dtype in KERNEL_DTYPES
+    if any(batch) or len(contracted[0]) != 1 or not (is_floating or is_integer):
         return None
     for side in 0, 1:
-        x, weights = image_of(operands[side]), node.inputs[1 - side]
+        x, weights = image_of(operands[side], (*KERNEL_DTYPES, *BYTE_DTYPES)), node.inputs[1 - side]
         [axis], [inner] = contracted[side], contracted[1 - side]
         if len(weights.shape) != 2 or not all(isinstance(n, int) and n for n in weights.shape):
             continue
         axes, outputs = (inner, 1 - inner), weights.shape[1 - inner]
         is_last = side == 0 and axis == len(node.inputs[0].shape) - 1
-        if is_last and node.dtype in KERNEL_DTYPES and not blocked(operands[0]):
+        if is_last and not blocked(operands[0]):
             if y := _few_rows(node, dense(operands[0]), operands[1], axes):
                 return y
         elif x and x.view.source_axis(axis, x.source.shape) == len(x.source.shape) - 1:
@@ -167,5 +237,8 @@ def _dot(node: Node, *operands: Operand) -> Any:
             op = Conv(window, form.shape[-1], outputs, 1, False, precision, is_dense_layer=True)
             y = _convolved(op, x.source, operands[1 - side], axes, batch=batch_of(form))
             position = 0 if side else len(node.shape) - 1
-            return Value(y, x.view.exchanged(axis, position, Digit(form.ndim - 1, 1, outputs)))
+            return Value(
+                converted(y, node.dtype),
+                x.view.exchanged(axis, position, Digit(form.ndim - 1, 1, outputs)),
+            )
     return None

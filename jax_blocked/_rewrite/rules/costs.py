@@ -23,7 +23,9 @@ _LONG_FILTER = 256
 MOST_POOL_TAPS = 256
 
 
-def why_lax_wins(node: Node, op: Conv, batch: Any, *, is_blocked: bool) -> str | None:
+def why_lax_wins(
+    node: Node, op: Conv, batch: Any, *, is_blocked: bool, is_integer: bool
+) -> str | None:
     """`op` is `node` as a kernel, and `is_blocked` says how its input is stored now."""
     window = op.window
     taps, before, after = map(_count, (window.shape, window.size, window.result_size))
@@ -36,6 +38,7 @@ def why_lax_wins(node: Node, op: Conv, batch: Any, *, is_blocked: bool) -> str |
 
     if (
         op.groups != 1
+        or is_integer
         or examples * max(before, after) * taps * op.inputs * lanes < _NOTICED_PRODUCTS
     ):
         return None

@@ -17,6 +17,7 @@ from jax_blocked._layout.form import Form
 from jax_blocked._moves.padding import clear_padding
 from jax_blocked._moves.reorder import to_dense
 from jax_blocked._nn.image import NARROW_DTYPES
+from jax_blocked._nn.lowering import KERNEL_DTYPES
 from jax_blocked._nn.norms import LayerNorm
 from jax_blocked._nn.post_ops import (
     BIAS,
@@ -32,7 +33,14 @@ from jax_blocked._nn.post_ops import (
 from jax_blocked._rewrite.graph.facts import constant
 from jax_blocked._rewrite.graph.graph import Node, Stored
 from jax_blocked._rewrite.rules.table import rule
-from jax_blocked._rewrite.values.nodes import call, converted, spatial_axes, unwidened
+from jax_blocked._rewrite.values.nodes import (
+    call,
+    converted,
+    giving,
+    is_integer_conv,
+    spatial_axes,
+    unwidened,
+)
 from jax_blocked._rewrite.values.value import Operand, Value, blocked, image_of
 from jax_blocked._rewrite.values.view import View
 from jax_blocked._xla.blocking import block
@@ -61,13 +69,13 @@ def _loop(node: Node, *operands: Operand, function: Any = None) -> Value | None:
     if leader is None or node.params.get("sharding") is not None:
         return None
     form, numbers = leader.source.form, list(map(constant, node.inputs))
-    aligned = [_aligned(x, leader) for x, number in zip(operands, numbers) if number is None]
-    inputs = [_image(x, form, node.name) if x.shape == form.shape else x.by_lax() for x in aligned]
+    values = [aligned(x, leader) for x, number in zip(operands, numbers) if number is None]
+    inputs = [_image(x, form, node.name) if x.shape == form.shape else x.by_lax() for x in values]
     is_risky = form.has_padding and node.params.get("y", -1) < 0
     safe = _SAFE_VALUES.get(node.name) if is_risky else None
 
     def loop(like: jax.Array, *arrays: Any) -> jax.Array:
-        rest, taken = zip(arrays, aligned), []
+        rest, taken = zip(arrays, values), []
         for number in numbers:
             if number is None:
                 data, x = next(rest)
@@ -103,7 +111,7 @@ def _spread(x: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(x, np.shape(like), range(x.ndim), out_sharding=sharding)
 
 
-def _aligned(operand: Operand, leader: Value) -> Value:
+def aligned(operand: Operand, leader: Value) -> Value:
     """The operand in the shape of the leader's source, but for axes along which it repeats."""
     value = Value.of(operand).left_to_lax
     if value.shape != leader.shape:
@@ -119,18 +127,29 @@ def _image(operand: Value, form: Form, name: str) -> Node:
     return operand.stored(form.layout, f"{name} needs its operands in one layout")
 
 
-def _vector(operand: Value, form: Form) -> Node | None:
+def vector_operand(operand: Value, form: Form) -> tuple[By, Node] | None:
     """A value for each channel, with a row for each example if it needs one."""
     spatial = spatial_axes(form)
     is_image = operand.is_blocked and operand.shape == form.shape
     if is_image or any(operand.shape[axis] != 1 for axis in spatial):
         return None
     kept = [*range(spatial.start * (math.prod(operand.shape[:-1]) != 1)), form.ndim - 1]
-    shape = tuple(form.shape[axis] for axis in kept)
-    return operand.viewed(operand.view.transposed(kept).broadcast(shape, range(len(kept)))).by_lax()
+    return By.CHANNEL if len(kept) == 1 else By.EXAMPLE, _along(operand, form, kept)
 
 
-def _post_op(x: Value, op: PostOp, *operand: Node) -> Value:
+def pixel_operand(operand: Value, form: Form) -> tuple[By, Node] | None:
+    """A value for each pixel, unless all have the same."""
+    if operand.shape[-1] != 1 or math.prod(operand.shape) == 1:
+        return None
+    return By.PIXEL, _along(operand, form, range(form.ndim - 1))
+
+
+def _along(operand: Value, form: Form, axes: Sequence[int]) -> Node:
+    shape = tuple(form.shape[axis] for axis in axes)
+    return operand.viewed(operand.view.transposed(axes).broadcast(shape, range(len(axes)))).by_lax()
+
+
+def with_post_op(x: Value, op: PostOp, *operand: Node) -> Value:
     return Value(Node("post_op", [x.source, *operand], x.source.aval, {"op": op}), x.view)
 
 
@@ -171,21 +190,21 @@ def _as_post_op(node: Node, operands: Sequence[Operand]) -> Value | None:
     if not room and (is_cheap or node.inputs[1 - side].shape == ()):
         return None
     x, form, name = images[side], images[side].source.form, _POST_OPS.get(node.name, "multiply")
-    other = _aligned(operands[1 - side], x)
-    vector = _vector(other, form)
+    other = aligned(operands[1 - side], x)
+    is_quantized = node.name == "mul" and room and is_integer_conv(x.source)
+    found = (is_quantized and pixel_operand(other, form)) or vector_operand(other, form)
     if node.name == "div":
-        if vector is None or not _has_inverse(node.inputs[1]):
+        if found is None or not _has_inverse(node.inputs[1]):
             return None
         inverse = functools.partial(jnp.divide, np.float32(1))
-        vector = call(inverse, [converted(vector, np.dtype("f4"))], vector.shape)
-    if vector:
-        kind = By.CHANNEL if len(vector.shape) == 1 else By.EXAMPLE
-        return _post_op(x, Arithmetic(name, kind), vector)
+        found = found[0], call(inverse, [converted(found[1], np.dtype("f4"))], found[1].shape)
+    if found:
+        return with_post_op(x, Arithmetic(name, found[0]), found[1])
     # Only a residual's gradient has a kernel, so the others are worth no pass of their own.
     is_free = room and _post_ops_of(x.source)[1].name == "stages"
     if other.shape != form.shape or not (name == "add" or is_free):
         return None
-    return _post_op(x, Arithmetic(name, By.ELEMENT), _image(other, form, node.name))
+    return with_post_op(x, Arithmetic(name, By.ELEMENT), _image(other, form, node.name))
 
 
 def _has_inverse(node: Node) -> bool:
@@ -200,7 +219,7 @@ def _activate(node: Node, operand: Operand) -> Value | None:
     x, activation = image_of(operand), node.params.get("activation", Activation("sigmoid"))
     # XLA's loops for the smooth ones are not always vectorized.
     if x and not (activation.shows_in_result and _joins_a_loop(x, *node.inputs)):
-        return _post_op(x, activation)
+        return with_post_op(x, activation)
     return _loop(node, operand, function=activation)
 
 
@@ -209,6 +228,9 @@ def _convert(node: Node, operand: Operand) -> Value | Node | None:
     x, [source] = image_of(operand), node.inputs
     if node.params["sharding"] is not None or node.params["weak_type"]:
         return _loop(node, operand)
+    sums = blocked(operand) if source.dtype == jnp.int32 and len(source.users) == 1 else None
+    if sums and is_integer_conv(sums.source) and node.dtype in KERNEL_DTYPES:
+        return Value(giving(sums.source, node.dtype), sums.view)
     is_narrowing = source.dtype == jnp.float32 and node.dtype in NARROW_DTYPES
     is_image = any(
         y and y.name == "conv_general_dilated" and y.inputs[0] is node for y in node.users

@@ -23,6 +23,7 @@ from jax_blocked._moves.reshape import Reshape
 from jax_blocked._moves.slice import Slice
 from jax_blocked._rewrite.graph.facts import constant, plain_numbers, reshards
 from jax_blocked._rewrite.graph.graph import Node, Stored
+from jax_blocked._rewrite.rules.quantizing import quantized_by_move
 from jax_blocked._rewrite.rules.table import rule
 from jax_blocked._rewrite.values.nodes import call, cut, joined, moved, sliced
 from jax_blocked._rewrite.values.value import Leaf, Operand, Value, dense
@@ -201,7 +202,9 @@ def _our_move(node: Node, *operands: Operand) -> Any:
         case Slice():
             results = [_copied(x, [*map(Range, batch), *move.ranges], shape)]
         case PixelShuffle() | Convert():
-            results = [Value.whole(moved(x.stored(), move, shape, *map(dense, operands[1:])))]
+            tables = list(map(dense, operands[1:]))
+            fused = quantized_by_move(move, x, tables)
+            results = [fused or Value.whole(moved(x.stored(), move, shape, *tables))]
         case _:
             return None
     leaves = [x if form.is_row_major else Leaf(x, form.layout) for x, form in zip(results, targets)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax_blocked._layout.shapes import Shape
 from jax_blocked._moves.movement import SameRank
 from jax_blocked._moves.slice import Slice
 from jax_blocked._nn.image import LAYOUTS, image_form
+from jax_blocked._nn.integer_conv import IntegerConv
 from jax_blocked._nn.lowering import KERNEL_DTYPES
 from jax_blocked._nn.operation import Operation
 from jax_blocked._nn.resize import Resample, Samples
@@ -23,9 +25,9 @@ from jax_blocked._rewrite.graph.graph import Node, Stored
 _RANKS = {layout: rank for rank, layout in LAYOUTS.items()}
 
 
-def has_kernels(x: Node) -> bool:
+def has_kernels(x: Node, dtypes: Sequence[Any] = KERNEL_DTYPES) -> bool:
     """Whether it has batch axes, spatial ones and channels, stored as stages take them."""
-    return x.form.layout in _RANKS and x.dtype in KERNEL_DTYPES and isinstance(x.shape[-1], int)
+    return x.form.layout in _RANKS and x.dtype in dtypes and isinstance(x.shape[-1], int)
 
 
 def spatial_axes(form: Form) -> range:
@@ -119,13 +121,33 @@ def is_move(x: Node) -> bool:
 
 
 def staged(
-    op: Operation, x: Node, *weights: Node, batch: Shape, absorbed: tuple[str, ...] = ()
+    op: Operation,
+    x: Node,
+    *weights: Node,
+    batch: Shape,
+    absorbed: tuple[str, ...] = (),
+    dtype: Any = None,
 ) -> Node:
     *size, channels = op.results[0].form.shape
-    result = Stored(image_form(tuple(size), channels, tuple(batch)), x.dtype)
+    form = image_form(tuple(size), channels, tuple(batch))
+    stage = Stage(op, note=Note(None, absorbed), dtype=dtype)
     return Node(
-        "stages", [x, *weights], result, {"stages": (Stage(op, note=Note(None, absorbed)),)}
+        "stages",
+        [x, *weights],
+        Stored(form, x.dtype if dtype is None else dtype),
+        {"stages": (stage,)},
     )
+
+
+def is_integer_conv(x: Node) -> bool:
+    return x.name == "stages" and isinstance(x.params["stages"][0].op, IntegerConv)
+
+
+def giving(x: Node, dtype: Any) -> Node:
+    """Stages, with this type for their result."""
+    *before, last = x.params["stages"]
+    stages = *before, dataclasses.replace(last, dtype=np.dtype(dtype))
+    return x.but(aval=x.aval._replace(dtype=np.dtype(dtype)), params={"stages": stages})
 
 
 def resampled(x: Node, samples: Mapping[int, Samples]) -> Node:

@@ -7,6 +7,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ from jax_blocked._layout.layout import ROW_MAJOR, Layout, spread
 from jax_blocked._layout.shapes import Shape
 from jax_blocked._layout.views import NoView, same_bytes, view_layout
 from jax_blocked._nn.image import LANES, LAYOUTS
+from jax_blocked._nn.lowering import KERNEL_DTYPES
 from jax_blocked._rewrite.graph.graph import Node, Stored
 from jax_blocked._rewrite.values.nodes import call, has_kernels, is_move, reordered, viewed
 from jax_blocked._rewrite.values.shuffles import find_move
@@ -177,10 +179,10 @@ def blocked(x: Operand) -> Value | None:
     return None if value.view.repeats else value
 
 
-def image_of(operand: Operand) -> Value | None:
+def image_of(operand: Operand, dtypes: Sequence[Any] = KERNEL_DTYPES) -> Value | None:
     """The same, if stages take its source."""
     x = blocked(operand)
-    return x if x and has_kernels(x.source) else None
+    return x if x and has_kernels(x.source, dtypes) else None
 
 
 def _is_view(source: Form, target: Form) -> bool:

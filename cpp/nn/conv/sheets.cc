@@ -1,0 +1,107 @@
+#include "nn/conv/sheets.h"
+
+#include <numeric>
+
+namespace jb::nn {
+
+Sheets::Axis::Axis(const Steps& steps, int64_t count, bool shares) : count(count) {
+  const int64_t taps = CeilDiv(steps.taps, steps.tap_step);
+  const int64_t common = std::gcd(steps.advance, steps.source_step);
+  shift = steps.source_step / common;
+  // Taps that lie further apart than the chunk is long have no position in common.
+  sheets = shares && shift < count ? Min(steps.advance / common, taps) : taps;
+  extent = count + (CeilDiv(taps, sheets) - 1) * shift;
+}
+
+Sheets::Sheets(const Conv& conv, const PhasedWindow& window, bool splits, int64_t blocks,
+               int64_t most_pixels)
+    : conv_(conv), window_(window), splits_(splits), blocks_(blocks) {
+  const int64_t height = window[kHeight].phases[0].count, width = window[kWidth].phases[0].count;
+  // Much of a thin chunk's sheets would be the rows around it.
+  const int64_t least_rows = Min(window[kHeight].steps.taps > 1 ? 4 : 1, height);
+  for (int64_t pixels = most_pixels;; pixels = pixels * 3 / 4) {
+    const int64_t cols =
+        EvenCut::AtMost(width, Max(pixels / least_rows, kByteColumns), 16)[0].size();
+    Cut(EvenCut::AtMost(height, pixels / cols)[0].size(), cols);
+    if (bytes() <= ActiveTuning().sheet_bytes || pixels <= kByteColumns) return;
+  }
+}
+
+void Sheets::Cut(int64_t rows, int64_t cols) {
+  // With a sheet for each column of taps, the rows adjoin. Tiles can then run on from one to the
+  // next, which pays where short rows would leave much of them empty.
+  const bool joins_rows = !conv_.IsByteStencil() && cols % 4 != 0 && cols < kByteColumns / 2;
+  axes_ = {Axis(window_[kDepth].steps, 1, false), Axis(window_[kHeight].steps, rows, true),
+           Axis(window_[kWidth].steps, cols, !joins_rows)};
+  // Copies and tiles run up to a line too far. An odd number of lines keeps the blocks out of each
+  // other's sets in the cache.
+  plane_ = ((CeilDiv(axes_[kHeight].extent * row_bytes(), kLineBytes) + 1) | 1) * kLineBytes;
+  half_ = axes_[kDepth].sheets * axes_[kHeight].sheets * axes_[kWidth].sheets * blocks_ * plane_;
+}
+
+std::array<Phase, kAxes> Sheets::PhasesOf(int64_t phase) const {
+  std::array<Phase, kAxes> phases;
+  for (int axis = kAxes - 1; axis >= 0; --axis) {
+    const std::vector<Phase>& all = window_[axis].phases;
+    phases[axis] = all[phase ? phase % all.size() : 0];
+    if (phase) phase /= all.size();
+  }
+  return phases;
+}
+
+int64_t Sheets::OffsetOf(const Position& taps) const {
+  int64_t sheet = 0, cell = 0;
+  for (int i = 0; i < kAxes; ++i) {
+    sheet = sheet * axes_[i].sheets + taps[i] % axes_[i].sheets;
+    cell = cell * axes_[i].extent + taps[i] / axes_[i].sheets * axes_[i].shift;
+  }
+  return sheet * blocks_ * plane_ + cell * kLanes;
+}
+
+void Sheets::Copy(const ByteChunk& chunk, Range blocks, const float* x, uint8_t zero_point,
+                  uint8_t flip, char* target) const {
+  const std::array<Phase, kAxes> phases = PhasesOf(chunk.phase);
+  const Steps &down = window_[kHeight].steps, &across = window_[kWidth].steps;
+  const int64_t pixel = conv_.dense_input ? conv_.inputs : kLanes,
+                line = across.source_room * pixel;
+  const uintptr_t example = reinterpret_cast<uintptr_t>(x) + conv_.InputAt(chunk.example, 0);
+  const Position first = {chunk.depth, chunk.rows.begin, chunk.cols.begin};
+  const int64_t rows = axes_[kHeight].extent - axes_[kHeight].count + chunk.rows.size();
+  const int64_t cols = axes_[kWidth].extent;
+  Area sheets;
+  for (int i = 0; i < kAxes; ++i)
+    sheets.size[i] = Min(sheets.room[i] = axes_[i].sheets, phases[i].taps.count);
+  sheets.AllPositions([&](const Position& taps, int64_t sheet) {
+    Position at;
+    for (int i = 0; i < kAxes; ++i) {
+      const Steps& steps = window_[i].steps;
+      at[i] = phases[i].taps.source + first[i] * steps.advance + taps[i] * steps.source_step;
+    }
+    // Only a sheet with the first tap of its axis has all the rows that the last tap reads. A chain
+    // keeps no others.
+    const int64_t later = (phases[kHeight].taps.count - 1 - taps[kHeight]) / axes_[kHeight].sheets;
+    const int64_t read = chunk.rows.size() + later * axes_[kHeight].shift;
+    ByteCopy copy = {rows, cols, StepsWithin(at[kHeight], down.advance, read, down.source_extent),
+                     StepsWithin(at[kWidth], across.advance, cols, across.source_extent)};
+    if (!Within(at[kDepth], window_[kDepth].steps.source_extent) || copy.present_cols.size() == 0)
+      copy.present_rows = {};
+    const int64_t row = at[kDepth] * down.source_room + at[kHeight];
+    copy.source_plane = conv_.InputPlaneSize();
+    copy.source_row = down.advance * line, copy.source_step = across.advance * pixel;
+    copy.source = example + blocks.begin * copy.source_plane + uintptr_t(row) * line +
+                  uintptr_t(at[kWidth]) * pixel + copy.present_rows.begin * copy.source_row +
+                  copy.present_cols.begin * copy.source_step;
+    if (conv_.dense_input) copy.source_end = example + conv_.InputExampleSize();
+    copy.blocks = blocks.size(), copy.padding = zero_point, copy.flip = flip;
+    copy.target = target + sheet * blocks_ * plane_;
+    copy.target_plane = plane_, copy.odd_bytes = odd_bytes();
+    if (copy.present_rows.size() == rows && copy.present_cols.size() == cols &&
+        copy.source_row == cols * copy.source_step) {
+      copy.present_rows = {0, copy.rows = 1}, copy.present_cols = {0, copy.cols = rows * cols};
+    }
+    conv_.kernels->CopyBytes(copy);
+    return true;
+  });
+}
+
+}  // namespace jb::nn

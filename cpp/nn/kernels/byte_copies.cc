@@ -1,0 +1,72 @@
+// Copies the pixels that an integer convolution reads, with their padding.
+#include "nn/kernels/bytes.h"
+#include "simd/tile.h"
+
+namespace jb::JB_ISA {
+namespace {
+
+// Gives the addresses of pixels, and then the last one again.
+struct Cells {
+  JB_INLINE const char* Next() {
+    return reinterpret_cast<const char*>(std::exchange(at, at < last ? at + step : at));
+  }
+
+  uintptr_t at, last, step;
+};
+
+// Stores run up to a vector past what they are for, which the next ones then overwrite.
+template <bool kSplits>
+JB_INLINE void CopyRows(const ByteCopy c) {
+  const auto store = [&](char* to, Bytes<> bytes) JB_INLINE_LAMBDA {
+    const Words words = Words(bytes) ^ c.flip * 0x01010101u;
+    Store(to, kSplits ? PairedBytes::Half<false>(words, 0) : words);
+    if constexpr (kSplits) Store(to + c.odd_bytes, PairedBytes::Half<false>(words, 1));
+  };
+  const auto fill = [&](char* to, int64_t pixels) JB_INLINE_LAMBDA {
+    for (int64_t i = 0; i < pixels; i = Opaque(i + kUnitPixels))
+      store(to + i * kLanes, Bytes<>(Words{} + c.padding * 0x01010101u));
+  };
+  const int64_t count = c.present_cols.size(), before = c.present_cols.begin;
+  const bool adjoins = c.source_step == kLanes && count >= kUnitPixels;
+  for (int64_t block = 0; block < c.blocks; ++block) {
+    char* to = c.target + block * c.target_plane;
+    uintptr_t from = c.source + block * c.source_plane;
+    fill(to, c.present_rows.begin * c.cols);
+    to += c.present_rows.begin * c.cols * kLanes;
+    for (int64_t rows = c.present_rows.size(); rows > 0; --rows, from += c.source_row) {
+      fill(to, before);
+      to += before * kLanes;
+      Cells cells = {from, from + (count - 1) * c.source_step, uintptr_t(c.source_step)};
+      if (__builtin_expect(cells.last + kLanes > c.source_end, false)) {
+        for (int64_t i = 0; i < count; ++i) {
+          Bytes<> bytes = {};
+          const char* const cell = cells.Next();
+          __builtin_memcpy(&bytes, cell, Min(c.source_end - Address(cell), kLanes));
+          store(to + i * kLanes, bytes);
+        }
+      } else if (adjoins) {
+        const char* const first = reinterpret_cast<const char*>(from);
+        const int64_t last = count * kLanes - kVectorBytes;
+        for (int64_t at = 0; at < last; at += kVectorBytes) store(to + at, Load(first + at));
+        store(to + last, Load(first + last));
+      } else {
+        for (int64_t i = 0; i < count; i += kUnitPixels) {
+          Bytes<> bytes[1] = {};
+          LoadGranules(bytes, cells);
+          store(to + i * kLanes, bytes[0]);
+        }
+      }
+      fill(to + count * kLanes, c.cols - c.present_cols.end);
+      to += (c.cols - before) * kLanes;
+    }
+    fill(to, (c.rows - c.present_rows.end) * c.cols);
+  }
+}
+
+}  // namespace
+
+void CopyBytes(const ByteCopy& copy) {
+  copy.odd_bytes ? CopyRows<true>(copy) : CopyRows<false>(copy);
+}
+
+}  // namespace jb::JB_ISA

@@ -1,0 +1,232 @@
+// What the integer kernels share: exact sums of products of bytes, and their way to the target.
+#pragma once
+
+#include "nn/kernels/rounding.h"
+
+namespace jb::JB_ISA {
+
+// Sums wrap around, as lax's do.
+JB_INLINE Words SplatWord(const char* term) {
+  uint32_t bits;
+  __builtin_memcpy(&bits, term, sizeof bits);
+  return bits + Words{};
+}
+
+// Multiplies four bytes in each lane at once. The inputs are unsigned.
+struct QuadBytes {
+  static constexpr int kHalves = 1;
+
+  template <bool kSigned>
+  JB_INLINE static Words Half(Words bytes, int) {
+    return bytes;
+  }
+
+  // With unsigned weights, the inputs are signed instead.
+  template <bool kSignedWeights>
+  JB_INLINE static void Add(Words& sum, Words inputs, Words weights) {
+    const Words positive = kSignedWeights ? inputs : weights,
+                any = kSignedWeights ? weights : inputs;
+    // Written out, since only some CPUs that run this code have it.
+#if defined(__AVX512F__) && !defined(JB_EMULATED)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(positive), "v"(any));
+#elif defined(__AVX2__) && !defined(JB_EMULATED)
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(positive), "x"(any));
+#else
+    for (int i = 0; i < 32; i += 8)
+      sum += (positive >> i & 0xff) * Words(Mask(any << (24 - i)) >> 24);
+#endif
+  }
+};
+
+// Multiplies the even bytes and then the odd ones, as pairs of int16. No sum saturates.
+struct PairedBytes {
+  static constexpr int kHalves = 2;
+
+  template <bool kSigned>
+  JB_INLINE static Words Half(Words bytes, int half) {
+    const auto pairs = Vector<uint16_t>(bytes);
+    if constexpr (kSigned) return Words(Vector<int16_t>(half ? pairs : pairs << 8) >> 8);
+    return Words(half ? pairs >> 8 : pairs & 0xff);
+  }
+
+  template <bool>
+  JB_INLINE static void Add(Words& sum, Words inputs, Words weights) {
+#if defined(__AVX2__)
+    // GCC would multiply far ahead, and spill the sums.
+    Words product;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+        : "+v"(sum), "=&v"(product)
+        : "v"(inputs), "v"(weights));
+#elif defined(__SSE2__)
+    sum += Words(_mm_madd_epi16(__m128i(inputs), __m128i(weights)));
+#else
+    const int16x8_t a = int16x8_t(inputs), b = int16x8_t(weights);
+    sum += Words(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
+#endif
+  }
+};
+
+// For inputs that have not been split into halves.
+template <class Kind, bool kSignedWeights>
+JB_INLINE void AddQuads(Words& sum, Words inputs, Words weights) {
+  JB_UNROLL
+  for (int half = 0; half < Kind::kHalves; ++half) {
+    Kind::template Add<kSignedWeights>(sum, Kind::template Half<false>(inputs, half),
+                                       Kind::template Half<kSignedWeights>(weights, half));
+  }
+}
+
+// Sums that are not finished in registers wait in runs of up to so many pixels.
+inline constexpr int64_t kRunPixels = 48;
+
+// Consecutive columns of one row of a product.
+struct ByteRun {
+  const char* source;
+  int64_t offset, count;  // In the target's first block.
+  float* held;            // kRunPixels for each block.
+};
+
+// The tile's pixels start at `col` of the run, and its block is the `index`-th of those held.
+template <int kVectors>
+JB_INLINE void CompleteBytes(const ByteProduct& p, const ByteRun& run, int64_t col, int64_t block,
+                             int index, const Words (&sums)[kVectors]) {
+  constexpr int kPixels = kVectors / kBlockVectors;
+  const Epilogue& e = p.epilogue;
+  const int64_t left = run.count - col, lane = block * kLanes;
+  const auto of_lanes = [&](const auto* vector, int i) JB_INLINE_LAMBDA {
+    return Load(vector + i % kBlockVectors * kVectorFloats);
+  };
+  const auto wide = [&](int i)
+                        JB_INLINE_LAMBDA { return __builtin_convertvector(Mask(sums[i]), Floats); };
+  if (p.way == ByteProduct::kFolded) {
+    const FoldedBlock& f = p.folded[block];
+    char* const target =
+        reinterpret_cast<char*>(p.target) + run.offset + block * p.target_plane + col * kLanes;
+    Mask words[kVectors];
+    JB_UNROLL
+    for (int i = 0; i < kVectors; ++i)
+      words[i] = NearestWord(wide(i) * of_lanes(f.slope, i) + of_lanes(f.offset, i));
+    if (e.rounding.twice) {
+      JB_UNROLL
+      for (int i = 0; i < kVectors; ++i) words[i] += of_lanes(f.after, i);
+    }
+    const SignedBytes low = SignedBytes(Load(f.low)), high = SignedBytes(Load(f.high));
+    const Number type = e.type;
+    JB_UNROLL
+    for (int unit = 0; unit < kVectors / kUnitVectors; ++unit) {
+      SignedBytes bytes =
+          Saturated([&](int i) JB_INLINE_LAMBDA { return words[unit * kUnitVectors + i]; });
+      bytes = bytes < low ? low : bytes, bytes = bytes > high ? high : bytes;
+      const bool is_last = (unit + 1) * kUnitVectors == kVectors;
+      StoreUnit(target + unit * kVectorBytes, AsResult(bytes, type),
+                is_last ? left - unit * kUnitPixels : kUnitPixels);
+    }
+    return;
+  }
+
+  const bool holds = p.way == ByteProduct::kHeld;
+  const int64_t step = holds ? kLanes : p.target_step, in_plane = run.offset + col * p.target_step;
+  // Calls visit(the vector's index, its offset from the tile's first) for those that are present.
+  const auto for_each = [&](auto visit) JB_INLINE_LAMBDA {
+    int64_t at = 0;
+    JB_UNROLL
+    for (int i = 0; i < kPixels; ++i, at = Opaque(at + step)) {
+      if (i > kPixels - kUnitPixels && __builtin_expect(i >= left, false)) continue;
+      JB_UNROLL
+      for (int v = 0; v < kBlockVectors; ++v) visit(i * kBlockVectors + v, at + v * kVectorFloats);
+    }
+  };
+  Floats values[kVectors];
+  const auto change = [&](auto changed) JB_INLINE_LAMBDA {
+    JB_UNROLL
+    for (int i = 0; i < kVectors; ++i) values[i] = changed(i, values[i]);
+  };
+  const int64_t start = in_plane + block * p.target_plane;
+  if (e.type == Number::kS32) {
+    change([&](int i, Floats) JB_INLINE_LAMBDA { return Floats(sums[i]); });
+  } else {
+    change([&](int i, Floats) JB_INLINE_LAMBDA { return wide(i); });
+    if (const float* factors = e.pixel_factors) {
+      factors += e.pixel + in_plane / kLanes;
+      change([&](int i, Floats value) JB_INLINE_LAMBDA {
+        return value * factors[Min(i / kBlockVectors, left - 1) * (p.target_step / kLanes)];
+      });
+    } else {
+      change([&](int i, Floats x)
+                 JB_INLINE_LAMBDA { return x * of_lanes(e.factors[0] + lane, i); });
+    }
+    change([&](int i, Floats x) JB_INLINE_LAMBDA { return x * of_lanes(e.factors[1] + lane, i); });
+  }
+  if (e.type == Number::kF32) {
+    if (e.lead)
+      change([&](int i, Floats x) JB_INLINE_LAMBDA { return x + of_lanes(e.lead + lane, i); });
+    change([&](int i, Floats x) JB_INLINE_LAMBDA {
+      return (x + of_lanes(e.shift + lane, i)) * of_lanes(e.scale + lane, i) +
+             of_lanes(e.bias + lane, i);
+    });
+    if (const float* const residual = e.residual)
+      for_each([&](int i, int64_t at)
+                   JB_INLINE_LAMBDA { values[i] += Load(residual + start + at); });
+    if (e.clamp != Function::kNone)
+      change([&](int, Floats x) JB_INLINE_LAMBDA { return AtLeast(x, Floats{}); });
+    if (e.clamp == Function::kRelu6)
+      change([&](int, Floats x) JB_INLINE_LAMBDA { return AtMost(x, Splat(6)); });
+  }
+  if (lane + kLanes > p.lanes) {
+    change([&](int i, Floats x) JB_INLINE_LAMBDA {
+      return Keep(FirstFloats(p.lanes - lane - i % kBlockVectors * kVectorFloats), x);
+    });
+  }
+  float* const target = holds ? run.held + (index * kRunPixels + col) * kLanes : p.target + start;
+  for_each([&](int i, int64_t at) JB_INLINE_LAMBDA { Store(target + at, values[i]); });
+}
+
+// bytes.cc. What CompleteBytes has left of the epilogue, for these blocks.
+void FinishBytes(const ByteProduct& p, const ByteRun& run, Range blocks);
+
+// Calls multiply(run) for runs that cover the product, and finishes these blocks of each.
+template <int kMostBlocks, class Multiply>
+JB_INLINE void ForByteRuns(const ByteProduct& p, Range blocks, const Multiply& multiply) {
+  alignas(kLineBytes) float held[kMostBlocks * kRunPixels * kLanes];
+  const bool finishes =
+      p.way == ByteProduct::kHeld || (p.way == ByteProduct::kStored && HasRest(p.epilogue));
+  const int64_t most = finishes ? kRunPixels : p.cols;
+  for (int64_t row = 0; row < p.rows; ++row) {
+    for (int64_t col = 0; col < p.cols; col += most) {
+      const ByteRun run = {p.source + row * p.source_row + col * kLanes,
+                           row * p.target_row + col * p.target_step, Min(most, p.cols - col), held};
+      multiply(run);
+      if (finishes) FinishBytes(p, run, blocks);
+    }
+  }
+}
+
+// What the sums of a block start from: minus the zero point, times the sums of their weights.
+template <class Kind, bool kSignedWeights>
+JB_INLINE void StartSums(const ByteProduct& p, int64_t block, Words (&starts)[kBlockVectors]) {
+  uint32_t* const sums = p.weight_sums + block * kLanes;
+  if (p.sums_weights) {
+    constexpr int kApart = 4;  // So that no sum waits for the one before.
+    const char* const weights = p.weights + block * p.weights_plane;
+    Words parts[kApart][kBlockVectors] = {};
+    for (int64_t first = 0; first < p.terms_count; first += kApart) {
+      JB_UNROLL
+      for (int i = 0; i < kApart; ++i) {
+        if (first + i >= p.terms_count) break;
+        JB_UNROLL
+        for (int v = 0; v < kBlockVectors; ++v) {
+          const char* const at = weights + p.terms[first + i].weights + v * kVectorBytes;
+          AddQuads<Kind, kSignedWeights>(parts[i][v], Words{} + 0x01010101, Words(Load(at)));
+        }
+      }
+    }
+    JB_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v)
+      Store(sums + v * kVectorFloats, parts[0][v] + parts[1][v] + parts[2][v] + parts[3][v]);
+  }
+  JB_UNROLL
+  for (int v = 0; v < kBlockVectors; ++v)
+    starts[v] = Load(sums + v * kVectorFloats) * uint32_t(-p.zero_point);
+}
+
+}  // namespace jb::JB_ISA

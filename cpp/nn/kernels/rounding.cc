@@ -1,0 +1,113 @@
+// The end of an epilogue whose result has 8 bits.
+#include "nn/kernels/rounding.h"
+
+namespace jb::JB_ISA {
+namespace {
+
+JB_INLINE float LowestOf(Number type) { return type == Number::kU8 ? 0 : -128; }
+
+// One vector of lanes of a Rounding.
+struct Rounder {
+  Rounder() = default;
+  JB_INLINE Rounder(const Epilogue& epilogue, int64_t lane, int64_t lanes)
+      : channels(FirstFloats(lanes - lane)),
+        divisor(channels ? Load(epilogue.rounding.divisor + lane) : Splat(1)),
+        before(Keep(channels, Load(epilogue.rounding.before + lane))),
+        after(Keep(channels, Load(epilogue.rounding.after + lane))),
+        lowered(Splat(-128 - LowestOf(epilogue.type))) {}
+
+  // By the definition. As in XLA's conversion, NaN gives 0.
+  JB_INLINE Mask Exactly(Floats x, bool rounds_twice) const {
+    const Floats whole = NearestInteger(Keep(channels, x) / divisor + before);
+    const Floats sum = (rounds_twice ? Keep(whole == whole, whole) : whole) + after;
+    return NearestWord(AtMost(NearestInteger(Keep(sum == sum, sum)) + lowered, Splat(127)));
+  }
+
+  Mask channels;
+  Floats divisor, before, after, lowered;
+};
+
+}  // namespace
+
+// A product with the reciprocal rounds as the quotient does, unless it lies near a tie.
+void RoundPixels(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const float* x, char* y) {
+  Rounder rounders[kBlockVectors];
+  Floats reciprocals[kBlockVectors], offsets[kBlockVectors];
+  Mask limit = Mask(Splat(0.5f - 0x1p-12f));
+  JB_UNROLL
+  for (int v = 0; v < kBlockVectors; ++v) {
+    const Rounder& r = rounders[v] = Rounder(epilogue, v * kVectorFloats, lanes);
+    reciprocals[v] = Keep(r.channels, 1 / r.divisor), offsets[v] = r.after + r.lowered;
+    const Mask is_usual = (Magnitude(r.divisor) < 0x1p120f) & (NearestInteger(r.after) == r.after) &
+                          (Magnitude(r.before) + Magnitude(r.after) <= 256);
+    limit |= ~is_usual;
+  }
+  const Number type = epilogue.type;
+  const auto round_unit = [&](const float* from, int64_t left) JB_INLINE_LAMBDA {
+    const auto load = [&](int i) JB_INLINE_LAMBDA {
+      return Load(from + Min(i / kBlockVectors, left - 1) * kLanes +
+                  i % kBlockVectors * kVectorFloats);
+    };
+    Mask farthest = {};
+    SignedBytes bytes = Saturated([&](int i) JB_INLINE_LAMBDA {
+      const int v = i % kBlockVectors;
+      const Floats value = load(i) * reciprocals[v] + rounders[v].before;
+      const Floats whole = NearestInteger(value);
+      // As an integer, NaN is the farthest.
+      const Mask distance = Mask(Magnitude(value - whole));
+      farthest = distance > farthest ? distance : farthest;
+      return NearestWord(AtMost(whole + offsets[v], Splat(127)));
+    });
+    if (__builtin_expect(Any(farthest > limit), false)) {
+      bytes = Saturated([&](int i) JB_INLINE_LAMBDA {
+        return rounders[i % kBlockVectors].Exactly(load(i), epilogue.rounding.twice);
+      });
+    }
+    StoreUnit(y, AsResult(bytes, type), left);
+  };
+  for (; pixels >= kUnitPixels;
+       pixels -= kUnitPixels, x += kUnitPixels * kLanes, y += kVectorBytes) {
+    JB_UNROLL
+    for (int i = 0; i < kUnitPixels; ++i) Prefetch<kSecondLevel>(x, 2 * kLeadFloats + i * kLanes);
+    round_unit(x, kUnitPixels);
+  }
+  if (pixels > 0) round_unit(x, pixels);
+}
+
+// The factors are so small that no step of the program could overflow, and the terms so small
+// that they cancel no more than a thousandth of a step of the result.
+bool FoldEpilogue(const Epilogue& e, int64_t lanes, float largest_sum, FoldedBlock* blocks) {
+  Mask is_safe = ~Mask{};
+  for (int64_t first = 0; first < lanes; first += kLanes, ++blocks) {
+    Mask low[kBlockVectors], high[kBlockVectors];
+    JB_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v) {
+      const int64_t lane = first + v * kVectorFloats;
+      const Rounder r(e, lane, lanes);
+      const auto load = [&](const float* vector)
+                            JB_INLINE_LAMBDA { return Keep(r.channels, Load(vector + lane)); };
+      const Floats one = load(e.factors[0]), other = load(e.factors[1]), scale = load(e.scale);
+      const Floats lead = e.lead ? load(e.lead) : Floats{}, shift = load(e.shift),
+                   bias = load(e.bias);
+      const Floats slope = one * other * scale / r.divisor;
+      const Floats terms =
+          (Magnitude(lead) + Magnitude(shift)) * Magnitude(scale) + Magnitude(bias);
+      is_safe &=
+          (Magnitude(one) + Magnitude(other) + Magnitude(scale) < 0x1p24f) &
+          (r.divisor > 0x1p-24f) & (r.divisor < 0x1p24f) &
+          (Magnitude(slope) * largest_sum < 0x1p30f) & (NearestInteger(r.after) == r.after) &
+          (terms + (Magnitude(r.before) + Magnitude(r.after)) * r.divisor < 0x1p14f * r.divisor);
+      Store(blocks->slope + v * kVectorFloats, slope);
+      Store(blocks->offset + v * kVectorFloats,
+            ((lead + shift) * scale + bias) / r.divisor + (r.before + r.lowered));
+      Store(blocks->after + v * kVectorFloats, NearestWord(r.after));
+      low[v] = e.clamp == Function::kNone ? Mask{} - 128 : r.Exactly(Floats{}, false);
+      high[v] = e.clamp == Function::kRelu6 ? r.Exactly(Splat(6), false) : Mask{} + 127;
+    }
+    Store(blocks->low, Saturated([&](int i) JB_INLINE_LAMBDA { return low[i % kBlockVectors]; }));
+    Store(blocks->high, Saturated([&](int i) JB_INLINE_LAMBDA { return high[i % kBlockVectors]; }));
+  }
+  return !Any(~is_safe);
+}
+
+}  // namespace jb::JB_ISA

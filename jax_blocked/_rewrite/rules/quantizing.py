@@ -1,0 +1,97 @@
+"""Rules for what leads to and from 8-bit images."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blocked._layout.form import Form
+from jax_blocked._layout.layout import ROW_MAJOR
+from jax_blocked._moves.scaling import Dequantize, Quantize
+from jax_blocked._nn.image import BYTE_DTYPES
+from jax_blocked._nn.post_ops import BIAS, ROUND, Arithmetic, PostOp, PostOps
+from jax_blocked._rewrite.graph.facts import is_known
+from jax_blocked._rewrite.graph.graph import Node, Stored
+from jax_blocked._rewrite.rules.elementwise import aligned, pixel_operand, vector_operand
+from jax_blocked._rewrite.rules.table import rule
+from jax_blocked._rewrite.values.nodes import unwidened
+from jax_blocked._rewrite.values.value import Operand, Value, image_of
+
+# Between these, neither a quotient nor a product of two scales and a sum leaves the normal floats.
+_LEAST_SCALE, _MOST_SCALE = 2.0**-40, 2.0**40
+
+
+@rule("quantize")
+def _quantize(node: Node, operand: Operand, *others: Operand) -> Value | None:
+    if (x := image_of(operand)) is None:
+        return None
+    form, steps = x.source.form, []
+    for name, other in zip(node.params["steps"], others):
+        value = aligned(other, x)
+        if (found := vector_operand(value, form) or pixel_operand(value, form)) is None:
+            return None
+        steps.append((Arithmetic(name, found[0]), found[1]))
+    return _rounded(x, node.dtype, [op for op, _ in steps], [y for _, y in steps])
+
+
+def _rounded(x: Value, dtype: Any, ops: Sequence[PostOp], operands: Sequence[Node]) -> Value:
+    aval, params = Stored(x.source.form, dtype), {"post_ops": PostOps(ops)}
+    return Value(Node("rounded", [unwidened(x.source), *operands], aval, params), x.view)
+
+
+def known_array(value: np.ndarray) -> Node:
+    return Node("constant", [], Stored(Form(ROW_MAJOR, value.shape), value.dtype), {"value": value})
+
+
+def _known_tables(tables: Sequence[Node]) -> list[np.ndarray] | None:
+    """A scale that is neither tiny nor huge, and a zero point."""
+    if not all(is_known(table) and table.dtype == jnp.float32 for table in tables):
+        return None
+    scale, zero_point = (np.asarray(table.params["value"], np.float32) for table in tables)
+    is_usual = np.all((abs(scale) > _LEAST_SCALE) & (abs(scale) < _MOST_SCALE))
+    return [scale, zero_point] if is_usual else None
+
+
+def quantized_by_move(move: Any, operand: Value, tables: Sequence[Node]) -> Value | None:
+    """Our own `quantize`, as post-ops."""
+    is_plain = isinstance(move, Quantize) and move.target_dtype in BYTE_DTYPES
+    if not (is_plain and (x := image_of(operand)) and (known := _known_tables(tables))):
+        return None
+    if x.source.name not in ("stages", "post_op"):
+        return None
+    scale, zero_point = (vector_operand(aligned(known_array(t), x), x.source.form) for t in known)
+    if scale is None or zero_point is None:
+        return None
+    ops = Arithmetic("divide", scale[0]), ROUND, Arithmetic(BIAS.name, zero_point[0])
+    return _rounded(x, move.target_dtype, ops, [scale[1], zero_point[1]])
+
+
+class Dequantized(NamedTuple):
+    integers: Value
+    scale: np.ndarray  # Along one axis, or with one element.
+    zero_point: np.ndarray
+
+
+def dequantized(operand: Operand, axis: int | None = None) -> Dequantized | None:
+    """What our own `dequantize` has made it from, if the scale varies only along `axis`."""
+    x = operand.simplified if isinstance(operand, Value) else None
+    move = x.source.params["move"] if x and x.source.name == "move" else None
+    if x is None or not isinstance(move, Dequantize) or move.source_dtype not in BYTE_DTYPES:
+        return None
+    integers, *tables = x.source.inputs
+    if (known := _known_tables(tables)) is None or x.source.dtype != jnp.float32:
+        return None
+    (scale, zero_points), limits = known, jnp.iinfo(integers.dtype)
+    along = None if axis is None else x.view.source_axis(axis, integers.shape)
+    zero_point = zero_points.flat[0]
+    is_whole = zero_point == np.round(zero_point) and limits.min <= zero_point <= limits.max
+    if scale.size != (1 if along is None else scale.shape[along]):
+        return None
+    if not is_whole or np.any(zero_points != zero_point):
+        return None
+    return Dequantized(
+        Value(integers, x.view), scale.ravel(), np.asarray(zero_point).astype(integers.dtype)
+    )
