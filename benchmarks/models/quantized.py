@@ -5,7 +5,14 @@ import jax.numpy as jnp
 import qwix
 from flax import nnx
 
-RULES = [qwix.QuantizationRule(weight_qtype=jnp.int8, act_qtype=jnp.int8, act_static_scale=True)]
+RULES = [
+    qwix.QuantizationRule(
+        op_names=["conv_general_dilated", "dot_general"],  # It cannot take a resize's `einsum`.
+        weight_qtype=jnp.int8,
+        act_qtype=jnp.int8,
+        act_static_scale=True,
+    )
+]
 
 
 def in_int8(network: nnx.Module, images: jax.Array) -> nnx.Module:

@@ -78,7 +78,7 @@ struct WeightSquares;
     const nn::Epilogue&, float* y)                                                               \
   X(void, MarkSigns, const float* row, int64_t pixels, int32_t* words)                           \
   X(int64_t, FindDoubtfulSums, const nn::SignedTerms&)                                           \
-  X(void, CopyBytes, const nn::ByteCopy&)                                                        \
+  X(bool, CopyBytes, const nn::ByteCopy&)                                                        \
   X(bool, FoldEpilogue, const nn::Epilogue&, int64_t lanes, float largest_sum, nn::FoldedBlock*) \
   X(void, MixLanes, const nn::Mixing&)                                                           \
   X(void, ConvolveBand, const nn::Stencil&, const nn::Band&, const float* weights,               \

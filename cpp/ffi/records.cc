@@ -100,7 +100,7 @@ PostOps PostOpsOf(Ints fields, bool knows_examples) {
               kFunctions - 1);
       op.activation = {Function(field[1]), FloatOfBits(field[2])};
     } else {
-      Require(Within(field[1], knows_examples ? PostOp::kPerPixel + 1 : PostOp::kPerExample) &&
+      Require(Within(field[1], knows_examples ? PostOp::kScalar + 1 : PostOp::kPerExample) &&
                   field[2] == 0,
               "the post-op ", field, " takes neither a vector nor an image");
       op.operand = PostOp::Operand(field[1]);

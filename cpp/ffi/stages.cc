@@ -228,6 +228,7 @@ class Problems {
             " channels after one that gives ", channels);
 
     List types;
+    types.reserve(record.fields[Record::kTypes].size());
     kernel_ = stage.conv.IsInteger() ? ElementType(record.fields[Record::kTypes][1])
               : stage.conv.paired    ? kBf16
                                      : kF32;
@@ -240,7 +241,8 @@ class Problems {
     const Slot slots[] = {{"a post-op's vector", Slot::kVector, nullptr},
                           {"a post-op's image", Slot::kOutput, nullptr},
                           {"a post-op's vectors", Slot::kPerExample, nullptr},
-                          {"a post-op's pixels", Slot::kPerPixel, nullptr}};
+                          {"a post-op's pixels", Slot::kPerPixel, nullptr},
+                          {"a post-op's scalar", Slot::kScalar, nullptr}};
     for (size_t i = 0; i < stage.post_ops.size(); ++i) {
       const PostOp& op = stage.post_ops[i];
       if (op.kind != PostOp::kActivate)
@@ -265,7 +267,7 @@ class Problems {
         return kernel_;
       case Slot::kScalar:
       case Slot::kScalars:
-        return input_;
+        return slot.pointer ? input_ : kF32;
       default:
         return kF32;
     }

@@ -16,9 +16,15 @@ PackedEpilogue::PackedEpilogue(const PostOps& post_ops, const Conv& conv) : post
     if (op.kind == PostOp::kActivate || op.operand == PostOp::kImage ||
         op.operand == PostOp::kPerPixel)
       continue;
-    for (int64_t i = 0; i < copies; ++i)
-      std::copy_n(op.values + (op.operand == PostOp::kPerExample) * i * channels, channels,
-                  room + i * padded);
+    if (op.operand == PostOp::kScalar) {
+      std::fill_n(room, size, *op.values), op.operand = PostOp::kVector;
+    } else if (op.kind != PostOp::kSubtract && size == channels) {
+      continue;
+    } else {
+      for (int64_t i = 0; i < copies; ++i)
+        std::copy_n(op.values + (op.operand == PostOp::kPerExample) * i * channels, channels,
+                    room + i * padded);
+    }
     if (op.kind == PostOp::kSubtract) {
       std::transform(room, room + size, room, [](float value) { return -value; });
       op.kind = PostOp::kAdd;
@@ -70,13 +76,16 @@ PackedEpilogue::PackedEpilogue(const PostOps& post_ops, const Conv& conv) : post
   whole_.rest = next, whole_.rest_end = end, whole_.has_start = next != start;
 }
 
-std::vector<FoldedBlock> PackedEpilogue::Folded(const Conv& conv, float largest_sum) const {
-  if (WidthOf(whole_.type) > 1 || HasRest() || whole_.residual || whole_.pixel_factors) return {};
+const FoldedBlock* PackedEpilogue::Folded(const Conv& conv, float largest_sum,
+                                          AlignedFloats& room) const {
+  if (WidthOf(whole_.type) > 1 || HasRest() || whole_.residual || whole_.pixel_factors)
+    return nullptr;
   const int64_t copies = example_lanes_ ? conv.examples : 1, blocks = Blocks(conv.outputs);
-  std::vector<FoldedBlock> folded(copies * blocks);
+  auto* const folded = reinterpret_cast<FoldedBlock*>(
+      room.Room(copies * blocks * sizeof(FoldedBlock) / sizeof(float)));
   for (int64_t i = 0; i < copies; ++i) {
     if (!conv.kernels->FoldEpilogue(At(0, 0, i), conv.outputs, largest_sum, &folded[i * blocks]))
-      return {};
+      return nullptr;
   }
   return folded;
 }

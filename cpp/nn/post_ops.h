@@ -29,9 +29,9 @@ class PackedEpilogue {
                 : 0;
     return Moved(whole_, example * example_lanes_ + block * kLanes, offset, pixel);
   }
-  // For an integer product, a block for each 16 of `Epilogue::lane`. Empty unless the result has 8
+  // For an integer product, a block for each 16 of `Epilogue::lane`. Null unless the result has 8
   // bits and one step can stand for all.
-  std::vector<FoldedBlock> Folded(const Conv& conv, float largest_sum) const;
+  const FoldedBlock* Folded(const Conv& conv, float largest_sum, AlignedFloats& room) const;
   bool HasRest() const { return whole_.rest != whole_.rest_end; }
 
  private:

@@ -73,7 +73,7 @@ def steps(stage: Stage) -> list[Stage]:
 
 
 def is_remade(step: Stage, reader: Stage) -> bool:
-    is_cheap = isinstance(step.op, Identity) and not step.post_ops.takes_image
+    is_cheap = isinstance(step.op, Identity) and step.post_ops.has_only_vectors
     return is_cheap and isinstance(reader.op, Conv | MaxPool)
 
 

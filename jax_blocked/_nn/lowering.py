@@ -136,7 +136,7 @@ def _converted(x: jax.Array, dtype: Any, batch_ndim: int) -> jax.Array:
 
 
 def _with_packed_kernels(stages: Stages, operands: Arrays) -> tuple[Stages, Arrays]:
-    """Each strip of a chain reads all weights again, and only packed ones are in pairs or integers."""
+    """Each strip of a chain reads all weights again, and pairs and integers must be packed."""
     changed, taken, dtypes = [], [operands[0]], image_dtypes(stages, operands[0].dtype)
     for ((stage,), rest), dtype in zip(
         shared_out([(stage,) for stage in stages], operands), dtypes

@@ -80,12 +80,13 @@ def as_activation(name: Any, operation: str) -> Activation:
 
 
 class By(enum.IntEnum):
-    """What an operand has a value for: each channel, element, channel of an example, or pixel.
+    """What an operand has a value for: each channel, element, channel of an example, or pixel. Or
+    it is one value.
 
-    Only the identity and a convolution of integers take the last two.
+    Only the identity and a convolution of integers take the last three.
     """
 
-    CHANNEL, ELEMENT, EXAMPLE, PIXEL = range(4)
+    CHANNEL, ELEMENT, EXAMPLE, PIXEL, SCALAR = range(5)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Arithmetic:
 
 
 PostOp = Arithmetic | Activation
-_IMAGES = By.ELEMENT, By.PIXEL
+_VECTORS = By.CHANNEL, By.EXAMPLE
 CENTER, SCALE, BIAS = Arithmetic("subtract"), Arithmetic("multiply"), Arithmetic("add")
 RESIDUAL = Arithmetic("add", By.ELEMENT)
 
@@ -126,7 +127,11 @@ class PostOps(tuple[PostOp, ...]):
 
     @property
     def takes_image(self) -> bool:
-        return any(op.by in _IMAGES for op in self.arithmetic)
+        return any(op.by == By.ELEMENT for op in self.arithmetic)
+
+    @property
+    def has_only_vectors(self) -> bool:
+        return all(op.by in _VECTORS for op in self.arithmetic)
 
     @property
     def activation(self) -> Activation:
@@ -142,8 +147,8 @@ class PostOps(tuple[PostOp, ...]):
         return tuple(itertools.chain(*(op.encoded for op in self)))
 
     def with_vectors(self, by: By = By.CHANNEL) -> PostOps:
-        """With that for each operand that is no image."""
-        kept = [isinstance(op, Activation) or op.by in _IMAGES for op in self]
+        """With that for each vector."""
+        kept = [isinstance(op, Activation) or op.by not in _VECTORS for op in self]
         return PostOps(op if k else Arithmetic(str(op.name), by) for op, k in zip(self, kept))
 
     def follows(self, *order: PostOp) -> bool:
@@ -161,8 +166,9 @@ class PostOps(tuple[PostOp, ...]):
 
     def slots(self, form: Form) -> tuple[Slot, ...]:
         def slot(by: By) -> Slot:
-            shape = form.shape[:-1] if by == By.PIXEL else form.shape[-1:]
-            return image_slot(form) if by == By.ELEMENT else Slot(shape, by != By.CHANNEL)
+            if by in (By.ELEMENT, By.SCALAR):
+                return image_slot(form) if by == By.ELEMENT else Slot(())
+            return Slot(form.shape[:-1] if by == By.PIXEL else form.shape[-1:], by != By.CHANNEL)
 
         return tuple(slot(op.by) for op in self.arithmetic)
 
@@ -176,10 +182,10 @@ class PostOps(tuple[PostOp, ...]):
             x = next(rest)
             if op.by == By.PIXEL:
                 x = x[:, None, ..., None]
-            else:
+            elif op.by != By.SCALAR:
                 x = (zero_padding if op.by == By.ELEMENT else along_channels)(x, form)
             sums = _ARITHMETIC[op.name](sums, x[:, 0] if op.by == By.EXAMPLE else x)
-            if op.by == By.PIXEL or op.name == "divide":
+            if op.by in (By.PIXEL, By.SCALAR) or op.name == "divide":
                 sums = zero_padding(sums, form)
         return sums
 

@@ -20,7 +20,7 @@ from jax_blocked._moves.movement import Movement
 from jax_blocked._moves.padding import ClearPadding
 from jax_blocked._nn.image import Slot
 from jax_blocked._nn.norms import Sums
-from jax_blocked._nn.post_ops import BIAS, CENTER, RESIDUAL, SCALE, PostOp
+from jax_blocked._nn.post_ops import BIAS, CENTER, RESIDUAL, SCALE, Arithmetic, By, PostOp
 from jax_blocked._nn.stages import Stage, calls, image_dtypes, leading_shape
 from jax_blocked._rewrite.explanation import Explanation, Row
 from jax_blocked._rewrite.graph.graph import Node
@@ -162,8 +162,12 @@ def _stage_row(stage: Stage, kind: str, leading: Shape, dtype: Any) -> Row:
     name = type(op).__name__.lower() if op.kind is None or isinstance(op, Sums) else op.kind.name
     results, new = list(map(whole, stage.written)), np.dtype(stage.written[0].dtype(dtype))
     row = _row(name, kind, [whole(stage.operands[0])], results, dtype, new)
-    fused = (_POST_OP_NAMES.get(each) or str(each.name) for each in stage.post_ops.with_vectors())
+    fused = (_POST_OP_NAMES.get(_plain(each)) or str(each.name) for each in stage.post_ops)
     return dataclasses.replace(row, fused=(*stage.note.absorbed, *fused))
+
+
+def _plain(op: PostOp) -> PostOp:
+    return Arithmetic(op.name) if isinstance(op, Arithmetic) and op.by != By.ELEMENT else op
 
 
 def _row(name: str, kind: str, inputs: list[Form], outputs: list[Form], old: Any, new: Any) -> Row:

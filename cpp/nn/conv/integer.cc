@@ -3,6 +3,8 @@
 //   for each of its chunks:
 //     copy the inputs to sheets
 //     y[chunk][blocks] = sheets * weights - zero point * the sums of the weights
+#include <atomic>
+
 #include "nn/conv/methods.h"
 #include "nn/conv/patches.h"
 #include "nn/conv/sheets.h"
@@ -10,11 +12,11 @@
 namespace jb::nn {
 namespace {
 
-// What a thread has of the sums of each phase's weights.
+// What a thread knows of the sums of each phase's weights, for some blocks.
 struct WeightSums {
   std::vector<uint32_t> values;
-  std::vector<bool> known;
-  int64_t first_block = -1;
+  std::vector<int64_t> known;  // How many of those blocks have theirs.
+  Range blocks = {};
 };
 
 class ByteWriter final : public ImageWriter {
@@ -23,17 +25,7 @@ class ByteWriter final : public ImageWriter {
     ListTerms();
     const float largest_sum =
         std::min(255.f * 255 * conv_.window.Taps() * conv_.GroupInputs(), 0x1p31f);
-    if (window_[kWidth].steps.step == 1) folded_ = epilogue_.Folded(conv_, largest_sum);
-  }
-
-  // For WriteRows, which has no memory from call to call.
-  void SumAllWeights() {
-    Reset(all_sums_, {0, blocks_});
-    ByteProduct product = ProductOf(0, {0, blocks_}, all_sums_);
-    product.sums_weights = true;
-    for (int64_t block = 0; block < blocks_; block += TogetherFrom(block))
-      Multiply(product, 0, {block, block + TogetherFrom(block)});
-    all_sums_.known[0] = true;
+    folded_ = epilogue_.Folded(conv_, largest_sum, folded_room_);
   }
 
   void WriteAll(Workers& workers) const override {
@@ -47,7 +39,8 @@ class ByteWriter final : public ImageWriter {
     ParallelFor(workers, {threads_, channels.pieces() * shares.pieces()},
                 [&, sums = WeightSums()](int64_t task) mutable {
                   const Range blocks = channels[task / shares.pieces()];
-                  if (sums.first_block != blocks.begin) Reset(sums, blocks);
+                  if (sums.blocks.size() == 0 || sums.blocks.begin != blocks.begin)
+                    sums = {{}, {}, blocks};
                   for (auto [index, end] = shares[task % shares.pieces()]; index < end; ++index) {
                     int64_t rest = index;
                     const auto next = [&](int64_t count) {
@@ -57,16 +50,16 @@ class ByteWriter final : public ImageWriter {
                     chunk.phase = next(phases), chunk.cols.begin = next(cols) * sheets_.cols();
                     chunk.rows = rows[next(rows.pieces())], chunk.depth = next(depths);
                     chunk.example = rest;
-                    if (Write(chunk, blocks, stage_.x, stage_.y, sums))
-                      sums.known[chunk.phase] = true;
+                    Write(chunk, stage_.x, stage_.y, sums);
                   }
                 });
   }
 
   void WriteRows(int64_t example, Range rows, const float* x, float* y) const override {
+    WeightSums sums = {{}, {}, {0, blocks_}};
     for (const Range some : EvenCut::AtMost(rows, sheets_.rows())) {
       for (int64_t col = 0; col < conv_.window[kWidth].out; col += sheets_.cols())
-        Write({example, 0, 0, some, {col, col}}, {0, blocks_}, x, y, all_sums_);
+        Write({example, 0, 0, some, {col, col}}, x, y, sums);
     }
   }
 
@@ -99,7 +92,7 @@ class ByteWriter final : public ImageWriter {
     for (int64_t phase = 0; phase < window_.Phases(); ++phase) {
       const std::array<Phase, kAxes> phases = sheets_.PhasesOf(phase);
       const Position counts = {phases[0].taps.count, phases[1].taps.count, phases[2].taps.count};
-      taps.clear();
+      taps.clear(), taps.reserve(counts[0] * counts[1] * counts[2]);
       Area{counts, counts}.AllPositions([&](const Position& k, int64_t) {
         int64_t tap = 0;
         for (int i = 0; i < kAxes; ++i)
@@ -109,6 +102,7 @@ class ByteWriter final : public ImageWriter {
       });
       lists_.push_back({int64_t(terms_.size()), int64_t(taps.size())});
       if (is_stencil_) {
+        taps_.reserve(4 * terms), terms_.reserve(terms);
         for (int64_t i = 0; i < 4 * terms; ++i)
           taps_.push_back(taps[Min(i, taps.size() - 1)].first);
         for (int64_t i = 0; i < terms; ++i) terms_.push_back({0, uint32_t(i * 4 * kLanes)});
@@ -126,68 +120,65 @@ class ByteWriter final : public ImageWriter {
     }
   }
 
-  void Reset(WeightSums& sums, Range blocks) const {
-    sums.values.resize(window_.Phases() * blocks.size() * kLanes);
-    sums.known.assign(window_.Phases(), false), sums.first_block = blocks.begin;
-  }
-
   // How many blocks from this one on have the same terms.
   int64_t TogetherFrom(int64_t block) const {
-    if (conv_.groups == 1 || is_stencil_) return blocks_ - block;
+    if (is_stencil_) return copied_blocks_;
+    if (conv_.groups == 1) return blocks_;
     const int64_t outputs = conv_.GroupOutputs(), end = (block * kLanes / outputs + 1) * outputs;
     return Max((end == conv_.outputs ? blocks_ : end / kLanes) - block, 1);
   }
 
-  // Its blocks count from the first of all outputs.
-  ByteProduct ProductOf(int64_t phase, Range blocks, WeightSums& sums) const {
-    ByteProduct product{};
-    product.weights = reinterpret_cast<const char*>(stage_.kernel);
-    product.weights_plane = (is_stencil_ ? 1 : conv_.window.Taps()) * terms_each_ * 4 * kLanes;
-    product.signed_weights = conv_.kernel_type == Number::kS8;
-    product.weight_sums = reinterpret_cast<uint32_t*>(Advanced(
-        sums.values.data(), (phase * blocks.size() - blocks.begin) * kLanes, Number::kS32));
-    product.taps = taps_.data();
-    return product;
-  }
-
-  void Multiply(ByteProduct product, int64_t phase, Range blocks) const {
-    const auto [first, taps] = lists_[phase];
-    const Range terms = is_stencil_ ? Range{0, terms_each_} : conv_.ByteTermsOf(blocks.begin);
-    product.terms = terms_.data() + first + terms.begin % 4 * taps * terms_each_;
-    product.terms_count = terms.size() * (is_stencil_ ? 1 : taps);
-    if (product.source) product.source += terms.begin / 4 * sheets_.plane_bytes();
-    product.weights += blocks.begin * product.weights_plane;
-    product.weight_sums = Advanced(product.weight_sums, blocks.begin * kLanes, Number::kS32);
-    product.lanes = Min(blocks.end * kLanes, conv_.outputs) - blocks.begin * kLanes;
-    (is_stencil_ ? row_.ConvolveBytes : row_.MultiplyBytes)(product);
-  }
-
-  // The chunk may reach beyond its phase. Returns whether the weights have been summed.
-  bool Write(ByteChunk chunk, Range blocks, const float* x, float* y, WeightSums& sums) const {
+  // The chunk may reach beyond its phase.
+  void Write(ByteChunk chunk, const float* x, float* y, WeightSums& sums) const {
     const std::array<Phase, kAxes> phases = sheets_.PhasesOf(chunk.phase);
     chunk.rows.end = Min(chunk.rows.end, phases[kHeight].count);
     chunk.cols.end = Min(chunk.cols.begin + sheets_.cols(), phases[kWidth].count);
     if (chunk.depth >= phases[kDepth].count || chunk.rows.size() <= 0 || chunk.cols.size() <= 0)
-      return false;
-
-    const uint8_t zero_point = stage_.zero_point
-                                   ? reinterpret_cast<const uint8_t*>(
-                                         stage_.zero_point)[chunk.example * stage_.zero_point_step]
-                                   : 0;
-    // Inputs are read as unsigned, but where the instruction needs one signed side.
-    const bool reads_signed = !row_.splits_bytes && conv_.kernel_type == Number::kU8;
-    const uint8_t flip = reads_signed == (conv_.input_type == Number::kS8) ? 0 : 0x80;
-    char* const sheets = reinterpret_cast<char*>(ThreadScratch().inputs.Room(sheets_.bytes() / 4));
-    ByteProduct product = ProductOf(chunk.phase, blocks, sums);
-    product.zero_point = reads_signed ? int8_t(zero_point ^ flip) : zero_point ^ flip;
-    product.sums_weights = product.zero_point != 0 && !sums.known[chunk.phase];
-    product.source = sheets, product.source_row = sheets_.row_bytes();
-    product.source_plane = sheets_.plane_bytes(), product.odd_bytes = sheets_.odd_bytes();
+      return;
 
     const Position first = {chunk.depth, chunk.rows.begin, chunk.cols.begin};
     int64_t pixel = 0;
     for (int i = 0; i < kAxes; ++i)
       pixel = pixel * window_[i].steps.room + phases[i].first + first[i] * window_[i].steps.step;
+    ByteProduct product = ProductOf(chunk);
+    const int64_t bytes = sheets_.odd_bytes() * (1 + row_.splits_bytes);
+    char* const sheets =
+        reinterpret_cast<char*>(ThreadScratch().inputs.Room(bytes / sizeof(float)));
+    const Range all = sums.blocks;
+    if (!is_stencil_) {
+      const Range inputs = {conv_.ByteTermsOf(all.begin).begin / 4,
+                            CeilDiv(conv_.ByteTermsOf(all.end - 1).end, 4)};
+      Copy(chunk, inputs, x, sheets + inputs.begin * sheets_.plane_bytes(), product);
+    }
+    for (Range blocks = {0, all.begin}; blocks.end < all.end;) {
+      blocks = {blocks.end, Min(blocks.end + TogetherFrom(blocks.end), all.end)};
+      if (is_stencil_) Copy(chunk, blocks, x, sheets, product);
+      const auto [first_term, taps] = lists_[chunk.phase];
+      const Range terms = is_stencil_ ? Range{0, terms_each_} : conv_.ByteTermsOf(blocks.begin);
+      product.terms = terms_.data() + first_term + terms.begin % 4 * taps * terms_each_;
+      product.terms_count = terms.size() * (is_stencil_ ? 1 : taps);
+      product.source = sheets + terms.begin / 4 * sheets_.plane_bytes();
+      product.weights =
+          reinterpret_cast<const char*>(stage_.kernel) + blocks.begin * product.weights_plane;
+      product.lanes = Min(blocks.end * kLanes, conv_.outputs) - blocks.begin * kLanes;
+      if (product.zero_point != 0) FindSums(chunk.phase, blocks, sums, product);
+      const int64_t at = conv_.OutputAt(chunk.example, blocks.begin * kLanes) + pixel * kLanes;
+      product.target = Advanced(y, at, conv_.output_type);
+      product.epilogue = epilogue_.At(blocks.begin, at, chunk.example);
+      if (folded_) product.folded = folded_ + product.epilogue.lane / kLanes;
+      (is_stencil_ ? row_.ConvolveBytes : row_.MultiplyBytes)(product);
+    }
+  }
+
+  // Without what depends on the blocks.
+  ByteProduct ProductOf(const ByteChunk& chunk) const {
+    ByteProduct product;
+    product.source_row = sheets_.row_bytes(), product.source_plane = sheets_.plane_bytes();
+    product.odd_bytes = sheets_.odd_bytes(), product.taps = taps_.data(),
+    product.taps_count = conv_.window.Taps();
+    product.weights_plane = (is_stencil_ ? 1 : conv_.window.Taps()) * terms_each_ * 4 * kLanes;
+    product.leads = window_.Phases() == 1;
+    product.signed_weights = conv_.kernel_type == Number::kS8;
     product.rows = chunk.rows.size(), product.cols = chunk.cols.size();
     product.target_step = window_[kWidth].steps.step * kLanes;
     product.target_row = window_[kHeight].steps.step * window_[kWidth].steps.room * kLanes;
@@ -195,27 +186,40 @@ class ByteWriter final : public ImageWriter {
     if (product.source_row == product.cols * kLanes &&
         product.target_row == product.cols * product.target_step)
       product.cols *= std::exchange(product.rows, 1);
-    product.way = !folded_.empty()                  ? ByteProduct::kFolded
+    product.way = folded_                           ? ByteProduct::kFolded
                   : WidthOf(conv_.output_type) == 4 ? ByteProduct::kStored
                                                     : ByteProduct::kHeld;
+    return product;
+  }
 
-    if (!is_stencil_) {
-      const Range inputs = {conv_.ByteTermsOf(blocks.begin).begin / 4,
-                            CeilDiv(conv_.ByteTermsOf(blocks.end - 1).end, 4)};
-      sheets_.Copy(chunk, inputs, x, zero_point, flip,
-                   sheets + inputs.begin * sheets_.plane_bytes());
-    }
-    for (Range some = {0, blocks.begin}; some.end < blocks.end;) {
-      some = {some.end,
-              Min(some.end + (is_stencil_ ? copied_blocks_ : TogetherFrom(some.end)), blocks.end)};
-      if (is_stencil_) sheets_.Copy(chunk, some, x, zero_point, flip, sheets);
-      const int64_t at = conv_.OutputAt(chunk.example, some.begin * kLanes) + pixel * kLanes;
-      product.target = Advanced(y, at, conv_.output_type);
-      product.epilogue = epilogue_.At(some.begin, at, chunk.example);
-      if (!folded_.empty()) product.folded = &folded_[product.epilogue.lane / kLanes];
-      Multiply(product, chunk.phase, some);
-    }
-    return product.sums_weights;
+  // The instructions take unsigned inputs, or signed ones for unsigned weights. Adding 128 to the
+  // inputs and their zero point changes one kind to the other. What follows a relu needs no such
+  // change, and so no sums of weights. Without VNNI it also takes fewer steps.
+  void Copy(const ByteChunk& chunk, Range blocks, const float* x, char* sheets,
+            ByteProduct& product) const {
+    const auto* const zero_points = reinterpret_cast<const uint8_t*>(stage_.zero_point);
+    ByteCoding coding = {
+        zero_points ? zero_points[chunk.example * stage_.zero_point_step] : uint8_t{0}, 0, false};
+    product.small_inputs = coding.zero_point == 0 && !has_large_.load(std::memory_order_relaxed);
+    if (product.small_inputs && sheets_.Copy(chunk, blocks, x, coding, sheets))
+      product.small_inputs = false, has_large_.store(true, std::memory_order_relaxed);
+    product.zero_point = 0;
+    if (product.small_inputs) return;
+    const bool reads_signed = !row_.splits_bytes && !product.signed_weights;
+    coding.flip = reads_signed == (conv_.input_type == Number::kS8) ? 0 : 0x80;
+    coding.splits = row_.splits_bytes && !is_stencil_;
+    sheets_.Copy(chunk, blocks, x, coding, sheets);
+    const uint8_t zero_point = coding.zero_point ^ coding.flip;
+    product.zero_point = reads_signed ? int8_t(zero_point) : zero_point;
+  }
+
+  void FindSums(int64_t phase, Range blocks, WeightSums& sums, ByteProduct& product) const {
+    sums.values.resize(window_.Phases() * sums.blocks.size() * kLanes),
+        sums.known.resize(window_.Phases());
+    const int64_t first = blocks.begin - sums.blocks.begin;
+    product.weight_sums = &sums.values[(phase * sums.blocks.size() + first) * kLanes];
+    product.sums_weights = sums.known[phase] <= first;
+    if (sums.known[phase] == first) sums.known[phase] += blocks.size();
   }
 
   const Conv& conv_ = stage_.conv;
@@ -228,13 +232,14 @@ class ByteWriter final : public ImageWriter {
   const int64_t copied_blocks_ =
       is_stencil_ ? std::clamp<int64_t>(kBytePixels / conv_.window.InPixels(), 1, blocks_)
                   : Blocks(conv_.inputs);
-  const Sheets sheets_{conv_, window_, row_.splits_bytes && !is_stencil_, copied_blocks_,
-                       MostPixels()};
+  const Sheets sheets_{conv_, window_, copied_blocks_, MostPixels()};
   std::vector<ByteTerm> terms_;
   std::vector<uint32_t> taps_;
   std::vector<TermList> lists_;
-  std::vector<FoldedBlock> folded_;
-  mutable WeightSums all_sums_;  // Not changed while threads run.
+  AlignedFloats folded_room_;
+  const FoldedBlock* folded_ = nullptr;
+  // Whether inputs over 127 are to be expected.
+  mutable std::atomic<bool> has_large_{conv_.kernel_type == Number::kU8 || row_.vector_lanes < 8};
 };
 
 }  // namespace
@@ -244,9 +249,7 @@ void ConvolveIntegers(Workers& workers, const Stage& stage) {
 }
 
 std::unique_ptr<Writer> IntegerWriter(const Stage& stage) {
-  auto writer = std::make_unique<ByteWriter>(stage, 1);
-  writer->SumAllWeights();
-  return writer;
+  return std::make_unique<ByteWriter>(stage, 1);
 }
 
 }  // namespace jb::nn

@@ -13,9 +13,8 @@ Sheets::Axis::Axis(const Steps& steps, int64_t count, bool shares) : count(count
   extent = count + (CeilDiv(taps, sheets) - 1) * shift;
 }
 
-Sheets::Sheets(const Conv& conv, const PhasedWindow& window, bool splits, int64_t blocks,
-               int64_t most_pixels)
-    : conv_(conv), window_(window), splits_(splits), blocks_(blocks) {
+Sheets::Sheets(const Conv& conv, const PhasedWindow& window, int64_t blocks, int64_t most_pixels)
+    : conv_(conv), window_(window), blocks_(blocks) {
   const int64_t height = window[kHeight].phases[0].count, width = window[kWidth].phases[0].count;
   // Much of a thin chunk's sheets would be the rows around it.
   const int64_t least_rows = Min(window[kHeight].steps.taps > 1 ? 4 : 1, height);
@@ -23,7 +22,7 @@ Sheets::Sheets(const Conv& conv, const PhasedWindow& window, bool splits, int64_
     const int64_t cols =
         EvenCut::AtMost(width, Max(pixels / least_rows, kByteColumns), 16)[0].size();
     Cut(EvenCut::AtMost(height, pixels / cols)[0].size(), cols);
-    if (bytes() <= ActiveTuning().sheet_bytes || pixels <= kByteColumns) return;
+    if (half_ <= ActiveTuning().sheet_bytes || pixels <= kByteColumns) return;
   }
 }
 
@@ -31,8 +30,9 @@ void Sheets::Cut(int64_t rows, int64_t cols) {
   // With a sheet for each column of taps, the rows adjoin. Tiles can then run on from one to the
   // next, which pays where short rows would leave much of them empty.
   const bool joins_rows = !conv_.IsByteStencil() && cols % 4 != 0 && cols < kByteColumns / 2;
-  axes_ = {Axis(window_[kDepth].steps, 1, false), Axis(window_[kHeight].steps, rows, true),
-           Axis(window_[kWidth].steps, cols, !joins_rows)};
+  axes_[kDepth] = Axis(window_[kDepth].steps, 1, false);
+  axes_[kHeight] = Axis(window_[kHeight].steps, rows, true);
+  axes_[kWidth] = Axis(window_[kWidth].steps, cols, !joins_rows);
   // Copies and tiles run up to a line too far. An odd number of lines keeps the blocks out of each
   // other's sets in the cache.
   plane_ = ((CeilDiv(axes_[kHeight].extent * row_bytes(), kLineBytes) + 1) | 1) * kLineBytes;
@@ -58,8 +58,8 @@ int64_t Sheets::OffsetOf(const Position& taps) const {
   return sheet * blocks_ * plane_ + cell * kLanes;
 }
 
-void Sheets::Copy(const ByteChunk& chunk, Range blocks, const float* x, uint8_t zero_point,
-                  uint8_t flip, char* target) const {
+bool Sheets::Copy(const ByteChunk& chunk, Range blocks, const float* x, const ByteCoding& coding,
+                  char* target) const {
   const std::array<Phase, kAxes> phases = PhasesOf(chunk.phase);
   const Steps &down = window_[kHeight].steps, &across = window_[kWidth].steps;
   const int64_t pixel = conv_.dense_input ? conv_.inputs : kLanes,
@@ -68,6 +68,7 @@ void Sheets::Copy(const ByteChunk& chunk, Range blocks, const float* x, uint8_t 
   const Position first = {chunk.depth, chunk.rows.begin, chunk.cols.begin};
   const int64_t rows = axes_[kHeight].extent - axes_[kHeight].count + chunk.rows.size();
   const int64_t cols = axes_[kWidth].extent;
+  bool is_large = false;
   Area sheets;
   for (int i = 0; i < kAxes; ++i)
     sheets.size[i] = Min(sheets.room[i] = axes_[i].sheets, phases[i].taps.count);
@@ -92,16 +93,17 @@ void Sheets::Copy(const ByteChunk& chunk, Range blocks, const float* x, uint8_t 
                   uintptr_t(at[kWidth]) * pixel + copy.present_rows.begin * copy.source_row +
                   copy.present_cols.begin * copy.source_step;
     if (conv_.dense_input) copy.source_end = example + conv_.InputExampleSize();
-    copy.blocks = blocks.size(), copy.padding = zero_point, copy.flip = flip;
+    copy.blocks = blocks.size(), copy.padding = coding.zero_point, copy.flip = coding.flip;
     copy.target = target + sheet * blocks_ * plane_;
-    copy.target_plane = plane_, copy.odd_bytes = odd_bytes();
+    copy.target_plane = plane_, copy.odd_bytes = coding.splits ? half_ : 0;
     if (copy.present_rows.size() == rows && copy.present_cols.size() == cols &&
         copy.source_row == cols * copy.source_step) {
       copy.present_rows = {0, copy.rows = 1}, copy.present_cols = {0, copy.cols = rows * cols};
     }
-    conv_.kernels->CopyBytes(copy);
+    is_large |= conv_.kernels->CopyBytes(copy);
     return true;
   });
+  return is_large;
 }
 
 }  // namespace jb::nn

@@ -45,9 +45,9 @@ struct Activation {
 struct PostOp {
   // In the order of their codes in docs/format.md.
   enum Kind { kAdd, kSubtract, kMultiply, kActivate, kDivide, kKinds };
-  // It has a value for each channel, is stored as the result is, has a vector for each example, or
-  // has a value for each pixel.
-  enum Operand { kVector, kImage, kPerExample, kPerPixel };
+  // It has a value for each channel, is stored as the result is, has a vector for each example,
+  // has a value for each pixel, or is one value.
+  enum Operand { kVector, kImage, kPerExample, kPerPixel, kScalar };
 
   Kind kind;
   Operand operand = kVector;
@@ -91,13 +91,16 @@ static constexpr Number ImageTypeFor(Number result) {
 }
 
 // For a target that starts so many lanes, elements and pixels further on.
-static inline Epilogue Moved(Epilogue e, int64_t lanes, int64_t offset, int64_t pixels) {
+static inline void Move(Epilogue& e, int64_t lanes, int64_t offset, int64_t pixels) {
   e.lane += lanes, e.offset += offset, e.pixel += pixels;
   e.shift += lanes, e.scale += lanes, e.bias += lanes, e.factors[0] += lanes, e.factors[1] += lanes;
   e.rounding.divisor += lanes, e.rounding.before += lanes, e.rounding.after += lanes;
   if (e.lead) e.lead += lanes;
   if (e.residual) e.residual = Advanced(e.residual, offset, ImageTypeFor(e.type));
-  return e;
+}
+
+static inline Epilogue Moved(Epilogue e, int64_t lanes, int64_t offset, int64_t pixels) {
+  return Move(e, lanes, offset, pixels), e;
 }
 
 // ---- One axis of a window
@@ -226,7 +229,8 @@ struct OuterProduct {
 
 // ---- Convolution of integers (bytes.cc, byte_stencil.cc, byte_copies.cc, rounding.cc)
 
-// CopyBytes writes `rows` of `cols` cells for each block, and up to a vector more.
+// CopyBytes writes `rows` of `cols` cells for each block, and up to a vector more. It returns
+// whether any byte that it wrote is over 127.
 struct ByteCopy {
   int64_t rows, cols;
   Range present_rows, present_cols;    // The others are padding.
@@ -263,12 +267,16 @@ struct ByteProduct {
   const ByteTerm* terms;
   int64_t terms_count;
   const uint32_t* taps;  // In a stencil, four offsets into a block's source for each term.
+  int64_t taps_count;
   const char* weights;
   int64_t weights_plane;
+  bool leads;  // Prefetches the weights.
   bool signed_weights;
-  bool sums_weights;  // Otherwise `weight_sums` has them already, or the zero point is 0.
-  uint32_t* weight_sums;
+  bool small_inputs;  // They are at most 127, and not split.
   int32_t zero_point;
+  // Only with a zero point. Unless it sums the weights, they have been summed before.
+  bool sums_weights;
+  uint32_t* weight_sums;
   Way way;
   float* target;
   int64_t lanes, rows, cols, target_plane, target_row, target_step;

@@ -5,10 +5,11 @@
 namespace jb::JB_ISA {
 namespace {
 
-// Gives the addresses of pixels, and then the last one again.
+// Gives the addresses of pixels. With kEnds, it then gives the last one again.
+template <bool kEnds>
 struct Cells {
   JB_INLINE const char* Next() {
-    return reinterpret_cast<const char*>(std::exchange(at, at < last ? at + step : at));
+    return reinterpret_cast<const char*>(std::exchange(at, kEnds && at >= last ? at : at + step));
   }
 
   uintptr_t at, last, step;
@@ -16,9 +17,11 @@ struct Cells {
 
 // Stores run up to a vector past what they are for, which the next ones then overwrite.
 template <bool kSplits>
-JB_INLINE void CopyRows(const ByteCopy c) {
+JB_INLINE bool CopyRows(const ByteCopy c) {
+  Words all = {};
   const auto store = [&](char* to, Bytes<> bytes) JB_INLINE_LAMBDA {
     const Words words = Words(bytes) ^ c.flip * 0x01010101u;
+    all |= words;
     Store(to, kSplits ? PairedBytes::Half<false>(words, 0) : words);
     if constexpr (kSplits) Store(to + c.odd_bytes, PairedBytes::Half<false>(words, 1));
   };
@@ -36,7 +39,7 @@ JB_INLINE void CopyRows(const ByteCopy c) {
     for (int64_t rows = c.present_rows.size(); rows > 0; --rows, from += c.source_row) {
       fill(to, before);
       to += before * kLanes;
-      Cells cells = {from, from + (count - 1) * c.source_step, uintptr_t(c.source_step)};
+      Cells<true> cells = {from, from + (count - 1) * c.source_step, uintptr_t(c.source_step)};
       if (__builtin_expect(cells.last + kLanes > c.source_end, false)) {
         for (int64_t i = 0; i < count; ++i) {
           Bytes<> bytes = {};
@@ -50,23 +53,26 @@ JB_INLINE void CopyRows(const ByteCopy c) {
         for (int64_t at = 0; at < last; at += kVectorBytes) store(to + at, Load(first + at));
         store(to + last, Load(first + last));
       } else {
-        for (int64_t i = 0; i < count; i += kUnitPixels) {
-          Bytes<> bytes[1] = {};
-          LoadGranules(bytes, cells);
-          store(to + i * kLanes, bytes[0]);
-        }
+        Cells<false> whole = {from, 0, cells.step};
+        Bytes<> bytes[1] = {};
+        int64_t i = 0;
+        for (; i + kUnitPixels <= count; i += kUnitPixels)
+          LoadGranules(bytes, whole), store(to + i * kLanes, bytes[0]);
+        if (cells.at = whole.at; i < count)
+          LoadGranules(bytes, cells), store(to + i * kLanes, bytes[0]);
       }
       fill(to + count * kLanes, c.cols - c.present_cols.end);
       to += (c.cols - before) * kLanes;
     }
     fill(to, (c.rows - c.present_rows.end) * c.cols);
   }
+  return Any(Mask(all & 0x80808080) != 0);
 }
 
 }  // namespace
 
-void CopyBytes(const ByteCopy& copy) {
-  copy.odd_bytes ? CopyRows<true>(copy) : CopyRows<false>(copy);
+bool CopyBytes(const ByteCopy& copy) {
+  return copy.odd_bytes ? CopyRows<true>(copy) : CopyRows<false>(copy);
 }
 
 }  // namespace jb::JB_ISA

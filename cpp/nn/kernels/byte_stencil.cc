@@ -18,68 +18,106 @@ JB_INLINE Words EachGranule(const void* granule) {
 }
 
 // While they are summed, vector j of a unit has the lanes from 4 * j on, with a pixel in each
-// granule.
-template <class Kind, bool kSigned, int kUnits>
-JB_INLINE void ConvolveUnits(const ByteProduct& p, const ByteRun& run, int64_t col, int64_t block,
-                             const uint32_t* starts) {
-  Words sums[kUnits][kUnitVectors];
-  JB_UNROLL
-  for (int k = 0; k < kUnits * kUnitVectors; ++k)
-    sums[k / kUnitVectors][k % kUnitVectors] = EachGranule(starts + k % kUnitVectors * 4);
-  const char* const source = run.source + block * p.source_plane + col * kLanes;
-  const char* weights = p.weights + block * p.weights_plane;
-  for (const uint32_t *tap = p.taps, *end = tap + 4 * p.terms_count; tap != end;
-       tap += 4, weights += 4 * kLanes) {
+// granule. Packing the four to bytes puts them in order again.
+struct Quads {
+  Quads() = default;
+  JB_INLINE explicit Quads(const void* block) {
     JB_UNROLL
-    for (int unit = 0; unit < kUnits; ++unit) {
-      Bytes<> inputs[4];
-      JB_UNROLL
-      for (int i = 0; i < 4; ++i) inputs[i] = Load(source + tap[i] + unit * kVectorBytes);
-      Transpose<1, kGranuleBytes, 4>(inputs);
-      JB_UNROLL
-      for (int j = 0; j < kUnitVectors; ++j)
-        AddQuads<Kind, kSigned>(sums[unit][j], Words(inputs[j]), EachGranule(weights + j * 16));
-    }
+    for (int j = 0; j < kUnitVectors; ++j)
+      at[j] = EachGranule(static_cast<const char*>(block) + j * 16);
   }
-  Words ordered[kUnits * kUnitVectors];
+
+  Words at[kUnitVectors];
+};
+
+// Adds a term of kTaps taps.
+template <class Kind, bool kSigned, int kTaps>
+JB_INLINE void AddTaps(Quads& sums, const char* source, const uint32_t* taps,
+                       const Quads& weights) {
+  Bytes<> inputs[4];
   JB_UNROLL
-  for (int unit = 0; unit < kUnits; ++unit) {
-    if constexpr (kUnitPixels > 1) Transpose<kGranuleBytes, kVectorBytes, kUnitVectors>(sums[unit]);
-    JB_UNROLL
-    for (int j = 0; j < kUnitVectors; ++j) ordered[unit * kUnitVectors + j] = sums[unit][j];
-  }
-  CompleteBytes(p, run, col, block, 0, ordered);
+  for (int i = 0; i < 4; ++i)
+    inputs[i] = i < kTaps ? Bytes<>(InRegister(Floats(Load(source + taps[i])))) : inputs[0];
+  Transpose<1, kGranuleBytes, 4>(inputs);
+  JB_UNROLL
+  for (int j = 0; j < kUnitVectors; ++j)
+    AddQuads<Kind, kSigned>(sums.at[j], Words(inputs[j]), weights.at[j]);
 }
 
-template <class Kind, bool kSigned>
+// With kNine, the window has so many taps, whose offsets and weights stay in registers.
+template <class Kind, bool kSigned, bool kNine, bool kFolds>
 [[gnu::noinline]] void ConvolveBlocks(const ByteProduct& p) {
-  constexpr int kUnits = kRegisters > 16 ? 2 : 1;
+  uint32_t nine[12] = {};
+  if constexpr (kNine) __builtin_memcpy(nine, p.taps, sizeof nine);
+  const Bytes<> flip = AsResult(SignedBytes{}, p.epilogue.type);
   for (int64_t block = 0; block < Blocks(p.lanes); ++block) {
-    union {
-      Words vectors[kBlockVectors];
-      uint32_t lanes[kLanes];
-    } starts;
-    StartSums<Kind, kSigned>(p, block, starts.vectors);
+    Words starts[kBlockVectors];
+    StartSums<Kind, kSigned>(p, block, starts);
+    const char* const weights = p.weights + block * p.weights_plane;
+    const Quads first(starts);
+    Quads held[3] = {}, slope = {}, offset = {};
+    SignedBytes low = {}, high = {};
+    JB_UNROLL
+    for (int i = 0; i < 3 * kNine; ++i) held[i] = Quads(weights + i * 4 * kLanes);
+    if constexpr (kFolds) {
+      const FoldedBlock& f = p.folded[block];
+      slope = Quads(f.slope), offset = Quads(f.offset);
+      low = SignedBytes(Load(f.low)), high = SignedBytes(Load(f.high));
+    }
     ForByteRuns<1>(p, {block, block + 1}, [&](const ByteRun& run) JB_INLINE_LAMBDA {
-      int64_t col = 0;
-      for (; col + (kUnits - 1) * kUnitPixels < run.count; col += kUnits * kUnitPixels)
-        ConvolveUnits<Kind, kSigned, kUnits>(p, run, col, block, starts.lanes);
-      if (kUnits > 1 && col < run.count)
-        ConvolveUnits<Kind, kSigned, 1>(p, run, col, block, starts.lanes);
+      const char* source = run.source + block * p.source_plane;
+      char* target = reinterpret_cast<char*>(p.target) + block * p.target_plane + run.offset;
+      for (int64_t left = run.count; left > 0;
+           left -= kUnitPixels, source += kVectorBytes, target += kVectorBytes) {
+        Quads sums = first;
+        if constexpr (kNine) {
+          source = Opaque(source);
+          AddTaps<Kind, kSigned, 4>(sums, source, nine, held[0]);
+          AddTaps<Kind, kSigned, 4>(sums, source, nine + 4, held[1]);
+          AddTaps<Kind, kSigned, 1>(sums, source, nine + 8, held[2]);
+        } else {
+          for (int64_t i = 0; i < p.terms_count; ++i)
+            AddTaps<Kind, kSigned, 4>(sums, source, p.taps + 4 * i,
+                                      Quads(weights + i * 4 * kLanes));
+        }
+        if constexpr (kFolds) {
+          const SignedBytes bytes = SaturatedInGranules([&](int j) JB_INLINE_LAMBDA {
+            const Floats sum = __builtin_convertvector(Mask(sums.at[j]), Floats);
+            return NearestWord(sum * Floats(slope.at[j]) + Floats(offset.at[j]));
+          });
+          StoreUnit(target, Bytes<>(Limited(bytes, low, high)) ^ flip, left);
+        } else {
+          if constexpr (kUnitPixels > 1)
+            Transpose<kGranuleBytes, kVectorBytes, kUnitVectors>(sums.at);
+          CompleteBytes(p, run, run.count - left, block, 0, sums.at);
+        }
+      }
     });
   }
+}
+
+template <class Kind>
+void Convolve(const ByteProduct& p) {
+  const bool folds = p.way == ByteProduct::kFolded && !p.epilogue.rounding.twice;
+  if (!p.signed_weights)
+    return ConvolveBlocks<Kind, std::is_same_v<Kind, SmallBytes>, false, false>(p);
+  if (p.taps_count == 9)
+    return folds ? ConvolveBlocks<Kind, true, true, true>(p)
+                 : ConvolveBlocks<Kind, true, true, false>(p);
+  folds ? ConvolveBlocks<Kind, true, false, true>(p) : ConvolveBlocks<Kind, true, false, false>(p);
 }
 
 }  // namespace
 
 void ConvolvePairedBytes(const ByteProduct& p) {
-  p.signed_weights ? ConvolveBlocks<PairedBytes, true>(p) : ConvolveBlocks<PairedBytes, false>(p);
+  if constexpr (kVectorBytes > 16) {
+    if (p.small_inputs) return Convolve<SmallBytes>(p);
+  }
+  Convolve<PairedBytes>(p);
 }
 
 #if defined(__AVX2__)
-void ConvolveQuadBytes(const ByteProduct& p) {
-  p.signed_weights ? ConvolveBlocks<QuadBytes, true>(p) : ConvolveBlocks<QuadBytes, false>(p);
-}
+void ConvolveQuadBytes(const ByteProduct& p) { Convolve<QuadBytes>(p); }
 #endif
 
 }  // namespace jb::JB_ISA

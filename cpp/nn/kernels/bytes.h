@@ -23,7 +23,7 @@ struct QuadBytes {
 
   // With unsigned weights, the inputs are signed instead.
   template <bool kSignedWeights>
-  JB_INLINE static void Add(Words& sum, Words inputs, Words weights) {
+  JB_INLINE static Words Add(Words sum, Words inputs, Words weights) {
     const Words positive = kSignedWeights ? inputs : weights,
                 any = kSignedWeights ? weights : inputs;
     // Written out, since only some CPUs that run this code have it.
@@ -35,6 +35,7 @@ struct QuadBytes {
     for (int i = 0; i < 32; i += 8)
       sum += (positive >> i & 0xff) * Words(Mask(any << (24 - i)) >> 24);
 #endif
+    return sum;
   }
 };
 
@@ -50,7 +51,7 @@ struct PairedBytes {
   }
 
   template <bool>
-  JB_INLINE static void Add(Words& sum, Words inputs, Words weights) {
+  JB_INLINE static Words Add(Words sum, Words inputs, Words weights) {
 #if defined(__AVX2__)
     // GCC would multiply far ahead, and spill the sums.
     Words product;
@@ -63,6 +64,24 @@ struct PairedBytes {
     const int16x8_t a = int16x8_t(inputs), b = int16x8_t(weights);
     sum += Words(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
 #endif
+    return sum;
+  }
+};
+
+inline constexpr Words kPairsOfOnes = Words{} + 0x00010001;
+
+// The same in fewer steps, for inputs of at most 127. The sum of two products then fits int16.
+struct SmallBytes : QuadBytes {
+  template <bool kSignedWeights>
+  JB_INLINE static Words Add(Words sum, [[maybe_unused]] Words inputs,
+                             [[maybe_unused]] Words weights) {
+#if defined(__AVX2__)
+    Words product;
+    asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+        : "+v"(sum), "=&v"(product)
+        : "v"(inputs), "v"(weights), "m"(kPairsOfOnes));
+#endif
+    return sum;
   }
 };
 
@@ -71,8 +90,8 @@ template <class Kind, bool kSignedWeights>
 JB_INLINE void AddQuads(Words& sum, Words inputs, Words weights) {
   JB_UNROLL
   for (int half = 0; half < Kind::kHalves; ++half) {
-    Kind::template Add<kSignedWeights>(sum, Kind::template Half<false>(inputs, half),
-                                       Kind::template Half<kSignedWeights>(weights, half));
+    sum = Kind::template Add<kSignedWeights>(sum, Kind::template Half<false>(inputs, half),
+                                             Kind::template Half<kSignedWeights>(weights, half));
   }
 }
 
@@ -100,8 +119,8 @@ JB_INLINE void CompleteBytes(const ByteProduct& p, const ByteRun& run, int64_t c
                         JB_INLINE_LAMBDA { return __builtin_convertvector(Mask(sums[i]), Floats); };
   if (p.way == ByteProduct::kFolded) {
     const FoldedBlock& f = p.folded[block];
-    char* const target =
-        reinterpret_cast<char*>(p.target) + run.offset + block * p.target_plane + col * kLanes;
+    char* const target = reinterpret_cast<char*>(p.target) + run.offset + block * p.target_plane +
+                         col * p.target_step;
     Mask words[kVectors];
     JB_UNROLL
     for (int i = 0; i < kVectors; ++i)
@@ -111,23 +130,23 @@ JB_INLINE void CompleteBytes(const ByteProduct& p, const ByteRun& run, int64_t c
       for (int i = 0; i < kVectors; ++i) words[i] += of_lanes(f.after, i);
     }
     const SignedBytes low = SignedBytes(Load(f.low)), high = SignedBytes(Load(f.high));
-    const Number type = e.type;
+    const Bytes<> flip = AsResult(SignedBytes{}, e.type);
+    const int64_t step = p.target_step;
     JB_UNROLL
     for (int unit = 0; unit < kVectors / kUnitVectors; ++unit) {
-      SignedBytes bytes =
+      const SignedBytes bytes =
           Saturated([&](int i) JB_INLINE_LAMBDA { return words[unit * kUnitVectors + i]; });
-      bytes = bytes < low ? low : bytes, bytes = bytes > high ? high : bytes;
       const bool is_last = (unit + 1) * kUnitVectors == kVectors;
-      StoreUnit(target + unit * kVectorBytes, AsResult(bytes, type),
-                is_last ? left - unit * kUnitPixels : kUnitPixels);
+      StoreUnit(target + unit * kUnitPixels * step, Bytes<>(Limited(bytes, low, high)) ^ flip,
+                is_last ? left - unit * kUnitPixels : kUnitPixels, step);
     }
     return;
   }
 
   const bool holds = p.way == ByteProduct::kHeld;
-  const int64_t step = holds ? kLanes : p.target_step, in_plane = run.offset + col * p.target_step;
+  const int64_t in_plane = run.offset + col * p.target_step;
   // Calls visit(the vector's index, its offset from the tile's first) for those that are present.
-  const auto for_each = [&](auto visit) JB_INLINE_LAMBDA {
+  const auto for_each = [&](int64_t step, auto visit) JB_INLINE_LAMBDA {
     int64_t at = 0;
     JB_UNROLL
     for (int i = 0; i < kPixels; ++i, at = Opaque(at + step)) {
@@ -157,7 +176,7 @@ JB_INLINE void CompleteBytes(const ByteProduct& p, const ByteRun& run, int64_t c
     }
     change([&](int i, Floats x) JB_INLINE_LAMBDA { return x * of_lanes(e.factors[1] + lane, i); });
   }
-  if (e.type == Number::kF32) {
+  if (e.type == Number::kF32 || WidthOf(e.type) == 1) {
     if (e.lead)
       change([&](int i, Floats x) JB_INLINE_LAMBDA { return x + of_lanes(e.lead + lane, i); });
     change([&](int i, Floats x) JB_INLINE_LAMBDA {
@@ -165,8 +184,8 @@ JB_INLINE void CompleteBytes(const ByteProduct& p, const ByteRun& run, int64_t c
              of_lanes(e.bias + lane, i);
     });
     if (const float* const residual = e.residual)
-      for_each([&](int i, int64_t at)
-                   JB_INLINE_LAMBDA { values[i] += Load(residual + start + at); });
+      for_each(p.target_step, [&](int i, int64_t at)
+                                  JB_INLINE_LAMBDA { values[i] += Load(residual + start + at); });
     if (e.clamp != Function::kNone)
       change([&](int, Floats x) JB_INLINE_LAMBDA { return AtLeast(x, Floats{}); });
     if (e.clamp == Function::kRelu6)
@@ -178,7 +197,8 @@ JB_INLINE void CompleteBytes(const ByteProduct& p, const ByteRun& run, int64_t c
     });
   }
   float* const target = holds ? run.held + (index * kRunPixels + col) * kLanes : p.target + start;
-  for_each([&](int i, int64_t at) JB_INLINE_LAMBDA { Store(target + at, values[i]); });
+  for_each(holds ? kLanes : p.target_step,
+           [&](int i, int64_t at) JB_INLINE_LAMBDA { Store(target + at, values[i]); });
 }
 
 // bytes.cc. What CompleteBytes has left of the epilogue, for these blocks.
@@ -204,6 +224,10 @@ JB_INLINE void ForByteRuns(const ByteProduct& p, Range blocks, const Multiply& m
 // What the sums of a block start from: minus the zero point, times the sums of their weights.
 template <class Kind, bool kSignedWeights>
 JB_INLINE void StartSums(const ByteProduct& p, int64_t block, Words (&starts)[kBlockVectors]) {
+  if (p.zero_point == 0) {
+    for (Words& start : starts) start = Words{};
+    return;
+  }
   uint32_t* const sums = p.weight_sums + block * kLanes;
   if (p.sums_weights) {
     constexpr int kApart = 4;  // So that no sum waits for the one before.

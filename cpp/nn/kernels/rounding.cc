@@ -30,7 +30,8 @@ struct Rounder {
 }  // namespace
 
 // A product with the reciprocal rounds as the quotient does, unless it lies near a tie.
-void RoundPixels(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const float* x, char* y) {
+void RoundPixels(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const float* x, char* y,
+                 int64_t step) {
   Rounder rounders[kBlockVectors];
   Floats reciprocals[kBlockVectors], offsets[kBlockVectors];
   Mask limit = Mask(Splat(0.5f - 0x1p-12f));
@@ -63,10 +64,10 @@ void RoundPixels(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const 
         return rounders[i % kBlockVectors].Exactly(load(i), epilogue.rounding.twice);
       });
     }
-    StoreUnit(y, AsResult(bytes, type), left);
+    StoreUnit(y, AsResult(bytes, type), left, step);
   };
   for (; pixels >= kUnitPixels;
-       pixels -= kUnitPixels, x += kUnitPixels * kLanes, y += kVectorBytes) {
+       pixels -= kUnitPixels, x += kUnitPixels * kLanes, y += kUnitPixels * step) {
     JB_UNROLL
     for (int i = 0; i < kUnitPixels; ++i) Prefetch<kSecondLevel>(x, 2 * kLeadFloats + i * kLanes);
     round_unit(x, kUnitPixels);

@@ -36,20 +36,37 @@ JB_INLINE Mask NearestWord(Floats x) {
 #endif
 }
 
-// Of the vectors that word(0) to word(3) give, in that order.
+// Each granule has those of word(0) to word(3), in that order.
 template <class Read>
-JB_INLINE SignedBytes Saturated(const Read& word) {
-#if defined(__AVX2__)
-  SignedBytes bytes;
-  StoreNarrowed<int8_t>(reinterpret_cast<char*>(&bytes), word);
-  return bytes;
-#elif defined(__aarch64__)
+JB_INLINE SignedBytes SaturatedInGranules(const Read& word) {
+#if defined(__aarch64__)
   return SignedBytes(vqmovn_high_s16(vqmovn_s16(vqmovn_high_s32(vqmovn_s32(word(0)), word(1))),
                                      vqmovn_high_s32(vqmovn_s32(word(2)), word(3))));
 #else
-  return SignedBytes(_mm_packs_epi16(_mm_packs_epi32(__m128i(word(0)), __m128i(word(1))),
-                                     _mm_packs_epi32(__m128i(word(2)), __m128i(word(3)))));
+  using Packed = Vector<long long>;
+#if defined(__AVX512F__)
+#define JB_PACK(kind, a, b) _mm512_packs_##kind(Packed(a), Packed(b))
+#elif defined(__AVX2__)
+#define JB_PACK(kind, a, b) _mm256_packs_##kind(Packed(a), Packed(b))
+#else
+#define JB_PACK(kind, a, b) _mm_packs_##kind(Packed(a), Packed(b))
 #endif
+  return SignedBytes(
+      JB_PACK(epi16, JB_PACK(epi32, word(0), word(1)), JB_PACK(epi32, word(2), word(3))));
+#undef JB_PACK
+#endif
+}
+
+// The same with each whole vector after the one before.
+template <class Read>
+JB_INLINE SignedBytes Saturated(const Read& word) {
+  constexpr auto kWords = std::make_integer_sequence<int, kVectorFloats>();
+  return SignedBytes(JoinPieces<kUnitVectors>(Words(SaturatedInGranules(word)), kWords));
+}
+
+JB_INLINE SignedBytes Limited(SignedBytes bytes, SignedBytes low, SignedBytes high) {
+  bytes = bytes < low ? low : bytes;
+  return bytes > high ? high : bytes;
 }
 
 // Kernels compute a uint8 result as an int8 that is 128 lower. This gives its bits.
@@ -57,14 +74,20 @@ JB_INLINE Bytes<> AsResult(SignedBytes bytes, Number type) {
   return Bytes<>(Words(bytes) ^ (type == Number::kU8 ? 0x80808080 : 0));
 }
 
-// Stores the first `pixels` of a unit, or all.
-JB_INLINE void StoreUnit(char* target, Bytes<> bytes, int64_t pixels) {
-  if (kUnitPixels == 1 || __builtin_expect(pixels >= kUnitPixels, true))
+// Stores the first `pixels` of a unit, or all, `step` bytes apart.
+JB_INLINE void StoreUnit(char* target, Bytes<> bytes, int64_t pixels, int64_t step = kLanes) {
+  if (kUnitPixels == 1 || __builtin_expect(pixels >= kUnitPixels && step == kLanes, true))
     return Store(target, bytes);
-  StoreFirst(target, bytes, pixels * kLanes);
+  JB_UNROLL
+  for (int i = 0; i < kUnitPixels; ++i) {
+    if (i < pixels)
+      __builtin_memcpy(target + i * step, reinterpret_cast<char*>(&bytes) + i * kLanes, kLanes);
+  }
 }
 
-// rounding.cc. Applies the end of an epilogue to consecutive pixels of a block.
-void RoundPixels(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const float* x, char* y);
+// rounding.cc. Applies the end of an epilogue to consecutive pixels of a block, which lie `step`
+// apart in `y`.
+void RoundPixels(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const float* x, char* y,
+                 int64_t step = kLanes);
 
 }  // namespace jb::JB_ISA

@@ -65,7 +65,7 @@ def _stages_before(node: Node) -> Stages:
 def _post_op(node: Node) -> Node:
     op, (x, *operand), before = node.params["op"], node.inputs, _stages_before(node)
     together = node.params.get("together", PostOps([op]))
-    by_example = any(each.by in (By.EXAMPLE, By.PIXEL) for each in together.arithmetic)
+    by_example = any(each.by >= By.EXAMPLE for each in together.arithmetic)
     # Remaking a pass for the gradient may add a post-op.
     has_room = before and len(before[-1].post_ops) + len(together) < MOST_POST_OPS
     if not has_room or (by_example and not isinstance(before[-1].op, _KNOWING)):

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax_blocked._moves.pixel_shuffle import PixelShuffle
 from jax_blocked._nn.resize import Resample
-from jax_blocked._rewrite.graph.graph import Graph, Node, shared
+from jax_blocked._rewrite.graph.graph import Graph, Node, Stored, shared
 from jax_blocked._rewrite.graph.match import Pattern, Rewrite, rewritten
 from jax_blocked._rewrite.values.nodes import is_move, reordered, unchanged
 
@@ -16,7 +16,9 @@ def merge_moves(graph: Graph) -> Graph:
     graph, count = shared(graph, ("view", "reorder", "regroup", "join", "clear")), 0
     while count != len(graph.nodes):
         count, graph = len(graph.nodes), rewritten(graph, _REWRITES)
-    return rewritten(graph, [(Pattern("clear"), _drop_clearing)])
+    return rewritten(
+        graph, [(Pattern("clear"), _drop_clearing), (Pattern("rounded"), _round_first)]
+    )
 
 
 def _write_in_layout(node: Node, move: Node) -> Node:
@@ -59,6 +61,19 @@ def _resize_at_once(node: Node, first: Node) -> Node | None:
         stage.op, axes=tuple(b if a == unchanged(a.size) else a for a, b in pairs)
     )
     return node.but(inputs=first.inputs, params={"stages": (dataclasses.replace(stage, op=op),)})
+
+
+def _round_first(node: Node) -> Node | None:
+    """Rounding by scalars goes before a move, which then has a quarter of the bytes."""
+    move, *operands = node.inputs
+    is_plain = move.name == "join" or isinstance(move.params.get("move"), PixelShuffle)
+    if not is_plain or len(move.users) > 1 or any(x.shape != () for x in operands):
+        return None
+    parts = (
+        node.but(inputs=[x, *operands], aval=Stored(x.form, node.dtype), users=[move])
+        for x in move.inputs
+    )
+    return move.but(inputs=[_round_first(x) or x for x in parts], aval=node.aval, users=node.users)
 
 
 def _drop_clearing(node: Node) -> Node | None:

@@ -137,11 +137,13 @@ def vector_operand(operand: Value, form: Form) -> tuple[By, Node] | None:
     return By.CHANNEL if len(kept) == 1 else By.EXAMPLE, _along(operand, form, kept)
 
 
-def pixel_operand(operand: Value, form: Form) -> tuple[By, Node] | None:
-    """A value for each pixel, unless all have the same."""
-    if operand.shape[-1] != 1 or math.prod(operand.shape) == 1:
-        return None
-    return By.PIXEL, _along(operand, form, range(form.ndim - 1))
+def scalar_operand(operand: Value, form: Form) -> tuple[By, Node] | None:
+    """One value, or one for each pixel."""
+    if math.prod(operand.shape) == 1:
+        return By.SCALAR, _along(operand, form, [])
+    return (
+        (By.PIXEL, _along(operand, form, range(form.ndim - 1))) if operand.shape[-1] == 1 else None
+    )
 
 
 def _along(operand: Value, form: Form, axes: Sequence[int]) -> Node:
@@ -192,7 +194,7 @@ def _as_post_op(node: Node, operands: Sequence[Operand]) -> Value | None:
     x, form, name = images[side], images[side].source.form, _POST_OPS.get(node.name, "multiply")
     other = aligned(operands[1 - side], x)
     is_quantized = node.name == "mul" and room and is_integer_conv(x.source)
-    found = (is_quantized and pixel_operand(other, form)) or vector_operand(other, form)
+    found = (is_quantized and scalar_operand(other, form)) or vector_operand(other, form)
     if node.name == "div":
         if found is None or not _has_inverse(node.inputs[1]):
             return None

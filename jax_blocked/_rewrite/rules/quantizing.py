@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,10 +13,10 @@ from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._moves.scaling import Dequantize, Quantize
 from jax_blocked._nn.image import BYTE_DTYPES
-from jax_blocked._nn.post_ops import BIAS, ROUND, Arithmetic, PostOp, PostOps
+from jax_blocked._nn.post_ops import BIAS, ROUND, Arithmetic, By, PostOp, PostOps
 from jax_blocked._rewrite.graph.facts import is_known
 from jax_blocked._rewrite.graph.graph import Node, Stored
-from jax_blocked._rewrite.rules.elementwise import aligned, pixel_operand, vector_operand
+from jax_blocked._rewrite.rules.elementwise import aligned, scalar_operand, vector_operand
 from jax_blocked._rewrite.rules.table import rule
 from jax_blocked._rewrite.values.nodes import unwidened
 from jax_blocked._rewrite.values.value import Operand, Value, image_of
@@ -28,13 +29,19 @@ _LEAST_SCALE, _MOST_SCALE = 2.0**-40, 2.0**40
 def _quantize(node: Node, operand: Operand, *others: Operand) -> Value | None:
     if (x := image_of(operand)) is None:
         return None
-    form, steps = x.source.form, []
+    steps = []
     for name, other in zip(node.params["steps"], others):
-        value = aligned(other, x)
-        if (found := vector_operand(value, form) or pixel_operand(value, form)) is None:
+        if (found := _small_operand(other, x)) is None:
             return None
         steps.append((Arithmetic(name, found[0]), found[1]))
     return _rounded(x, node.dtype, [op for op, _ in steps], [y for _, y in steps])
+
+
+def _small_operand(operand: Operand, x: Value) -> tuple[By, Node] | None:
+    """Rounding is quickest with what is the same for all pixels."""
+    value, form = aligned(operand, x), x.source.form
+    is_one = math.prod(value.shape) == 1
+    return (None if is_one else vector_operand(value, form)) or scalar_operand(value, form)
 
 
 def _rounded(x: Value, dtype: Any, ops: Sequence[PostOp], operands: Sequence[Node]) -> Value:
@@ -62,7 +69,7 @@ def quantized_by_move(move: Any, operand: Value, tables: Sequence[Node]) -> Valu
         return None
     if x.source.name not in ("stages", "post_op"):
         return None
-    scale, zero_point = (vector_operand(aligned(known_array(t), x), x.source.form) for t in known)
+    scale, zero_point = (_small_operand(known_array(table), x) for table in known)
     if scale is None or zero_point is None:
         return None
     ops = Arithmetic("divide", scale[0]), ROUND, Arithmetic(BIAS.name, zero_point[0])
