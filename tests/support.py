@@ -36,6 +36,16 @@ def capped_to(isa):
         _native.cap_isa(AVAILABLE_ISAS[-1])
 
 
+def each_integer_microkernel():
+    """Runs a loop's body on each instruction set, with VNNI and then without."""
+    for isa in AVAILABLE_ISAS:
+        with capped_to(isa):
+            yield
+            if vnni := {"avx512_vnni", "avx_vnni"} & set(_native.features()):
+                list(map(_native.disable_feature, vnni))
+                yield
+
+
 # `optimize` then chains whatever it can.
 EAGER_CHAINS = {"chained_image_floats": 0, "chained_image_percent": 0}
 

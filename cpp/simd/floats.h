@@ -33,7 +33,7 @@ JB_INLINE const float* FloatsAt(uintptr_t address) {
 // Compilers would load a value again for each of its uses.
 JB_INLINE Floats InRegister(Floats value) {
 #if defined(__x86_64__)
-  asm("" : "+v"(value));
+  value = x86::InRegister(value);
 #endif
   return value;
 }
@@ -41,7 +41,7 @@ JB_INLINE Floats InRegister(Floats value) {
 // In a long unrolled sequence, GCC would move the sums from register to register.
 JB_INLINE void AddProduct(Floats& sum, Floats a, Floats b) {
 #if defined(__FMA__)
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  sum = x86::AddFloats(sum, a, b);
 #else
   sum += a * b;
 #endif

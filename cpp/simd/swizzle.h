@@ -57,9 +57,8 @@ JB_INLINE Bytes<> SwizzlePair(const char* first, Bytes<> first_control, const ch
       a = _mm512_maskz_permutex2var_epi32(_mm512_cmpge_epi32_mask(index, __m512i{}), a, index, b);
     } else if constexpr (sizeof(Unit) == 2) {
       a = _mm512_maskz_permutex2var_epi16(_mm512_cmpge_epi16_mask(index, __m512i{}), a, index, b);
-    } else {  // Written out, since only some CPUs that run this code have it.
-      const __mmask64 mask = _mm512_cmpge_epi8_mask(index, __m512i{});
-      asm("vpermt2b %3, %2, %0%{%1%}%{z%}" : "+v"(a) : "Yk"(mask), "v"(index), "v"(b));
+    } else {
+      a = x86::PickBytes(_mm512_cmpge_epi8_mask(index, __m512i{}), a, index, b);
     }
     return Bytes<>(a);
   }

@@ -97,7 +97,8 @@ class IntegerConv(Operation):
         conv, (x, kernel, *zero_point) = self.of, operands
         if 0 in conv.window.result_size:
             return [jnp.zeros((x.shape[0], *conv.result.stored_shape), jnp.int32)]
-        x, kernel = conv.dense(x), self._unpacked(kernel)
+        # XLA miscompiles a `pad` that it merges into a convolution with wider sums.
+        x, kernel = lax.optimization_barrier(conv.dense(x)), self._unpacked(kernel)
         if zero_point or x.dtype != kernel.dtype:
             x, kernel = x.astype(jnp.int32), kernel.astype(jnp.int32)
         for value in zero_point:

@@ -225,6 +225,8 @@ struct TestEpilogue {
         return 1 / (1 + std::exp(-x));
       case Function::kSilu:
         return x / (1 + std::exp(-x));
+      case Function::kRound:
+        return std::isnan(x) ? 0 : std::nearbyint(x);
       case Function::kGelu:
         return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
       default:
@@ -379,7 +381,7 @@ inline TestEpilogue RandomEpilogue(const Values& result, Random& random,
   if (random.OneIn(2)) epilogue.scale = Filled(channels, random, with_non_finite);
   if (random.OneIn(2)) epilogue.bias = Filled(channels, random, with_non_finite);
   if (random.OneIn(2)) epilogue.residual = Filled(result, random, with_non_finite);
-  if (!random.OneIn(3)) epilogue.function = Function(random.Between(1, kFunctions - 1));
+  if (!random.OneIn(3)) epilogue.function = Function(random.Between(1, int(Function::kExactGelu)));
   return epilogue;
 }
 

@@ -41,6 +41,10 @@ case $mode in
     compile clang++ -O1 -DCMAKE_UNITY_BUILD=OFF -DJAX_BLOCKED_UNITY=OFF
     check 100
     ;;
+  emulated)
+    compile clang++ "-O1 -DJB_SANITIZED" -DJAX_BLOCKED_EMULATE=ON
+    check 25
+    ;;
   aarch64)
     compile aarch64-linux-gnu-g++ -O1 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
       -DCMAKE_EXE_LINKER_FLAGS=-static
@@ -54,7 +58,7 @@ case $mode in
       -only_ascii=1 -artifact_prefix="$build/"
     ;;
   *)
-    echo "usage: $0 sanitize | thread | clang | aarch64 | fuzz [seconds]" >&2
+    echo "usage: $0 sanitize | thread | clang | emulated | aarch64 | fuzz [seconds]" >&2
     exit 2
     ;;
 esac

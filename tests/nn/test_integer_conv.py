@@ -1,20 +1,22 @@
 """Convolutions of 8-bit integers, bit for bit against lax on int32."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from nn_support import image_layout
-from support import custom_calls, dirty, tuned
+from nn_support import assert_close, image_layout
+from support import custom_calls, dirty, each_integer_microkernel, tuned
 
 import jax_blocked as jb
-from jax_blocked import _native
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
 TAGS = {3: "aCb16c", 4: "aDbc16d", 5: "aEbcd16e"}
+summed = functools.partial(jb.nn.conv, preferred_element_type=jnp.int32)
 
 
 def exact(x, kernel, strides=1, padding=0, dilation=1, input_dilation=1, groups=1):
@@ -58,22 +60,126 @@ def drawn(seed):
     return x, integers(rng, (*window, inputs, outputs * groups), dtypes[1]), options
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("NN", 30))))
+@pytest.mark.parametrize("seed", range(30))
 def test_sums_equal_those_of_lax_on_every_microkernel(seed):
     x, kernel, options = drawn(seed)
     image = x if seed % 5 == 1 else dirty(x, TAGS[x.ndim])
-    conv = jax.jit(lambda x, k: jb.nn.conv(x, k, preferred_element_type=jnp.int32, **options))
+    conv = jax.jit(functools.partial(summed, **options))
     assert "conv" in custom_calls(conv, image, kernel)
-    expected, before = (
-        jb.to_blocked(exact(x, kernel, **options), image_layout(x.ndim - 2)),
-        jb.isa(),
+    expected = jb.to_blocked(exact(x, kernel, **options), image_layout(x.ndim - 2))
+    for count, _ in enumerate(each_integer_microkernel()):
+        with tuned(**({"byte_pixels": 9, "thread_operations": 1} if count % 2 else {})):
+            np.testing.assert_array_equal(conv(image, kernel).data, expected.data)
+    with jb.portable():
+        np.testing.assert_array_equal(conv(image, kernel).data, expected.data)
+
+
+@pytest.mark.parametrize("groups", [1, 32])
+@pytest.mark.parametrize(
+    ("value", "weight"),
+    [
+        (np.uint8(255), np.int8(-128)),
+        (np.uint8(255), np.int8(127)),
+        (np.uint8(255), np.uint8(255)),
+        (np.int8(127), np.int8(-128)),
+        (np.int8(-128), np.int8(-128)),
+        (np.int8(-128), np.uint8(255)),
+    ],
+)
+def test_no_pair_of_extremes_saturates(value, weight, groups):
+    x, kernel = np.full((1, 5, 9, 32), value), np.full((3, 3, 32 // groups, 32), weight)
+    conv = jax.jit(functools.partial(summed, padding="VALID", groups=groups))
+    for _ in each_integer_microkernel():
+        assert set(np.unique(conv(x, kernel).data)) == {int(value) * int(weight) * 288 // groups}
+
+
+def test_sums_beyond_int32_wrap_as_in_lax():
+    x, kernel = np.full((1, 3, 40_000), 255, np.uint8), np.full((3, 40_000, 2), 255, np.uint8)
+    for _ in each_integer_microkernel():
+        found = summed(x, kernel, padding="VALID")
+        np.testing.assert_array_equal(found, np.int64([[[255**2 * 120_000] * 2]]).astype(np.int32))
+
+
+def small(seed=0, *batch):
+    rng = np.random.default_rng(seed)
+    return integers(rng, (*batch, 2, 6, 7, 20), np.uint8), integers(
+        rng, (*batch, 3, 3, 20, 18), np.int8
     )
-    try:
-        for isa in "avx512", "avx2", "baseline":
-            _native.cap_isa(isa)
-            for without in (), ("avx512_vnni", "avx_vnni"):
-                list(map(_native.disable_feature, without))
-                with tuned(**({"byte_pixels": 9, "thread_operations": 1} if without else {})):
-                    np.testing.assert_array_equal(conv(image, kernel).data, expected.data)
-    finally:
-        _native.cap_isa(before)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+def test_a_floating_result_takes_post_ops(dtype, activation, lowering):
+    (x, kernel), bias = small(), np.linspace(-9e4, 9e4, 18).round().astype(np.float32)
+    sums = np.float32(exact(x, kernel, padding=1))
+    residual = np.float32(np.sign(sums) * 4096)
+    found = jb.nn.conv(
+        x,
+        kernel,
+        bias,
+        residual=residual.astype(dtype),
+        activation=activation,
+        preferred_element_type=dtype,
+    )
+    expected = getattr(jax.nn, activation)(sums + bias + residual).astype(dtype)
+    assert_close(found, expected, 1e-6)
+
+
+def test_an_input_that_was_padded(lowering):
+    (x, kernel), widths = small(), [(0, 0), (1, 1), (2, 0), (0, 0)]
+    x, kernel = x[..., :3].view(np.int8), kernel[..., :3, :]
+    found = jax.jit(lambda x: summed(jnp.pad(x, widths), kernel))(x)
+    np.testing.assert_array_equal(found, exact(np.pad(x, widths), kernel, padding=1))
+
+
+def test_a_bias_has_a_gradient(lowering):
+    x, kernel = small()
+
+    def loss(bias):
+        y = jb.nn.conv(x, kernel, bias, activation="relu", preferred_element_type=jnp.float32)
+        return jb.to_dense(y).sum()
+
+    expected = (exact(x, kernel, padding=1) + 0.5 > 0).sum((0, 1, 2))
+    np.testing.assert_array_equal(jax.grad(loss)(np.full(18, 0.5, np.float32)), expected)
+
+
+@pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)])
+def test_vmap(in_axes, lowering):
+    arguments = [each if axis == 0 else each[0] for each, axis in zip(small(1, 3), in_axes)]
+    found = jax.vmap(lambda x, k: jb.to_dense(summed(x, k)), in_axes)(*arguments)
+    pairs = zip(*(np.broadcast_to(a, b.shape) for a, b in zip(arguments, small(1, 3))))
+    np.testing.assert_array_equal(found, [exact(x, k, padding=1) for x, k in pairs])
+
+
+def test_nothing_absent_is_summed(lowering):
+    (x, kernel), sizes = small(), np.int32([[4, 7], [6, 2]])
+    ragged = jb.with_sizes(jb.to_blocked(x, image_layout(2)), {1: sizes[:, 0], 2: sizes[:, 1]})
+    found = np.asarray(jb.to_dense(summed(ragged, kernel)))
+    for i, (rows, cols) in enumerate(sizes):
+        expected = np.zeros_like(found[i])
+        expected[:rows, :cols] = exact(x[i : i + 1, :rows, :cols], kernel, padding=1)[0]
+        np.testing.assert_array_equal(found[i], expected)
+
+
+def test_narrow_floats_sum_in_the_preferred_type():
+    x, kernel = np.full((1, 4, 300), 256, jnp.bfloat16), np.ones((1, 300, 3), jnp.bfloat16)
+    x[..., 0] = 1
+    found = jb.nn.conv(x, kernel, preferred_element_type=jnp.float32)
+    np.testing.assert_array_equal(found, np.full((1, 4, 3), 299 * 256 + 1, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("types", "options", "message"),
+    [
+        ("bb", {}, "must be int32, float32, bfloat16 or float16 for 8-bit integers"),
+        ("bB", {"preferred_element_type": "int16"}, "would not hold the sums; got int16"),
+        ("bb", {"preferred_element_type": "int32", "activation": "relu"}, "take no bias"),
+        ("ff", {"preferred_element_type": "bfloat16"}, "a floating type that holds float32"),
+        ("ff", {"preferred_element_type": "int32"}, "a floating type that holds float32"),
+        ("ii", {"preferred_element_type": "int32"}, "floating"),
+    ],
+)
+def test_a_type_that_does_not_suit_is_refused(types, options, message):
+    x, kernel = (each.astype(code) for each, code in zip(small(), types))
+    with pytest.raises(TypeError, match=message):
+        jb.nn.conv(x, kernel, **options)

@@ -110,9 +110,9 @@ void Convolve(const ByteProduct& p) {
 }  // namespace
 
 void ConvolvePairedBytes(const ByteProduct& p) {
-  if constexpr (kVectorBytes > 16) {
-    if (p.small_inputs) return Convolve<SmallBytes>(p);
-  }
+#if defined(__AVX2__)
+  if (p.small_inputs) return Convolve<SmallBytes>(p);
+#endif
   Convolve<PairedBytes>(p);
 }
 

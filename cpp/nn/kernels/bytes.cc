@@ -141,9 +141,9 @@ void FinishBytes(const ByteProduct& p, const ByteRun& run, Range blocks) {
 }
 
 void MultiplyPairedBytes(const ByteProduct& p) {
-  if constexpr (kVectorBytes > 16) {
-    if (p.small_inputs) return MultiplyBlocks<SmallBytes>(p);
-  }
+#if defined(__AVX2__)
+  if (p.small_inputs) return MultiplyBlocks<SmallBytes>(p);
+#endif
   MultiplyBlocks<PairedBytes>(p);
 }
 

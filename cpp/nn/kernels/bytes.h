@@ -24,18 +24,8 @@ struct QuadBytes {
   // With unsigned weights, the inputs are signed instead.
   template <bool kSignedWeights>
   JB_INLINE static Words Add(Words sum, Words inputs, Words weights) {
-    const Words positive = kSignedWeights ? inputs : weights,
-                any = kSignedWeights ? weights : inputs;
-    // Written out, since only some CPUs that run this code have it.
-#if defined(__AVX512F__) && !defined(JB_EMULATED)
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(positive), "v"(any));
-#elif defined(__AVX2__) && !defined(JB_EMULATED)
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(positive), "x"(any));
-#else
-    for (int i = 0; i < 32; i += 8)
-      sum += (positive >> i & 0xff) * Words(Mask(any << (24 - i)) >> 24);
-#endif
-    return sum;
+    return kSignedWeights ? x86::AddByteQuads(sum, inputs, weights)
+                          : x86::AddByteQuads(sum, weights, inputs);
   }
 };
 
@@ -53,35 +43,22 @@ struct PairedBytes {
   template <bool>
   JB_INLINE static Words Add(Words sum, Words inputs, Words weights) {
 #if defined(__AVX2__)
-    // GCC would multiply far ahead, and spill the sums.
-    Words product;
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-        : "+v"(sum), "=&v"(product)
-        : "v"(inputs), "v"(weights));
+    return x86::AddInt16Pairs(sum, inputs, weights);
 #elif defined(__SSE2__)
-    sum += Words(_mm_madd_epi16(__m128i(inputs), __m128i(weights)));
+    return sum + Words(_mm_madd_epi16(__m128i(inputs), __m128i(weights)));
 #else
     const int16x8_t a = int16x8_t(inputs), b = int16x8_t(weights);
-    sum += Words(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
+    return sum +
+           Words(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
 #endif
-    return sum;
   }
 };
 
-inline constexpr Words kPairsOfOnes = Words{} + 0x00010001;
-
 // The same in fewer steps, for inputs of at most 127. The sum of two products then fits int16.
 struct SmallBytes : QuadBytes {
-  template <bool kSignedWeights>
-  JB_INLINE static Words Add(Words sum, [[maybe_unused]] Words inputs,
-                             [[maybe_unused]] Words weights) {
-#if defined(__AVX2__)
-    Words product;
-    asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-        : "+v"(sum), "=&v"(product)
-        : "v"(inputs), "v"(weights), "m"(kPairsOfOnes));
-#endif
-    return sum;
+  template <bool>
+  JB_INLINE static Words Add(Words sum, Words inputs, Words weights) {
+    return x86::AddSaturatedQuads(sum, inputs, weights);
   }
 };
 

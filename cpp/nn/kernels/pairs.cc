@@ -15,8 +15,7 @@ struct PairTerms {
 
   JB_INLINE static void Add(Floats& sum, Floats factor, Floats weights) {
 #if defined(__AVX512F__)
-    // Written out, since only some CPUs that run this code have it.
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(factor), "v"(weights));
+    sum = x86::AddBf16Pairs(sum, factor, weights);
 #else
     const Vector<uint32_t> a = Vector<uint32_t>(factor), b = Vector<uint32_t>(weights);
     sum += Floats(a >> 16 << 16) * Floats(b >> 16 << 16);

@@ -26,11 +26,7 @@ JB_INLINE void StoreFloats(float* image, int64_t offset, Floats value,
   if constexpr (kType == Number::kF32) return Store(image + offset, value);
   char* const dst = reinterpret_cast<char*>(image) + offset * WidthOf(kType);
 #if defined(__AVX512F__)
-  if (kType == Number::kBf16 && has_bf16) {
-    Bytes<32> rounded;  // Written out, since only some CPUs that run this code have it.
-    asm volatile("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(value));
-    return Store(dst, rounded);
-  }
+  if (kType == Number::kBf16 && has_bf16) return Store(dst, x86::NearestBf16<Bytes<32>>(value));
 #endif
   char whole[kVectorBytes];
   StoreNumbers<kType>(whole, [=](int) JB_INLINE_LAMBDA { return value; });

@@ -37,6 +37,8 @@ from jax_blocked._xla.sharding import partitions
 KERNEL_GRADIENT = "it is a kernel's gradient"
 # With no more rows, a dense layer's time is that of reading its weights, which packing shortens.
 _FEW_ROWS = 32
+# Weights that every floating type holds exactly.
+_WIDENED = *BYTE_DTYPES, jnp.int4, jnp.uint4
 
 
 def _convolved(
@@ -215,12 +217,13 @@ def _conv_of(node: Node, operand: Operand, weights: Operand, zero_point: Node | 
 @rule("dot_general")
 def _dot(node: Node, *operands: Operand) -> Any:
     contracted, batch = node.params["dimension_numbers"]
-    is_integer = _is_integer(node)
-    is_floating = all(x.dtype == node.dtype for x in node.inputs) and node.dtype in KERNEL_DTYPES
-    if any(batch) or len(contracted[0]) != 1 or not (is_floating or is_integer):
+    if any(batch) or len(contracted[0]) != 1:
         return None
     for side in 0, 1:
         x, weights = image_of(operands[side], (*KERNEL_DTYPES, *BYTE_DTYPES)), node.inputs[1 - side]
+        is_floating = node.inputs[side].dtype == node.dtype and node.dtype in KERNEL_DTYPES
+        if not (weights.dtype in (node.dtype, *_WIDENED) if is_floating else _is_integer(node)):
+            continue
         [axis], [inner] = contracted[side], contracted[1 - side]
         if len(weights.shape) != 2 or not all(isinstance(n, int) and n for n in weights.shape):
             continue

@@ -1,0 +1,243 @@
+// Seeded convolutions of 8-bit integers against naive loops: sums bit for bit, and their post-ops.
+#include <numeric>
+
+#include "nn_oracle.h"
+
+namespace jb::testing {
+namespace {
+
+template <class T>
+std::vector<char> BytesOf(const std::vector<double>& values) {
+  std::vector<T> typed(values.begin(), values.end());
+  const char* const first = reinterpret_cast<const char*>(typed.data());
+  return {first, first + typed.size() * sizeof(T)};
+}
+
+// In the order of its shape, in a buffer of just that size.
+struct TypedArray {
+  TypedArray(Shape shape, ElementType type, const std::vector<double>& values)
+      : shape(shape),
+        type(type),
+        bytes(type == kF32   ? BytesOf<float>(values)
+              : type == kS32 ? BytesOf<int32_t>(values)
+              : type == kS8  ? BytesOf<int8_t>(values)
+                             : BytesOf<uint8_t>(values)) {}
+
+  // Floats hold the stored values, so larger sums are stored as their indices first.
+  TypedArray(const Values& values, ElementType type, double padding)
+      : TypedArray(values.StoredShape(), type, StoredExactly(values, padding)) {}
+
+  static std::vector<double> StoredExactly(const Values& values, double padding) {
+    Values indices = values;
+    std::iota(indices.all.begin(), indices.all.end(), 0);
+    std::vector<double> stored;
+    for (float i : indices.Stored(-1, -1)) stored.push_back(i < 0 ? padding : values[i]);
+    return stored;
+  }
+
+  TypedBuffer Buffer() {
+    return {{bytes.data(), shape, type == kF32 || type == kS32 ? 4 : 1}, type};
+  }
+
+  Shape shape;
+  ElementType type;
+  std::vector<char> bytes;
+};
+
+double LowestOf(ElementType type) { return type == kS8 ? -128 : 0; }
+
+// One convolution, or a chain of them. Every scale is a power of two, so no float is rounded.
+class RandomIntegers {
+ public:
+  explicit RandomIntegers(Random& random) : random_(random) {}
+
+  void Check(Workers& workers, int stages) {
+    const int64_t rank = stages > 1 ? 2 : random_.Of({1, 2, 2, 3});
+    Shape size;
+    for (int64_t i = rank; i > 0; --i)
+      size.push_back(random_.Between(1, i > 1 ? 7 : 70 / rank / rank));
+    ElementType type = AnyByte();
+    Values x = ImageOf(random_.Between(1, 2), size, random_.Of({1, 3, 16, 18, 24, 30, 36}));
+    // As after a relu, or with one large input, which comes late.
+    const bool is_small = random_.OneIn(3);
+    for (double& value : x.all) value = is_small ? random_.Of({0, 1, 90, 127}) : Drawn(type);
+    if (random_.OneIn(2)) x.all.back() = type == kS8 ? -128 : 255;
+    for (int left = stages; left > 0; --left) {
+      const Conv conv = ConvOf(x, stages > 1);
+      if (conv.dense_input) x.shape.insert(x.shape.begin() + 1, 1), x.blocked = false;
+      if (left == stages) operands_.emplace_back(x, type, 77);
+      const ElementType result =
+          left > 1 ? AnyByte() : ElementType(random_.Of({kS32, kS32, kF32, kS8, kU8}));
+      x = Add(conv, x, std::exchange(type, result), result, left == 1);
+    }
+    TypedArray expected(x, type, 0), found = expected;
+    for (TypedArray& operand : operands_) call_.operands.push_back(operand.Buffer());
+    call_.results = {found.Buffer()};
+    ForEachIsa([&] {
+      std::fill(found.bytes.begin(), found.bytes.end(), 0x55);
+      const auto failure = call_.Run("stages_v3", workers);
+      Expect(!failure, failure ? failure->message : "");
+      for (size_t i = 0; i < found.bytes.size(); i += type == kF32 ? 4 : 1) {
+        const auto number = [&](const TypedArray& side) {
+          return type == kF32 ? *reinterpret_cast<const float*>(&side.bytes[i]) : side.bytes[i];
+        };
+        if (number(found) == number(expected)) continue;
+        Expect(false, FindMicrokernel({Number::kU8, Number::kS8})->name, " gives ", number(found),
+               ", not ", number(expected), ", at byte ", i, " for ", Ints(operands_[0].shape),
+               ", stages ", Ints(call_.arrays["stages"]));
+      }
+    });
+  }
+
+ private:
+  ElementType AnyByte() { return random_.OneIn(3) ? kU8 : kS8; }
+  double Drawn(ElementType type) {
+    return LowestOf(type) + random_.Of({0, 255, random_.Between(0, 255)});
+  }
+
+  Conv ConvOf(const Values& x, bool is_chained) {
+    const bool spreads = !is_chained && random_.OneIn(4), is_pointwise = random_.OneIn(4);
+    std::vector<WindowAxis> axes;
+    for (const int64_t in : x.Size()) {
+      const int64_t taps = random_.Of({1, 2, 3, 3, 3, 3, x.Size().size() < 3 ? 5 : 1});
+      const int64_t dilation = random_.Of({1, 1, 1, 2, 5}), low = random_.Between(-1, 3);
+      const int64_t spread = spreads ? random_.Between(1, 3) : 1;
+      const int64_t high =
+          Max((taps - 1) * dilation - (in - 1) * spread - low, -1) + random_.Between(0, 2);
+      axes.push_back(is_pointwise ? WindowAxis{in, in}
+                                  : MakeWindowAxis(in, taps, random_.Of({1, 1, 1, 2, 3}), dilation,
+                                                   spread, low, high));
+    }
+    const int64_t inputs = x.shape.back();
+    int64_t groups = random_.Of({1, 1, 2, 3, 8, inputs});
+    while (inputs % groups != 0) --groups;
+    const bool keeps = groups == inputs && !random_.OneIn(4);
+    Conv conv{WindowOf(axes), x.shape[0], inputs,
+              keeps ? inputs : groups * random_.Between(1, CeilDiv(60, groups)), groups};
+    conv.packed = true;
+    conv.dense_input =
+        operands_.empty() && groups == 1 && 1 < inputs && inputs < kLanes && !spreads;
+    return conv;
+  }
+
+  // As docs/format.md has it.
+  static TypedArray Packed(const Conv& conv, const Values& kernel, ElementType type) {
+    const int64_t taps = conv.window.Taps(), inputs = conv.GroupInputs();
+    const auto first = [&](int64_t o) { return o / conv.GroupOutputs() * inputs; };
+    const auto shift = [&](int64_t o) { return first(o) - first(o / kLanes * kLanes) / 4 * 4; };
+    const bool is_stencil =
+        conv.IsDepthwise() && conv.groups > 1 && conv.window.AllOnes(&WindowAxis::spread);
+    int64_t rows = 0;
+    for (int64_t o = 0; o < conv.outputs; ++o) rows = Max(rows, shift(o) + inputs);
+    const int64_t terms = CeilDiv(is_stencil ? taps : rows, 4);
+    const Shape shape =
+        Joined(Joined({Blocks(conv.outputs)},
+                      is_stencil ? Shape{} : Extents(conv.window, &WindowAxis::taps)),
+               {terms, kLanes, 4});
+    std::vector<double> packed(Product(shape));
+    for (int64_t i = 0; i < kernel.size(); ++i) {
+      const int64_t o = i % conv.outputs, tap = i / conv.outputs / inputs;
+      const int64_t row = is_stencil ? tap : shift(o) + i / conv.outputs % inputs;
+      const int64_t term = (is_stencil ? o / kLanes : o / kLanes * taps + tap) * terms + row / 4;
+      packed[(term * kLanes + o % kLanes) * 4 + row % 4] = kernel[i];
+    }
+    return {shape, type, packed};
+  }
+
+  Values Add(const Conv& conv, const Values& x, ElementType type, ElementType result,
+             bool is_last) {
+    const size_t first = operands_.size();
+    const ElementType kernel_type = AnyByte();
+    Values kernel = KernelOf(conv), y = OutputsOf(conv);
+    for (double& weight : kernel.all) weight = Drawn(kernel_type);
+    operands_.push_back(Packed(conv, kernel, kernel_type));
+    const int64_t which = random_.Of({0, 0, 1, 2}), inputs = conv.GroupInputs();
+    std::vector<double> zero_points(which == 2 ? conv.examples : 1);
+    for (double& value : zero_points) value = which ? Drawn(type) : 0;
+    if (which) operands_.emplace_back(Shape(which - 1, conv.examples), type, zero_points);
+    ForEachTap(conv, [&](int64_t from, int64_t to, int64_t tap) {
+      const double zero_point = zero_points[to / conv.window.OutPixels() % zero_points.size()];
+      for (int64_t o = 0; from >= 0 && o < conv.outputs; ++o) {
+        for (int64_t i = 0; i < inputs; ++i) {
+          y[to * conv.outputs + o] +=
+              (x[from * conv.inputs + o / conv.GroupOutputs() * inputs + i] - zero_point) *
+              kernel[(tap * inputs + i) * conv.outputs + o];
+        }
+      }
+    });
+    TestCall stage = CallOf(conv);
+    stage.scalars = {{"rank", conv.window.rank}, {"packed", 1}, {"zero_point", which}};
+    if (result != kS32) stage.arrays["post_ops"] = Finish(y, result, is_last);
+    Shape& types = stage.arrays["types"] = {type};
+    for (size_t i = first; i < operands_.size(); ++i) types.push_back(operands_[i].type);
+    types.push_back(result);
+    stage.EndStage(Stage::kConv);
+    call_.arrays["stages"] = Joined(call_.arrays["stages"], stage.arrays["stages"]);
+    return y;
+  }
+
+  // Applies some post-ops, and returns their fields. Each step is rounded to f32.
+  Shape Finish(Values& y, ElementType type, bool takes_images) {
+    Shape fields;
+    const int64_t examples = y.shape[0], channels = y.shape.back();
+    const auto change = [&](const auto& changed) {
+      for (int64_t i = 0; i < y.size(); ++i) y[i] = float(changed(float(y[i]), i));
+    };
+    const auto apply = [&](PostOp::Kind kind, int64_t operand, std::initializer_list<int64_t> of,
+                           double unit = 1) {
+      const Shape shapes[] = {
+          {channels}, y.shape, {examples, channels}, Joined({examples}, y.Size()), {}};
+      Values other(shapes[operand], operand == PostOp::kImage);
+      for (double& value : other.all) value = random_.Of(of) * unit;
+      operands_.emplace_back(other, kF32, NAN);
+      fields.insert(fields.end(), {kind, operand, 0});
+      change([&](double value, int64_t i) {
+        const double b = other[operand == PostOp::kPerPixel ? i / channels
+                               : operand == PostOp::kPerExample
+                                   ? i / (y.size() / examples) * channels + i % channels
+                                   : i % other.size()];
+        return kind == PostOp::kAdd ? value + b : kind == PostOp::kDivide ? value / b : value * b;
+      });
+    };
+    const auto activate = [&](Function function) {
+      fields.insert(fields.end(),
+                    {PostOp::kActivate, int64_t(function), BitsOf(TestEpilogue::kSlope)});
+      TestEpilogue epilogue;
+      epilogue.function = function;
+      change([&](double value, int64_t) { return epilogue.Activated(value); });
+    };
+    const auto small = [&] {
+      return random_.Of({PostOp::kVector, PostOp::kScalar, PostOp::kPerExample});
+    };
+    apply(PostOp::kMultiply, takes_images && random_.OneIn(5) ? PostOp::kPerPixel : small(), {1, 2},
+          0x1p-6);
+    if (!random_.OneIn(4)) apply(PostOp::kMultiply, PostOp::kVector, {1, 2, -1}, 0x1p-5);
+    if (random_.OneIn(2)) apply(PostOp::kAdd, PostOp::kVector, {-9, 0, 3}, 0.5);
+    if (takes_images && random_.OneIn(3)) apply(PostOp::kAdd, PostOp::kImage, {-20, 1, 7});
+    if (!random_.OneIn(3)) activate(Function(random_.Between(1, int(Function::kLeakyRelu))));
+    if (type == kF32) return fields;
+    if (!random_.OneIn(4)) apply(PostOp::kDivide, small(), {1, 2, 8}, 0.5);
+    if (random_.OneIn(3)) activate(Function::kRound);
+    if (random_.OneIn(2)) apply(PostOp::kAdd, small(), {-128, -3, 0, 100});
+    change([&](double value, int64_t) {
+      return std::clamp(std::nearbyint(value), LowestOf(type), LowestOf(type) + 255);
+    });
+    return fields;
+  }
+
+  Random& random_;
+  TestCall call_;
+  std::deque<TypedArray> operands_;
+};
+
+const bool kIntegersAdded = AddSuite("integers", [] {
+  Random random(23);
+  ThreadPools pools;
+  for (int i = 0; i < ScaledCount(600); ++i) {
+    VaryTuning(random);
+    RandomIntegers(random).Check(pools[random.Bits()], i % 5 == 0 ? 2 : 1);
+  }
+});
+
+}  // namespace
+}  // namespace jb::testing
