@@ -14,10 +14,11 @@
   void MultiplyAdjacent(const nn::PixelProduct&);                     \
   void MultiplyPairs(const nn::PatchProduct&);                        \
   void MultiplyAdjacentPairs(const nn::PixelProduct&);                \
-  void MultiplyQuadBytes(const nn::ByteProduct&);                     \
-  void ConvolveQuadBytes(const nn::ByteProduct&);                     \
-  void MultiplyPairedBytes(const nn::ByteProduct&);                   \
-  void ConvolvePairedBytes(const nn::ByteProduct&);                   \
+  void MultiplyPairSheets(const nn::SheetProduct&);                   \
+  void MultiplyQuadBytes(const nn::SheetProduct&);                    \
+  void ConvolveQuadBytes(const nn::SheetProduct&);                    \
+  void MultiplyPairedBytes(const nn::SheetProduct&);                  \
+  void ConvolvePairedBytes(const nn::SheetProduct&);                  \
   void MultiplyOuter(const nn::OuterProduct&);                        \
   void MultiplyPoints(const nn::PointProduct&);                       \
   void CorrelatePoints(const nn::PointProduct&);                      \
@@ -25,8 +26,9 @@
 #define JB_PRODUCTS_OF(isa)                                                                 \
   isa::Pack, isa::Multiply, isa::MultiplyAdjacent, isa::MultiplyOuter, isa::MultiplyPoints, \
       isa::CorrelatePoints
-#define JB_PAIRS_OF(isa) \
-  nullptr, isa::MultiplyPairs, isa::MultiplyAdjacentPairs, nullptr, nullptr, nullptr
+#define JB_PAIRS_OF(isa)                                                              \
+  nullptr, isa::MultiplyPairs, isa::MultiplyAdjacentPairs, nullptr, nullptr, nullptr, \
+      isa::MultiplyPairSheets
 #define JB_QUADS_OF(isa) {}, {}, {}, {}, {}, {}, isa::MultiplyQuadBytes, isa::ConvolveQuadBytes
 #define JB_BYTES_OF(isa) \
   {}, {}, {}, {}, {}, {}, isa::MultiplyPairedBytes, isa::ConvolvePairedBytes, true

@@ -38,8 +38,8 @@ struct NumberRuns;
 struct Bursts;
 namespace nn {
 struct Band;
-struct ByteCopy;
-struct ByteProduct;
+struct SheetCopy;
+struct SheetProduct;
 struct ChannelBlock;
 struct Epilogue;
 struct FoldedBlock;
@@ -78,7 +78,7 @@ struct WeightSquares;
     const nn::Epilogue&, float* y)                                                               \
   X(void, MarkSigns, const float* row, int64_t pixels, int32_t* words)                           \
   X(int64_t, FindDoubtfulSums, const nn::SignedTerms&)                                           \
-  X(bool, CopyBytes, const nn::ByteCopy&)                                                        \
+  X(bool, CopySheet, const nn::SheetCopy&)                                                       \
   X(bool, FoldEpilogue, const nn::Epilogue&, int64_t lanes, float largest_sum, nn::FoldedBlock*) \
   X(void, MixLanes, const nn::Mixing&)                                                           \
   X(void, ConvolveBand, const nn::Stencil&, const nn::Band&, const float* weights,               \
@@ -130,10 +130,10 @@ struct Microkernel {
   void (*MultiplyOuter)(const nn::OuterProduct&);     // A kernel gradient.
   void (*MultiplyPoints)(const nn::PointProduct&);    // Winograd's algorithm.
   void (*CorrelatePoints)(const nn::PointProduct&);   // Its kernel gradient.
-  // A row for integers has just these.
-  void (*MultiplyBytes)(const nn::ByteProduct&) = nullptr;
-  void (*ConvolveBytes)(const nn::ByteProduct&) = nullptr;  // Depthwise.
-  bool splits_bytes = false;                                // Whether it multiplies pairs of int16.
+  // A row for integers has just these, and one for bf16 the first too.
+  void (*MultiplySheets)(const nn::SheetProduct&) = nullptr;
+  void (*ConvolveBytes)(const nn::SheetProduct&) = nullptr;  // Depthwise.
+  bool splits_bytes = false;  // Whether it multiplies pairs of int16.
 };
 
 // The first row that has these types and that the active features allow, or null.

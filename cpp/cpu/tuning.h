@@ -148,9 +148,11 @@ inline constexpr int64_t kRoundedPixels = 72;
 
 // ---- Integer convolutions: see nn/conv/integer.cc
 // A chunk takes at least so many columns.
-inline constexpr int64_t kByteColumns = 64;
+inline constexpr int64_t kSheetColumns = 64;
 // A stencil copies several blocks at once if they have no more pixels than this.
-inline constexpr int64_t kBytePixels = 768;
+inline constexpr int64_t kStencilSheetPixels = 768;
+// The taps times the inputs, if they are bf16. A sum in f32 then errs by less than its rounding.
+inline constexpr int64_t kMostSheetInputs = 1 << 15;
 
 // ---- Chains: see nn/chain.cc
 // A chain ends before the rows that one row of its result needs exceed this.
@@ -235,8 +237,11 @@ struct Tuning {
 
   // ---- Integer convolutions: see nn/conv/integer.cc
   // The most pixels of a chunk, and what its copies take of the second-level cache.
-  int64_t byte_pixels = 448;
+  int64_t sheet_pixels = 448;
   int64_t sheet_bytes = 192 << 10;
+  // Smaller images of bf16 take patches.
+  int64_t least_sheet_pixels = 32;
+  int64_t aaa = 1, bbb = 0;
 
   // ---- Chains of layers: see nn/chain.cc
   // What the rows that a thread keeps take of the second-level cache. They may spill into a fast

@@ -10,7 +10,7 @@ using namespace nn;
 constexpr const char* kKeyNames[Record::kKeys] = {
     "types",   "rank",     "channels", "window",  "post_ops", "winograd", "packed",
     "epsilon", "centered", "counts",   "sources", "weights",  "dense",    "zero_point"};
-constexpr int kWindowFields = 6, kPostOpFields = 3, kMostPostOps = 16;
+constexpr int kWindowFields = 6, kPostOpFields = 3, kUsualRecord = 32;
 // The taps times the blocks of inputs. Offsets into their copies then fit 32 bits.
 constexpr int64_t kMostByteCells = 1 << 18;
 
@@ -29,8 +29,8 @@ bool IsByte(int64_t type) { return type == kS8 || type == kU8; }
 
 // Only a kernel that is packed may be in bf16.
 bool IsPaired(const Record& record) {
-  const List& types = record.fields[Record::kTypes];
-  return record.Scalar(Record::kPacked) && types.size() > 1 && types[1] == kBf16;
+  const Ints types = record.fields[Record::kTypes];
+  return record.Scalar(Record::kPacked) && types.size > 1 && types[1] == kBf16;
 }
 
 Conv ConvOf(const Record& record, Ints size, bool dense) {
@@ -49,8 +49,8 @@ Conv ConvOf(const Record& record, Ints size, bool dense) {
   conv.paired = IsPaired(record);
   const Number type = conv.paired ? Number::kBf16 : Number::kF32;
   conv.microkernel = FindMicrokernel({type, type});
-  if (const List& types = record.fields[Record::kTypes]; IsByte(record.InputType())) {
-    Require(kind == Stage::kConv && conv.packed && types.size() > 2 && IsByte(types[1]),
+  if (const Ints types = record.fields[Record::kTypes]; IsByte(record.InputType())) {
+    Require(kind == Stage::kConv && conv.packed && types.size > 2 && IsByte(types[1]),
             "integers need a convolution with a packed kernel of 8 bits");
     Require(!dense || inputs < kLanes, "a dense input of integers has under 16 channels");
     conv.input_type = NumberOf(types[0]), conv.kernel_type = NumberOf(types[1]);
@@ -63,7 +63,7 @@ Conv ConvOf(const Record& record, Ints size, bool dense) {
   for (int i = 0; i < size.size; ++i) {
     WindowAxis& axis = conv.window.axes[kAxes - size.size + i] = {size[i], size[i]};
     if (!Stage::HasWindow(kind)) continue;
-    const int64_t* w = &record.fields[Record::kWindow][i * kWindowFields];
+    const int64_t* w = record.fields[Record::kWindow].data + i * kWindowFields;
     axis = MakeWindowAxis(size[i], w[0], w[1], w[2], w[3], w[4], w[5]);
     Require(axis.spread == 1 || !dense, "a dense input cannot be dilated");
     Require(axis.spread == 1 || Stage::Multiplies(kind) || Stage::IsSumPool(kind),
@@ -90,11 +90,11 @@ PostOps PostOpsOf(Ints fields, bool knows_examples) {
   Require(fields.size % kPostOpFields == 0 && fields.size <= kMostPostOps * kPostOpFields,
           "post_ops has ", fields.size, " entries, not 3 for each of up to ", kMostPostOps);
   PostOps post_ops;
-  post_ops.reserve(fields.size / kPostOpFields);
   while (fields.size > 0) {
     const Ints field = fields.Take(kPostOpFields);
     Require(Within(field[0], PostOp::kKinds), "a post-op's kind is ", field[0], ", outside 0..4");
-    PostOp& op = post_ops.emplace_back(PostOp{PostOp::Kind(field[0])});
+    post_ops.push_back({PostOp::Kind(field[0])});
+    PostOp& op = post_ops.back();
     if (op.kind == PostOp::kActivate) {
       Require(field[1] > 0 && field[1] < kFunctions, "activation is ", field[1], ", outside 1..",
               kFunctions - 1);
@@ -112,7 +112,7 @@ PostOps PostOpsOf(Ints fields, bool knows_examples) {
 // Python may ask about images and results that are empty, which no call has.
 bool HasPixels(const Record& record, Ints size) {
   for (int i = 0; i < size.size && Stage::HasWindow(record.kind); ++i) {
-    const int64_t* w = &record.fields[Record::kWindow][i * kWindowFields];
+    const int64_t* w = record.fields[Record::kWindow].data + i * kWindowFields;
     if (size[i] == 0 || (w[0] - 1.) * w[2] > (size[i] - 1.) * w[3] + w[4] + w[5]) return false;
   }
   return true;
@@ -129,15 +129,15 @@ float FloatOfBits(int64_t bits) {
 }
 
 int64_t Record::Scalar(Key key, int64_t limit) const {
-  const List& field = fields[key];
-  Require(field.size() <= 1, kKeyNames[key], " has ", field.size(), " entries, not 1");
-  const int64_t value = field.empty() ? 0 : field[0];
+  const Ints field = fields[key];
+  Require(field.size <= 1, kKeyNames[key], " has ", field.size, " entries, not 1");
+  const int64_t value = field.size == 0 ? 0 : field[0];
   Require(Within(value, limit), kKeyNames[key], " is ", value, ", outside 0..", limit - 1);
   return value;
 }
 
 int Record::Rank() const {
-  const int64_t rank = Scalar(kRank, kAxes + 1), entries = fields[kWindow].size();
+  const int64_t rank = Scalar(kRank, kAxes + 1), entries = fields[kWindow].size;
   Require(!Stage::HasWindow(kind) || entries == rank * kWindowFields, "window has ", entries,
           " entries, not 6 for each of ", rank, " axes");
   Require(rank > 0, "rank is 0, not 1, 2 or 3");
@@ -145,7 +145,7 @@ int Record::Rank() const {
 }
 
 ElementType Record::InputType() const {
-  const List& types = fields[kTypes];
+  const Ints types = fields[kTypes];
   // A dense input and the vectors are in f32, whatever the images are in.
   const auto narrow =
       std::find_if(types.begin(), types.end(), [](auto type) { return type != kF32; });
@@ -157,10 +157,10 @@ ElementType Record::InputType() const {
 
 ElementType Record::OutputType() const {
   const ElementType input = InputType();
-  if (input == kF32 && fields[kTypes].empty()) return input;
-  const int64_t last = fields[kTypes].back();
+  if (input == kF32 && fields[kTypes].size == 0) return input;
+  const int64_t last = fields[kTypes].end()[-1];
   if (!IsByte(input)) return kind == Stage::kIdentity && IsByte(last) ? ElementType(last) : input;
-  Require(last != kS32 || fields[kPostOps].empty(), "sums in int32 take no post-ops");
+  Require(last != kS32 || fields[kPostOps].size == 0, "sums in int32 take no post-ops");
   if (last != kS32) NumberOf(last);
   return ElementType(last);
 }
@@ -173,6 +173,7 @@ Stage Record::StageOn(Ints size, bool dense) const {
 
 std::vector<Record> DecodeRecords(Ints stages) {
   std::vector<Record> records;
+  records.reserve(Min(stages.size / kUsualRecord + 1, kMostStages));
   do {
     Require(stages.size >= 2 && stages[0] >= 2 && stages[0] <= stages.size,
             "stages ends within a stage");
@@ -188,7 +189,7 @@ std::vector<Record> DecodeRecords(Ints stages) {
       Require(!std::exchange(seen[key], true), "a stage repeats ", kKeyNames[key]);
       Require(Uses(record.kind, key) || values.size == 0 || values == List{0}, "a stage of kind ",
               kind, " takes no ", kKeyNames[key]);
-      if (Uses(record.kind, key)) record.fields[key].assign(values.begin(), values.end());
+      if (Uses(record.kind, key)) record.fields[key] = values;
     }
   } while (stages.size > 0);
   return records;

@@ -55,13 +55,14 @@ struct Record {
   nn::Stage StageOn(Ints size, bool dense) const;
 
   nn::Stage::Kind kind;
-  List fields[kKeys] = {};
+  Ints fields[kKeys] = {};
   const Signature* signature = nullptr;  // In place of its kind's.
 };
 
 // Attributes hold a float as its bits.
 float FloatOfBits(int64_t bits);
 
+// Their fields point into `stages`.
 std::vector<Record> DecodeRecords(Ints stages);
 
 // What Python asks while it lowers: see jax_blocked/_native.pyi.

@@ -1,4 +1,6 @@
 // Translates the network calls that releases have stored into stages.
+#include <deque>
+
 #include "ffi/records.h"
 
 namespace jb {
@@ -38,7 +40,20 @@ List TakeBiasedEpilogue(Call& call, bool scale) {
   return PostOpsOfEpilogue(List{scale, 1, 0, function, 0});
 }
 
-Record RecordOf(Stage::Kind kind, int64_t rank, const List& channels, const List& post_ops) {
+// A record that owns its fields.
+struct Translated {
+  Record View() const {
+    Record record = {kind, {}, signature};
+    std::copy(std::begin(fields), std::end(fields), record.fields);
+    return record;
+  }
+
+  Stage::Kind kind;
+  List fields[Record::kKeys];
+  const Signature* signature = nullptr;
+};
+
+Translated RecordOf(Stage::Kind kind, int64_t rank, const List& channels, const List& post_ops) {
   return {kind, {{}, {rank}, channels, {}, post_ops}};
 }
 
@@ -53,7 +68,7 @@ void HandleWindowed(Call& call) {
     Require(lanes == nn::kLanes, "dx has blocks of ", lanes, ", not ", nn::kLanes);
     w = {w[0], w[2], w[4], 1, w[6], w[7], w[1], w[3], w[5], 1, w[8], w[9]};
   }
-  Record record = RecordOf(kKind, w.size() / 6, ListOf(call.Array("channels")), {});
+  Translated record = RecordOf(kKind, w.size() / 6, ListOf(call.Array("channels")), {});
   List* const fields = record.fields;
   fields[Record::kWindow] = w;
   if (kKind == Stage::kConv) fields[Record::kPostOps] = TakeBiasedEpilogue(call, false);
@@ -63,13 +78,13 @@ void HandleWindowed(Call& call) {
     if (kKind <= Stage::kKernelGradient) fields[Record::kWinograd] = {call.ScalarOr0("winograd")};
     if (kKind == Stage::kConv) fields[Record::kPacked] = {call.ScalarOr0("blocked_kernel")};
   }
-  RunStages(call, {record}, call.ScalarOr0("ragged"));
+  RunStages(call, {record.View()}, call.ScalarOr0("ragged"));
 }
 
 // These subtract the operand `center`. Their images have two spatial axes unless they are ragged.
 void RunCentered(Call& call, Stage::Kind kind, int center, const Signature* signature = nullptr) {
   const int64_t ragged = call.ScalarOr0("ragged"), channels = LastOf(call.OperandShape(center));
-  Record record = RecordOf(kind, ragged ? ragged : 2, {channels, channels, 1}, {});
+  Translated record = RecordOf(kind, ragged ? ragged : 2, {channels, channels, 1}, {});
   record.signature = signature;
   if (kind == Stage::kMoments) {
     record.fields[Record::kCentered] = {1};
@@ -77,7 +92,7 @@ void RunCentered(Call& call, Stage::Kind kind, int center, const Signature* sign
     Append(record.fields[Record::kPostOps] = {PostOp::kSubtract, PostOp::kVector, 0},
            TakeBiasedEpilogue(call, true));
   }
-  RunStages(call, {record}, ragged);
+  RunStages(call, {record.View()}, ragged);
 }
 
 // A post-op gradient whose dx is left out, or else has a slope and an offset.
@@ -98,20 +113,20 @@ void HandlePullBack(Call& call) {
 template <Stage::Kind kKind>
 void HandleLayerNorm(Call& call) {
   const int64_t channels = call.Scalar("channels");
-  Record record = RecordOf(kKind, 2, {channels, channels, 1},
+  Translated record = RecordOf(kKind, 2, {channels, channels, 1},
                            kKind == Stage::kLayerNorm ? TakeEpilogue(call) : List{});
   record.fields[Record::kEpsilon] = {call.Scalar("epsilon")};
   record.fields[Record::kCentered] = {call.Scalar("centered")};
-  RunStages(call, {record}, 0);
+  RunStages(call, {record.View()}, 0);
 }
 
 void HandleResample(Call& call) {
   const int64_t channels = call.Scalar("channels"), rank = call.Scalar("rank");
-  Record record = RecordOf(Stage::kResample, rank, {channels, channels, 1}, TakeEpilogue(call));
+  Translated record = RecordOf(Stage::kResample, rank, {channels, channels, 1}, TakeEpilogue(call));
   record.fields[Record::kCounts] = ListOf(call.Array("counts"));
   record.fields[Record::kSources] = ListOf(call.Array("sources"));
   record.fields[Record::kWeights] = ListOf(call.Array("weights"));
-  RunStages(call, {record}, 0);
+  RunStages(call, {record.View()}, 0);
 }
 
 // A stage is 21 numbers: its kind, its channels, a window of two axes and an epilogue. The last
@@ -121,6 +136,7 @@ void HandleChain(Call& call) {
                                     Stage::kIdentity};
   Ints rest = call.Array("stages");
   Require(rest.size > 0 && rest.size % 21 == 0, "stages ends within a stage");
+  std::deque<Translated> translated;
   std::vector<Record> records;
   while (rest.size > 0) {
     const int64_t code = rest.Take(1)[0];
@@ -132,9 +148,10 @@ void HandleChain(Call& call) {
             "a shuffle or a gate keeps its image's shape");
     Require(kind != Stage::kIdentity || post_ops.empty(), "a gate takes no epilogue");
     if (kind == Stage::kIdentity) post_ops = {PostOp::kMultiply, PostOp::kPerExample, 0};
-    Record& record = records.emplace_back(RecordOf(kind, 2, channels, post_ops));
+    Translated& record = translated.emplace_back(RecordOf(kind, 2, channels, post_ops));
     record.fields[Record::kWindow] = window;
     record.fields[Record::kPacked] = {kind == Stage::kConv};
+    records.push_back(record.View());
   }
   RunStages(call, records, 0);
 }

@@ -61,6 +61,9 @@ bool Lacks(const Stage& stage, const Slot& slot) {
 constexpr int kOtherImageAxes = 3;
 using Shape = SmallVector<int64_t, kAxes + kOtherImageAxes + 1>;
 
+// Of the buffers of one stage.
+using Types = SmallVector<int64_t, kMostPostOps + 8>;
+
 Shape ShapeOf(const Conv& conv, Slot::Shape slot) {
   const auto around = [&](Shape shape, int64_t WindowAxis::* extent, const Shape& last) {
     for (int axis = kAxes - conv.window.rank; axis < kAxes; ++axis)
@@ -75,11 +78,11 @@ Shape ShapeOf(const Conv& conv, Slot::Shape slot) {
   if (slot == Slot::kScalars) return {examples};
   if (slot == Slot::kPerPixel) return around({examples}, &WindowAxis::out, {});
   if (slot == Slot::kKernel && conv.IsInteger()) {
-    if (conv.IsByteStencil()) return {blocks, conv.ByteTerms(), kLanes, 4};
-    return around({blocks}, &WindowAxis::taps, {conv.ByteTerms(), kLanes, 4});
+    if (conv.IsByteStencil()) return {blocks, conv.SheetTerms(), kLanes, 4};
+    return around({blocks}, &WindowAxis::taps, {conv.SheetTerms(), kLanes, 4});
   }
   if (slot == Slot::kKernel && conv.paired)
-    return around({blocks}, &WindowAxis::taps, {rows / 2, kLanes, 2});
+    return around({blocks}, &WindowAxis::taps, {CeilDiv(rows, 2), kLanes, 2});
   if (slot == Slot::kKernel && conv.packed)
     return around({blocks}, &WindowAxis::taps, {rows, kLanes});
   if (slot == Slot::kKernel) return around({}, &WindowAxis::taps, {rows, conv.outputs});
@@ -227,8 +230,7 @@ class Problems {
     Require(is_first || stage.conv.inputs == channels, "a stage takes ", stage.conv.inputs,
             " channels after one that gives ", channels);
 
-    List types;
-    types.reserve(record.fields[Record::kTypes].size());
+    Types types;
     kernel_ = stage.conv.IsInteger() ? ElementType(record.fields[Record::kTypes][1])
               : stage.conv.paired    ? kBf16
                                      : kF32;
@@ -243,7 +245,7 @@ class Problems {
                           {"a post-op's vectors", Slot::kPerExample, nullptr},
                           {"a post-op's pixels", Slot::kPerPixel, nullptr},
                           {"a post-op's scalar", Slot::kScalar, nullptr}};
-    for (size_t i = 0; i < stage.post_ops.size(); ++i) {
+    for (int i = 0; i < stage.post_ops.size(); ++i) {
       const PostOp& op = stage.post_ops[i];
       if (op.kind != PostOp::kActivate)
         Bind(is_adjoint ? stage.conv.Adjoint() : stage.conv, slots[op.operand], types, true, false,
@@ -251,14 +253,14 @@ class Problems {
     }
     for (const Slot& slot : signature.last_operands) Bind(stage.conv, slot, types, true);
     for (const Slot& slot : signature.results) Bind(stage.conv, slot, types, is_last, true);
-    const Ints declared = record.fields[Record::kTypes];
-    Require(declared.size == 0 || declared == types, "types is ", declared, ", not ", Ints(types));
+    const Ints declared = record.fields[Record::kTypes], found(types.begin(), types.size());
+    Require(declared.size == 0 || declared == found, "types is ", declared, ", not ", found);
   }
 
   ElementType TypeOf(const Conv& conv, const Slot& slot) const {
     switch (slot.shape) {
       case Slot::kInput:
-        return conv.dense_input && !conv.IsInteger() ? kF32 : input_;
+        return conv.dense_input && conv.TermInputs() == 1 ? kF32 : input_;
       case Slot::kOutput:
         // A post-op's image is never of integers.
         return conv.dense_output || (!slot.pointer && IsInteger(NumberOrSums(output_))) ? kF32
@@ -274,7 +276,7 @@ class Problems {
   }
 
   // Adds the type of one of the latest stage's buffers. If it is the call's, this takes it.
-  void Bind(const Conv& conv, const Slot& slot, List& types, bool is_given, bool is_result = false,
+  void Bind(const Conv& conv, const Slot& slot, Types& types, bool is_given, bool is_result = false,
             size_t post_op = 0) {
     if (Lacks(stages_.back(), slot)) return;
     const ElementType type = TypeOf(conv, slot);
@@ -299,7 +301,8 @@ class Problems {
     chained_ |= !ragged && IsChainable(first) && !GivesAnyType(first);
     const bool is_product =
         first.kind == Stage::kConv && (conv.paired || conv.dense_input || conv.IsInteger());
-    if (chained_ || is_product || first.kind == Stage::kIdentity) {
+    const bool is_pass = first.kind == Stage::kIdentity || first.kind == Stage::kMoments || first.kind == Stage::kPostOpGradient;
+    if (chained_ || is_product || is_pass) {
       first.conv.input_type = bindings_[0].type,
       stages_.back().conv.output_type = NumberOrSums(output_);
       return;

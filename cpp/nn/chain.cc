@@ -56,7 +56,7 @@ class ShuffleWriter final : public Writer {
 std::unique_ptr<Writer> WriterOf(const Stage& stage) {
   const Conv& conv = stage.conv;
   if (!Stage::HasWindow(stage.kind)) return std::make_unique<ShuffleWriter>(stage);
-  if (conv.IsInteger()) return IntegerWriter(stage);
+  if (conv.SuitsSheets()) return SheetRowsWriter(stage);
   if (conv.SuitsPointwise()) return PointwiseWriter(stage);
   // A stencil skips the padding, which lax multiplies.
   const bool stencil =
@@ -154,7 +154,7 @@ bool Convolves(const Stage& stage) {
 
 double WeightsOf(const Stage& stage) {
   return Convolves(stage) ? 1. * stage.conv.window.Taps() * stage.conv.GroupInputs() *
-                                stage.conv.outputs / (stage.conv.IsInteger() ? 4 : 1)
+                                stage.conv.outputs / stage.conv.TermInputs()
                           : 0;
 }
 
@@ -174,6 +174,20 @@ Stage IdentityOf(const Conv& conv, int64_t WindowAxis::* extent, int64_t channel
   return stage;
 }
 
+// Whether it is a depthwise window that slides, in the rows of which at least two taps meet the
+// source. Those read bf16 as it is.
+bool SlidesInBf16(const Stage& stage) {
+  const Conv& conv = stage.conv;
+  const WindowAxis &down = conv.window[kHeight], &across = conv.window[kWidth];
+  const auto taps_of = [&](int64_t row) {
+    return StepsWithin(row * down.stride - down.pad, down.dilation, down.taps, down.in).size();
+  };
+  return Convolves(stage) && conv.IsDepthwise() && conv.TermInputs() == 1 && (ActiveFeatures() & kAvx512Bf16) &&
+         conv.kernels->needs & kAvx512 && down.taps <= 3 && down.dilation == 1 && Min(taps_of(0), taps_of(down.out - 1)) >= 2 &&
+         across.taps == 3 && across.dilation == 1 && across.stride <= 2 &&
+         (!stage.kernel || AllFinite(stage.kernel, conv.KernelSize()));
+}
+
 // Inner images are in the type that their reader takes. Where a stage cannot read or write its
 // type, an identity converts it.
 std::vector<Stage> WithConversions(std::vector<Stage> stages, Number from, Number to) {
@@ -183,16 +197,19 @@ std::vector<Stage> WithConversions(std::vector<Stage> stages, Number from, Numbe
                                   : Number::kF32;
   };
   std::vector<Stage> all;
+  all.reserve(2 * stages.size() + 1);
   const auto add = [&](Stage stage, Number type) {
     stage.conv.input_type = std::exchange(from, type), stage.conv.output_type = type;
     all.push_back(std::move(stage));
   };
-  if (const Stage& first = stages[0]; first.kind != Stage::kIdentity && from != read_by(first))
+  const Stage& first = stages[0];
+  if (first.kind != Stage::kIdentity && from != read_by(first) && !(from == Number::kBf16 && SlidesInBf16(first)))
     add(IdentityOf(first.conv, &WindowAxis::in, first.conv.inputs), read_by(first));
   for (size_t i = 0; i < stages.size(); ++i) {
     Stage& stage = stages[i];
     const Number type = i + 1 < stages.size() ? read_by(stages[i + 1]) : to;
-    if (type != Number::kF32 && !GivesAnyType(stage)) {
+    const bool slides = type == Number::kBf16 && AreInRegisters(stage.post_ops) && SlidesInBf16(stage);
+    if (type != Number::kF32 && !GivesAnyType(stage) && !slides) {
       Stage rounding = IdentityOf(stage.conv, &WindowAxis::out, stage.conv.outputs);
       if (Takes(stage.post_ops, PostOp::kImage)) std::swap(rounding.post_ops, stage.post_ops);
       add(std::exchange(stage, rounding), Number::kF32);
@@ -278,6 +295,7 @@ void RunChain(Workers& workers, std::vector<Stage>& stages) {
   const std::vector<int64_t> starts = MakeRoom(stages, strips[0].size());
 
   std::vector<std::unique_ptr<Writer>> writers;
+  writers.reserve(stages.size());
   for (const Stage& stage : stages) writers.push_back(WriterOf(stage));
   ParallelFor(workers, {threads, examples * count},
               StripTask{stages, writers, starts, strips, x, y});

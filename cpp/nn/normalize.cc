@@ -116,16 +116,15 @@ void ApplyPostOps(Workers& workers, Stage& stage) {
 void Moments(Workers& workers, Stage& stage) {
   ForEachChunk(workers, stage,
                [&](const ChannelBlock& block, int64_t at, int64_t count, float* sums) {
-                 stage.conv.kernels->SumMoments(block, count, stage.x + at, sums);
+                 stage.conv.kernels->SumMoments(block, count, Advanced(stage.x, at, block.epilogue.type), sums);
                });
 }
 
 void PostOpGradient(Workers& workers, Stage& stage) {
-  stage.center = stage.post_ops[0].values;
-  stage.post_ops.erase(stage.post_ops.begin());
+  stage.center = stage.post_ops.Take(0).values;
   ForEachChunk(workers, stage,
                [&](const ChannelBlock& block, int64_t at, int64_t count, float* sums) {
-                 const auto from = [&](float* image) { return image ? image + at : nullptr; };
+                 const auto from = [&](float* image) { return image ? Advanced(image, at, block.epilogue.type) : nullptr; };
                  stage.conv.kernels->PullBackPixels(block, count, from(stage.x), from(stage.dy),
                                                     from(stage.dx), from(stage.dresidual), sums);
                });

@@ -2,6 +2,16 @@
 
 namespace jb::nn {
 
+bool AreInRegisters(const PostOps& post_ops) {
+  const PostOp *next = post_ops.begin(), *const end = post_ops.end();
+  const auto skip = [&](bool multiplies) {
+    next += next != end && next->operand != PostOp::kImage && next->kind <= PostOp::kMultiply &&
+            (next->kind == PostOp::kMultiply) == multiplies;
+  };
+  skip(false), skip(false), skip(true), skip(false);
+  return next == end || (next + 1 == end && next->kind == PostOp::kActivate && IsClamp(next->activation.function));
+}
+
 PackedEpilogue::PackedEpilogue(const PostOps& post_ops, const Conv& conv) : post_ops_(post_ops) {
   const int64_t channels = conv.outputs, padded = Blocks(channels) * kLanes;
   example_lanes_ = Takes(post_ops, PostOp::kPerExample) ? padded : 0;
@@ -32,7 +42,7 @@ PackedEpilogue::PackedEpilogue(const PostOps& post_ops, const Conv& conv) : post
     op.values = std::exchange(room, room + size);
   }
 
-  const PostOp *next = post_ops_.data(), *end = next + post_ops_.size();
+  const PostOp *next = post_ops_.begin(), *end = next + post_ops_.size();
   const auto is = [](const PostOp& op, PostOp::Kind kind, PostOp::Operand operand) {
     return op.kind == kind &&
            (op.operand == PostOp::kPerExample ? PostOp::kVector : op.operand) == operand;

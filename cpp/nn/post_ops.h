@@ -4,18 +4,23 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/small_vector.h"
 #include "nn/conv/conv.h"
 #include "nn/scratch.h"
 
 namespace jb::nn {
 
 // In the order in which they apply.
-using PostOps = std::vector<PostOp>;
+inline constexpr int kMostPostOps = 16;
+using PostOps = SmallVector<PostOp, kMostPostOps>;
 
 inline bool Takes(const PostOps& post_ops, PostOp::Operand operand) {
   return std::any_of(post_ops.begin(), post_ops.end(),
                      [&](auto& op) { return op.operand == operand; });
 }
+
+// Whether they have no rest, and take no image.
+bool AreInRegisters(const PostOps& post_ops);
 
 class PackedEpilogue {
  public:

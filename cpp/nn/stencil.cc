@@ -38,6 +38,7 @@ StencilPlan::StencilPlan(const Conv& conv)
   stencil_.row_taps = row_taps_.data();
   stencil_.phases = cols.phases.data(), stencil_.phase_count = cols.phases.size();
   stencil_.float_sum_terms = ActiveTuning().float_sum_terms;
+  stencil_.source_type = conv.input_type;
   most_rows_ = rows.steps.extent;
   if (conv.IsDepthwise()) return;
   // The copies fit the cache, unless most would then be made again for the next band.
@@ -65,7 +66,7 @@ Band StencilPlan::MakeBand(const float* source, int64_t example, int64_t block, 
     room.slabs[k] = {(taps.source + k * steps.source_step) * stencil_.rows.source_room * line,
                      (taps.first + k * steps.tap_step) * stencil_.rows.taps * stencil_.cols.taps};
   }
-  source += conv_.InputAt(example, conv_.IsDepthwise() ? block * kLanes : 0);
+  source = Advanced(source, conv_.InputAt(example, conv_.IsDepthwise() ? block * kLanes : 0), conv_.input_type);
   const int64_t lanes = LanesOf(block, conv_.outputs);
   Band band = {source, room.slabs.data(), taps.count, line, rows, cols, lanes};
   if (!conv_.IsDepthwise()) MixInputs(block, band, room);

@@ -42,6 +42,6 @@ class ImageWriter : public Writer {
 std::unique_ptr<ImageWriter> ProductWriter(const Stage& stage, Range channels);
 std::unique_ptr<ImageWriter> PointwiseWriter(const Stage& stage);
 std::unique_ptr<ImageWriter> StencilWriter(const Stage& stage);
-std::unique_ptr<Writer> IntegerWriter(const Stage& stage);
+std::unique_ptr<Writer> SheetRowsWriter(const Stage& stage);
 
 }  // namespace jb::nn

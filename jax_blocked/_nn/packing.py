@@ -22,9 +22,7 @@ def packing(op: Conv | IntegerConv, dtype: Any) -> Conv | IntegerConv:
         return dataclasses.replace(op, packed=op.kind is not None)
     if (record := Stage(op).record) is None:
         return op
-    # In 3-D, Winograd's algorithm in f32 saves more than pairs do.
-    is_cube = op.window.shape == (3, 3, 3) and set(op.window.strides) == {1} and op.groups == 1
-    is_plain = set(op.window.input_dilation) == {1} and not (is_cube and op.fields["winograd"][0])
+    is_plain = set(op.window.input_dilation) == {1}
     paired = dtype == jnp.bfloat16 and is_plain and _native.pairs_inputs(record)
     return dataclasses.replace(op, packed=_native.packed_block(record), paired=paired)
 

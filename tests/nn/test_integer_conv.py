@@ -68,7 +68,7 @@ def test_sums_equal_those_of_lax_on_every_microkernel(seed):
     assert "conv" in custom_calls(conv, image, kernel)
     expected = jb.to_blocked(exact(x, kernel, **options), image_layout(x.ndim - 2))
     for count, _ in enumerate(each_integer_microkernel()):
-        with tuned(**({"byte_pixels": 9, "thread_operations": 1} if count % 2 else {})):
+        with tuned(**({"sheet_pixels": 9, "thread_operations": 1} if count % 2 else {})):
             np.testing.assert_array_equal(conv(image, kernel).data, expected.data)
     with jb.portable():
         np.testing.assert_array_equal(conv(image, kernel).data, expected.data)

@@ -13,11 +13,11 @@ KernelStrides Conv::Strides() const {
   return {0, tap, GroupOutputs(), outputs, 1};
 }
 
-int64_t Conv::ByteTerms() const {
+int64_t Conv::SheetTerms() const {
   if (IsByteStencil()) return CeilDiv(window.Taps(), 4);
   int64_t most = 0;
   for (int64_t block = 0; block < (groups > 1 ? Blocks(outputs) : 1); ++block)
-    most = Max(most, ByteTermsOf(block).size());
+    most = Max(most, SheetTermsOf(block).size());
   return most;
 }
 
@@ -50,11 +50,18 @@ bool Conv::SuitsPointwise() const {
          std::all_of(window.axes.begin(), window.axes.end(), IsIdentity);
 }
 
+// A chunk of sheets has one example, so small images would leave its tiles empty.
+bool Conv::SuitsSheets() const {
+  if (IsInteger() || (paired && !HasWholePairs())) return true;
+  return paired && PairsFitSheets() && !SuitsPointwise() &&
+         window.OutPixels() >= ActiveTuning().least_sheet_pixels;
+}
+
 void Convolve(Workers& workers, Stage& stage) {
   Conv& conv = stage.conv;
   if (conv.window.OutPixels() == 0) return;
   conv.window = WithSomeInput(conv.window);
-  if (conv.IsInteger()) return ConvolveIntegers(workers, stage);
+  if (conv.SuitsSheets()) return ConvolveSheets(workers, stage);
   if (conv.SuitsPointwise()) return PointwiseWriter(stage)->WriteAll(workers);
   // How many neighbours share an example's sizes must not choose its method, and so its rounding.
   Conv alone = conv;

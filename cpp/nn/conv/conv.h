@@ -32,7 +32,7 @@ struct Conv {
            TermInputs();
   }
   // How many the microkernel takes at once. Their weights count as one float.
-  int64_t TermInputs() const { return paired ? 2 : 1; }
+  int64_t TermInputs() const { return IsInteger() ? 4 : paired ? 2 : 1; }
   // The multiplications of blocks that the definition takes, with the fuller side in the blocks.
   double DirectOperations() const {
     return 1. * examples * window.OutPixels() * window.Taps() *
@@ -52,22 +52,29 @@ struct Conv {
   bool MayPair() const {
     const bool may_mix =
         groups > 1 && GroupOutputs() <= kMixedOutputs && GroupInputs() <= kMixedInputs;
-    return GroupInputs() % 2 == 0 && !dense_input && !may_mix &&
+    return (HasWholePairs() || (groups == 1 && PairsFitSheets())) && !may_mix &&
            window.AllOnes(&WindowAxis::spread);
   }
+  bool HasWholePairs() const { return GroupInputs() % 2 == 0 && !dense_input; }
+  // Sheets sum in f32 alone, and 0 * inf would spread to the other groups of a block.
+  bool PairsFitSheets() const {
+    return 1. * window.Taps() * inputs <= kMostSheetInputs && (!dense_input || inputs < kLanes) &&
+           (groups == 1 || GroupOutputs() % kLanes == 0);
+  }
+  bool SuitsSheets() const;
   bool IsInteger() const { return jb::IsInteger(kernel_type); }
   // Whether each term of an integer kernel is four taps, and not four inputs.
   bool IsByteStencil() const {
-    return IsDepthwise() && groups > 1 && window.AllOnes(&WindowAxis::spread);
+    return IsInteger() && IsDepthwise() && groups > 1 && window.AllOnes(&WindowAxis::spread);
   }
   // Otherwise a block of outputs has those that hold the inputs of its groups.
-  Range ByteTermsOf(int64_t block) const {
+  Range SheetTermsOf(int64_t block) const {
     const int64_t first = block * kLanes, last = Min(first + kLanes, outputs) - 1;
-    return {first / GroupOutputs() * GroupInputs() / 4,
-            CeilDiv((last / GroupOutputs() + 1) * GroupInputs(), 4)};
+    return {first / GroupOutputs() * GroupInputs() / TermInputs(),
+            CeilDiv((last / GroupOutputs() + 1) * GroupInputs(), TermInputs())};
   }
   // The most that a block has, at each tap.
-  int64_t ByteTerms() const;
+  int64_t SheetTerms() const;
   // The convolution that takes the gradient of this one's output to that of its input.
   Conv Adjoint() const;
 

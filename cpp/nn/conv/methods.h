@@ -32,7 +32,7 @@ struct ProductTasks {
   EvenCut channels;
 };
 
-void ConvolveIntegers(Workers& workers, const Stage& stage);
+void ConvolveSheets(Workers& workers, const Stage& stage);
 
 // ---- Winograd's algorithm
 

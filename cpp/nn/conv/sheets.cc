@@ -13,30 +13,30 @@ Sheets::Axis::Axis(const Steps& steps, int64_t count, bool shares) : count(count
   extent = count + (CeilDiv(taps, sheets) - 1) * shift;
 }
 
-Sheets::Sheets(const Conv& conv, const PhasedWindow& window, int64_t blocks, int64_t most_pixels)
-    : conv_(conv), window_(window), blocks_(blocks) {
+Sheets::Sheets(const Conv& conv, const PhasedWindow& window, int64_t cells, int64_t most_pixels)
+    : conv_(conv), window_(window), cells_(cells) {
   const int64_t height = window[kHeight].phases[0].count, width = window[kWidth].phases[0].count;
   // Much of a thin chunk's sheets would be the rows around it.
   const int64_t least_rows = Min(window[kHeight].steps.taps > 1 ? 4 : 1, height);
   for (int64_t pixels = most_pixels;; pixels = pixels * 3 / 4) {
     const int64_t cols =
-        EvenCut::AtMost(width, Max(pixels / least_rows, kByteColumns), 16)[0].size();
+        EvenCut::AtMost(width, Max(pixels / least_rows, kSheetColumns), 16)[0].size();
     Cut(EvenCut::AtMost(height, pixels / cols)[0].size(), cols);
-    if (half_ <= ActiveTuning().sheet_bytes || pixels <= kByteColumns) return;
+    if (half_ <= ActiveTuning().sheet_bytes || pixels <= kSheetColumns) return;
   }
 }
 
 void Sheets::Cut(int64_t rows, int64_t cols) {
   // With a sheet for each column of taps, the rows adjoin. Tiles can then run on from one to the
   // next, which pays where short rows would leave much of them empty.
-  const bool joins_rows = !conv_.IsByteStencil() && cols % 4 != 0 && cols < kByteColumns / 2;
+  const bool joins_rows = !conv_.IsByteStencil() && cols % 4 != 0 && cols < kSheetColumns / 2;
   axes_[kDepth] = Axis(window_[kDepth].steps, 1, false);
   axes_[kHeight] = Axis(window_[kHeight].steps, rows, true);
   axes_[kWidth] = Axis(window_[kWidth].steps, cols, !joins_rows);
   // Copies and tiles run up to a line too far. An odd number of lines keeps the blocks out of each
   // other's sets in the cache.
   plane_ = ((CeilDiv(axes_[kHeight].extent * row_bytes(), kLineBytes) + 1) | 1) * kLineBytes;
-  half_ = axes_[kDepth].sheets * axes_[kHeight].sheets * axes_[kWidth].sheets * blocks_ * plane_;
+  half_ = axes_[kDepth].sheets * axes_[kHeight].sheets * axes_[kWidth].sheets * cells_ * plane_;
 }
 
 std::array<Phase, kAxes> Sheets::PhasesOf(int64_t phase) const {
@@ -55,16 +55,18 @@ int64_t Sheets::OffsetOf(const Position& taps) const {
     sheet = sheet * axes_[i].sheets + taps[i] % axes_[i].sheets;
     cell = cell * axes_[i].extent + taps[i] / axes_[i].sheets * axes_[i].shift;
   }
-  return sheet * blocks_ * plane_ + cell * kLanes;
+  return sheet * cells_ * plane_ + cell * kLanes;
 }
 
-bool Sheets::Copy(const ByteChunk& chunk, Range blocks, const float* x, const ByteCoding& coding,
+bool Sheets::Copy(const SheetChunk& chunk, Range cells, const float* x, const SheetCoding& coding,
                   char* target) const {
   const std::array<Phase, kAxes> phases = PhasesOf(chunk.phase);
   const Steps &down = window_[kHeight].steps, &across = window_[kWidth].steps;
-  const int64_t pixel = conv_.dense_input ? conv_.inputs : kLanes,
+  const int64_t width = WidthOf(conv_.input_type), bytes = conv_.inputs * width;
+  const int64_t pixel = conv_.dense_input ? bytes : kLanes * width,
                 line = across.source_room * pixel;
-  const uintptr_t example = reinterpret_cast<uintptr_t>(x) + conv_.InputAt(chunk.example, 0);
+  const uintptr_t example =
+      reinterpret_cast<uintptr_t>(x) + conv_.InputAt(chunk.example, 0) * width;
   const Position first = {chunk.depth, chunk.rows.begin, chunk.cols.begin};
   const int64_t rows = axes_[kHeight].extent - axes_[kHeight].count + chunk.rows.size();
   const int64_t cols = axes_[kWidth].extent;
@@ -82,25 +84,28 @@ bool Sheets::Copy(const ByteChunk& chunk, Range blocks, const float* x, const By
     // keeps no others.
     const int64_t later = (phases[kHeight].taps.count - 1 - taps[kHeight]) / axes_[kHeight].sheets;
     const int64_t read = chunk.rows.size() + later * axes_[kHeight].shift;
-    ByteCopy copy = {rows, cols, StepsWithin(at[kHeight], down.advance, read, down.source_extent),
-                     StepsWithin(at[kWidth], across.advance, cols, across.source_extent)};
+    SheetCopy copy = {rows, cols, StepsWithin(at[kHeight], down.advance, read, down.source_extent),
+                      StepsWithin(at[kWidth], across.advance, cols, across.source_extent)};
     if (!Within(at[kDepth], window_[kDepth].steps.source_extent) || copy.present_cols.size() == 0)
       copy.present_rows = {};
     const int64_t row = at[kDepth] * down.source_room + at[kHeight];
-    copy.source_plane = conv_.InputPlaneSize();
+    copy.source_plane = conv_.InputPlaneSize() * width;
     copy.source_row = down.advance * line, copy.source_step = across.advance * pixel;
-    copy.source = example + blocks.begin * copy.source_plane + uintptr_t(row) * line +
-                  uintptr_t(at[kWidth]) * pixel + copy.present_rows.begin * copy.source_row +
+    copy.source = example + uintptr_t(row) * line + uintptr_t(at[kWidth]) * pixel +
+                  copy.present_rows.begin * copy.source_row +
                   copy.present_cols.begin * copy.source_step;
-    if (conv_.dense_input) copy.source_end = example + conv_.InputExampleSize();
-    copy.blocks = blocks.size(), copy.padding = coding.zero_point, copy.flip = coding.flip;
-    copy.target = target + sheet * blocks_ * plane_;
+    if (conv_.dense_input) copy.source_end = example + conv_.InputExampleSize() * width;
+    copy.cells = cells, copy.cells_of_block = width;
+    // An integer that is no channel meets a weight of 0, but a float could be NaN.
+    if (conv_.paired) copy.last_bytes = Min(bytes - (cells.end - 1) * kLanes, kLanes);
+    copy.padding = coding.zero_point, copy.flip = coding.flip;
+    copy.target = target + sheet * cells_ * plane_;
     copy.target_plane = plane_, copy.odd_bytes = coding.splits ? half_ : 0;
     if (copy.present_rows.size() == rows && copy.present_cols.size() == cols &&
         copy.source_row == cols * copy.source_step) {
       copy.present_rows = {0, copy.rows = 1}, copy.present_cols = {0, copy.cols = rows * cols};
     }
-    is_large |= conv_.kernels->CopyBytes(copy);
+    is_large |= conv_.kernels->CopySheet(copy);
     return true;
   });
   return is_large;

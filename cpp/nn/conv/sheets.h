@@ -1,5 +1,6 @@
-// An integer convolution reads copies of its input, which have the padding and no stride. So every
-// tap of neighbouring pixels lies at one offset from neighbouring cells of 16 bytes.
+// A convolution of integers or bf16 reads copies of its input, which have the padding and no
+// stride. So every tap of neighbouring pixels lies at one offset from neighbouring *cells*: 16
+// bytes of a pixel.
 #pragma once
 
 #include "nn/writer.h"
@@ -7,21 +8,22 @@
 namespace jb::nn {
 
 // A rectangle of the positions of one phase.
-struct ByteChunk {
+struct SheetChunk {
   int64_t example, phase, depth;
   Range rows, cols;
 };
 
-struct ByteCoding {
+struct SheetCoding {
   uint8_t zero_point, flip;
   bool splits;  // Keeps the even and the odd bytes apart, as pairs of int16.
 };
 
-// A *sheet* is the copy of one block for the taps that meet the same positions of the source.
+// A *sheet* is the copy of one cell of each pixel, for the taps that meet the same positions of the
+// source.
 class Sheets {
  public:
-  // A chunk has up to so many blocks and pixels.
-  Sheets(const Conv& conv, const PhasedWindow& window, int64_t blocks, int64_t most_pixels);
+  // A chunk has up to so many cells and pixels.
+  Sheets(const Conv& conv, const PhasedWindow& window, int64_t cells, int64_t most_pixels);
 
   // The largest chunk.
   int64_t rows() const { return axes_[kHeight].count; }
@@ -31,11 +33,11 @@ class Sheets {
   int64_t odd_bytes() const { return half_; }
 
   std::array<Phase, kAxes> PhasesOf(int64_t phase) const;
-  // Of the first block, for these of a phase's taps.
+  // Of the first cell, for these of a phase's taps.
   int64_t OffsetOf(const Position& taps) const;
   // `flip` is added to each byte, after the zero point has been put in the padding. Returns whether
   // any is then over 127.
-  bool Copy(const ByteChunk& chunk, Range blocks, const float* x, const ByteCoding& coding,
+  bool Copy(const SheetChunk& chunk, Range cells, const float* x, const SheetCoding& coding,
             char* target) const;
 
  private:
@@ -51,7 +53,7 @@ class Sheets {
 
   const Conv& conv_;
   const PhasedWindow& window_;
-  const int64_t blocks_;
+  const int64_t cells_;
   Axis axes_[kAxes];
   int64_t plane_, half_;
 };

@@ -90,17 +90,15 @@ static constexpr Number ImageTypeFor(Number result) {
   return IsInteger(result) ? Number::kF32 : result;
 }
 
-// For a target that starts so many lanes, elements and pixels further on.
-static inline void Move(Epilogue& e, int64_t lanes, int64_t offset, int64_t pixels) {
-  e.lane += lanes, e.offset += offset, e.pixel += pixels;
-  e.shift += lanes, e.scale += lanes, e.bias += lanes, e.factors[0] += lanes, e.factors[1] += lanes;
-  e.rounding.divisor += lanes, e.rounding.before += lanes, e.rounding.after += lanes;
-  if (e.lead) e.lead += lanes;
-  if (e.residual) e.residual = Advanced(e.residual, offset, ImageTypeFor(e.type));
-}
-
-static inline Epilogue Moved(Epilogue e, int64_t lanes, int64_t offset, int64_t pixels) {
-  return Move(e, lanes, offset, pixels), e;
+// For a target that starts so many lanes, elements and pixels further on. It writes each field once:
+// copying a changed one would wait for all the stores of the kernel before.
+static inline Epilogue Moved(const Epilogue& e, int64_t lanes, int64_t offset, int64_t pixels) {
+  const Rounding& r = e.rounding;
+  return {e.lead ? e.lead + lanes : nullptr, e.shift + lanes, e.scale + lanes, e.bias + lanes,
+          e.residual ? Advanced(e.residual, offset, ImageTypeFor(e.type)) : nullptr,
+          e.clamp, e.shifts, e.rest, e.rest_end, e.lane + lanes, e.offset + offset, e.type, e.has_bf16, e.has_start,
+          e.pixel + pixels, {e.factors[0] + lanes, e.factors[1] + lanes}, e.pixel_factors,
+          {r.divisor + lanes, r.before + lanes, r.after + lanes, r.twice}};
 }
 
 // ---- One axis of a window
@@ -227,24 +225,28 @@ struct OuterProduct {
   float* sums;  // Each i has 16 rows, and each row whole blocks.
 };
 
-// ---- Convolution of integers (bytes.cc, byte_stencil.cc, byte_copies.cc, rounding.cc)
+// ---- Convolution of integers or bf16, on sheets (sheet_product.cc, byte_stencil.cc,
+// sheet_copies.cc, rounding.cc)
 
-// CopyBytes writes `rows` of `cols` cells for each block, and up to a vector more. It returns
+// CopySheet writes `rows` of `cols` pixels for each of `cells`, and up to a vector more. It returns
 // whether any byte that it wrote is over 127.
-struct ByteCopy {
+struct SheetCopy {
   int64_t rows, cols;
   Range present_rows, present_cols;    // The others are padding.
   uintptr_t source = 0;                // Of the first that is present.
   uintptr_t source_end = UINTPTR_MAX;  // A dense pixel is shorter than the cell that it fills.
-  int64_t source_plane = 0, source_row = 0, source_step = 0, blocks = 0;
+  int64_t source_plane = 0, source_row = 0, source_step = 0;
+  // A block of bf16 has two cells. The last may end with lanes that are no channels.
+  Range cells = {};
+  int64_t cells_of_block = 1, last_bytes = kLanes;
   char* target = nullptr;
   int64_t target_plane = 0;
   int64_t odd_bytes = 0;  // Unless 0, bytes become int16, and the odd ones go so much further on.
   uint8_t padding = 0, flip = 0;
 };
 
-// Four inputs of a pixel and their weights in a block, as offsets.
-struct ByteTerm {
+// Four bytes of a pixel and their weights in a block, as offsets.
+struct SheetTerm {
   uint32_t source, weights;
 };
 
@@ -256,21 +258,21 @@ struct alignas(kLineBytes) FoldedBlock {
   int8_t low[kLineBytes], high[kLineBytes];
 };
 
-// MultiplyBytes and ConvolveBytes write `rows` of `cols` pixels, from the sheets that CopyBytes
+// MultiplySheets and ConvolveBytes write `rows` of `cols` pixels, from the sheets that CopySheet
 // made.
-struct ByteProduct {
-  // Sums are rounded in registers, stored as f32 or int32, or held for ApplyEpilogue.
-  enum Way { kFolded, kStored, kHeld };
+struct SheetProduct {
+  // Sums are rounded to 8 bits in registers, stored as f32 or int32, rounded to bf16 by the CPU's
+  // instruction, or held for ApplyEpilogue.
+  enum Way { kFolded, kStored, kHalved, kHeld };
 
   const char* source;
   int64_t source_row, source_plane, odd_bytes;
-  const ByteTerm* terms;
+  const SheetTerm* terms;
   int64_t terms_count;
   const uint32_t* taps;  // In a stencil, four offsets into a block's source for each term.
   int64_t taps_count;
   const char* weights;
   int64_t weights_plane;
-  bool leads;  // Prefetches the weights.
   bool signed_weights;
   bool small_inputs;  // They are at most 127, and not split.
   int32_t zero_point;
@@ -395,6 +397,7 @@ struct Stencil {
   const Phase* phases;   // Of the columns.
   int64_t phase_count;
   int64_t float_sum_terms;  // As in Tuning.
+  Number source_type;       // A window that slides may take and give bf16.
 };
 
 // Rows and columns of the source that a window's taps from `tap` on slide over: one for each step

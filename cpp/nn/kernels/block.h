@@ -2,7 +2,7 @@
 #pragma once
 
 #include "nn/kernels/arguments.h"
-#include "simd/floats.h"
+#include "nn/kernels/typed.h"
 
 namespace jb::JB_ISA {
 
@@ -36,9 +36,10 @@ class Finisher {
   JB_INLINE Floats Lowered(Floats value) const { return AtMost(value, high_); }
 
   // What the activation gets for the sum at `offset` in the target.
+  template <Number kType = Number::kF32>
   JB_INLINE Floats Argument(Floats sum, int64_t offset) const {
     sum = Affine(Shifted(sum));
-    return residual_ ? sum + Load(residual_ + offset) : sum;
+    return residual_ ? sum + LoadFloats<kType>(residual_, offset) : sum;
   }
 
   JB_INLINE Floats operator()(Floats sum, int64_t offset) const {

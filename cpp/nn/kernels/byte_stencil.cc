@@ -1,6 +1,6 @@
 // Depthwise convolution of integers. Each term is four taps, whose bytes are interleaved in the
 // registers.
-#include "nn/kernels/bytes.h"
+#include "nn/kernels/sheets.h"
 #include "simd/tile.h"
 
 namespace jb::JB_ISA {
@@ -46,7 +46,7 @@ JB_INLINE void AddTaps(Quads& sums, const char* source, const uint32_t* taps,
 
 // With kNine, the window has so many taps, whose offsets and weights stay in registers.
 template <class Kind, bool kSigned, bool kNine, bool kFolds>
-[[gnu::noinline]] void ConvolveBlocks(const ByteProduct& p) {
+[[gnu::noinline]] void ConvolveBlocks(const SheetProduct& p) {
   uint32_t nine[12] = {};
   if constexpr (kNine) __builtin_memcpy(nine, p.taps, sizeof nine);
   const Bytes<> flip = AsResult(SignedBytes{}, p.epilogue.type);
@@ -64,7 +64,7 @@ template <class Kind, bool kSigned, bool kNine, bool kFolds>
       slope = Quads(f.slope), offset = Quads(f.offset);
       low = SignedBytes(Load(f.low)), high = SignedBytes(Load(f.high));
     }
-    ForByteRuns<1>(p, {block, block + 1}, [&](const ByteRun& run) JB_INLINE_LAMBDA {
+    ForRuns<1>(p, {block, block + 1}, [&](const SheetRun& run) JB_INLINE_LAMBDA {
       const char* source = run.source + block * p.source_plane;
       char* target = reinterpret_cast<char*>(p.target) + block * p.target_plane + run.offset;
       for (int64_t left = run.count; left > 0;
@@ -89,7 +89,7 @@ template <class Kind, bool kSigned, bool kNine, bool kFolds>
         } else {
           if constexpr (kUnitPixels > 1)
             Transpose<kGranuleBytes, kVectorBytes, kUnitVectors>(sums.at);
-          CompleteBytes(p, run, run.count - left, block, 0, sums.at);
+          CompleteUnits<true>(p, run, run.count - left, block, 0, sums.at);
         }
       }
     });
@@ -97,10 +97,9 @@ template <class Kind, bool kSigned, bool kNine, bool kFolds>
 }
 
 template <class Kind>
-void Convolve(const ByteProduct& p) {
-  const bool folds = p.way == ByteProduct::kFolded && !p.epilogue.rounding.twice;
-  if (!p.signed_weights)
-    return ConvolveBlocks<Kind, std::is_same_v<Kind, SmallBytes>, false, false>(p);
+void Convolve(const SheetProduct& p) {
+  const bool folds = p.way == SheetProduct::kFolded && !p.epilogue.rounding.twice;
+  if (!p.signed_weights) return ConvolveBlocks<Kind, !Kind::kTakesUnsigned, false, false>(p);
   if (p.taps_count == 9)
     return folds ? ConvolveBlocks<Kind, true, true, true>(p)
                  : ConvolveBlocks<Kind, true, true, false>(p);
@@ -109,7 +108,7 @@ void Convolve(const ByteProduct& p) {
 
 }  // namespace
 
-void ConvolvePairedBytes(const ByteProduct& p) {
+void ConvolvePairedBytes(const SheetProduct& p) {
 #if defined(__AVX2__)
   if (p.small_inputs) return Convolve<SmallBytes>(p);
 #endif
@@ -117,7 +116,7 @@ void ConvolvePairedBytes(const ByteProduct& p) {
 }
 
 #if defined(__AVX2__)
-void ConvolveQuadBytes(const ByteProduct& p) { Convolve<QuadBytes>(p); }
+void ConvolveQuadBytes(const SheetProduct& p) { Convolve<QuadBytes>(p); }
 #endif
 
 }  // namespace jb::JB_ISA

@@ -72,14 +72,12 @@ void ApplyToNumbers(const Epilogue& epilogue, int64_t lanes, int64_t pixels, con
   // A narrow result is rounded only after the rest.
   constexpr int64_t kRun = IsInteger(kTo) ? kRoundedRun : kActivatedPixels;
   alignas(kVectorBytes) float held[kRun * kLanes];
-  Epilogue rest = epilogue;
   for (int64_t first = 0; first < pixels * kLanes; first += kRun * kLanes) {
     const Range run = {0, Min(kRun, pixels - first / kLanes)};
     float* const values = kTo == Number::kF32 ? y + first : held;
     ForPixelVectors(run, [&](int v, int64_t at)
                              JB_INLINE_LAMBDA { Store(values + at, finished(v, first + at)); });
-    rest.offset = epilogue.offset + first, rest.pixel = epilogue.pixel + first / kLanes;
-    FinishPixels(rest, {0, 0, run.size(), lanes}, values);
+    FinishPixels(epilogue, {0, first, run.size(), lanes}, Advanced(values, -first, Number::kF32));
     if constexpr (IsInteger(kTo)) {
       RoundPixels(epilogue, lanes, run.size(), held, reinterpret_cast<char*>(y) + first);
     } else if constexpr (kTo != Number::kF32) {
@@ -90,17 +88,65 @@ void ApplyToNumbers(const Epilogue& epilogue, int64_t lanes, int64_t pixels, con
   }
 }
 
-}  // namespace
-
-void SumMoments(const ChannelBlock& block, int64_t pixels, const float* x, float* result) {
+template <Number kType>
+void SumNumbers(const ChannelBlock& block, int64_t pixels, const float* x, float* result) {
   const BlockVectors center(block.center);
   BlockVectors sums, squares;
   ForPixelVectors({0, pixels}, [&](int v, int64_t at) JB_INLINE_LAMBDA {
-    if (v == 0) Prefetch<kSecondLevel>(x, at + 2 * kLeadFloats);
-    const Floats centered = Load(x + at) - center.at[v];
+    if (v == 0) Prefetch<kSecondLevel>(Advanced(x, at, kType), 2 * kLeadFloats);
+    const Floats centered = LoadFloats<kType>(x, at) - center.at[v];
     sums.at[v] += centered, squares.at[v] += centered * centered;
   });
   sums.StoreTo(result), squares.StoreTo(result + kLanes);
+}
+
+template <Number kType>
+void PullBackNumbers(const ChannelBlock& block, int64_t pixels, const float* x, const float* dy,
+                    float* dx, float* dresidual, float* result) {
+  const Epilogue& epilogue = block.epilogue;
+  const BlockFinisher finish(epilogue, block.lanes);
+  const BlockVectors center(block.center), slope(block.slope), offset(block.offset);
+  const BlockVectors scale(epilogue.scale);
+  const auto activation =
+      HasRest(epilogue) ? epilogue.rest->activation : Activation{epilogue.clamp};
+  const Gate gate(activation.function);
+  const bool smooth = !IsClamp(activation.function);
+  const bool clamps = !smooth && activation.function != Function::kNone;
+  const bool has_bf16 = epilogue.has_bf16;
+  BlockVectors sums, weighted;
+  alignas(kVectorBytes) float derivatives[kActivatedPixels * kLanes];
+  for (int64_t first = 0, step = smooth ? kActivatedPixels : pixels; first < pixels;
+       first += step) {
+    const Range run = {first, Min(first + step, pixels)};
+    if (smooth) {
+      ForPixelVectors(run, [&](int v, int64_t at) JB_INLINE_LAMBDA {
+        const Floats argument = finish.at[v].template Argument<kType>(LoadFloats<kType>(x, at) - center.at[v], at);
+        Store(derivatives + (at - first * kLanes), argument);
+      });
+      Differentiate(activation, derivatives, run.size() * kLanes);
+    }
+    ForPixelVectors(run, [&](int v, int64_t at) JB_INLINE_LAMBDA {
+      if (v == 0) Prefetch<kSecondLevel>(Advanced(x, at, kType), kLeadFloats);
+      if (v == 0) Prefetch<kSecondLevel>(Advanced(dy, at, kType), kLeadFloats);
+      if (v == 0 && dx) Prefetch(Advanced(dx, at, kType), kLeadFloats);
+      const Floats centered = LoadFloats<kType>(x, at) - center.at[v];
+      Floats gradient = LoadFloats<kType>(dy, at);
+      if (clamps) gradient = Keep(gate(finish.at[v].template Argument<kType>(centered, at)), gradient);
+      if (smooth) gradient *= Load(derivatives + (at - first * kLanes));
+      sums.at[v] += gradient, weighted.at[v] += gradient * centered;
+      if (dresidual) StoreFloats<kType>(dresidual, at, Keep(finish.channels[v], gradient), has_bf16);
+      // A zero slope adds nothing, even where x is infinite.
+      const Floats indirect = Keep(slope.at[v] != 0, centered) * slope.at[v] + offset.at[v];
+      if (dx) StoreFloats<kType>(dx, at, Keep(finish.channels[v], gradient * scale.at[v] + indirect), has_bf16);
+    });
+  }
+  sums.StoreTo(result), weighted.StoreTo(result + kLanes);
+}
+
+}  // namespace
+
+void SumMoments(const ChannelBlock& block, int64_t pixels, const float* x, float* result) {
+  WithFloatType(block.epilogue.type, [&](auto type) { SumNumbers<type.value>(block, pixels, x, result); });
 }
 
 void ApplyEpilogue(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const float* x,
@@ -119,43 +165,7 @@ void ApplyEpilogue(const Epilogue& epilogue, int64_t lanes, int64_t pixels, cons
 // Either image that it writes may be null.
 void PullBackPixels(const ChannelBlock& block, int64_t pixels, const float* x, const float* dy,
                     float* dx, float* dresidual, float* result) {
-  const Epilogue& epilogue = block.epilogue;
-  const BlockFinisher finish(epilogue, block.lanes);
-  const BlockVectors center(block.center), slope(block.slope), offset(block.offset);
-  const BlockVectors scale(epilogue.scale);
-  const auto activation =
-      HasRest(epilogue) ? epilogue.rest->activation : Activation{epilogue.clamp};
-  const Gate gate(activation.function);
-  const bool smooth = !IsClamp(activation.function);
-  const bool clamps = !smooth && activation.function != Function::kNone;
-  BlockVectors sums, weighted;
-  alignas(kVectorBytes) float derivatives[kActivatedPixels * kLanes];
-  for (int64_t first = 0, step = smooth ? kActivatedPixels : pixels; first < pixels;
-       first += step) {
-    const Range run = {first, Min(first + step, pixels)};
-    if (smooth) {
-      ForPixelVectors(run, [&](int v, int64_t at) JB_INLINE_LAMBDA {
-        const Floats argument = finish.at[v].Argument(Load(x + at) - center.at[v], at);
-        Store(derivatives + (at - first * kLanes), argument);
-      });
-      Differentiate(activation, derivatives, run.size() * kLanes);
-    }
-    ForPixelVectors(run, [&](int v, int64_t at) JB_INLINE_LAMBDA {
-      if (v == 0) Prefetch<kSecondLevel>(x, at + kLeadFloats);
-      if (v == 0) Prefetch<kSecondLevel>(dy, at + kLeadFloats);
-      if (v == 0 && dx) Prefetch(dx, at + kLeadFloats);
-      const Floats centered = Load(x + at) - center.at[v];
-      Floats gradient = Load(dy + at);
-      if (clamps) gradient = Keep(gate(finish.at[v].Argument(centered, at)), gradient);
-      if (smooth) gradient *= Load(derivatives + (at - first * kLanes));
-      sums.at[v] += gradient, weighted.at[v] += gradient * centered;
-      if (dresidual) Store(dresidual + at, Keep(finish.channels[v], gradient));
-      // A zero slope adds nothing, even where x is infinite.
-      const Floats indirect = Keep(slope.at[v] != 0, centered) * slope.at[v] + offset.at[v];
-      if (dx) Store(dx + at, Keep(finish.channels[v], gradient * scale.at[v] + indirect));
-    });
-  }
-  sums.StoreTo(result), weighted.StoreTo(result + kLanes);
+  WithFloatType(block.epilogue.type, [&](auto type) { PullBackNumbers<type.value>(block, pixels, x, dy, dx, dresidual, result); });
 }
 
 }  // namespace jb::JB_ISA

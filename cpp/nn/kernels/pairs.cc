@@ -1,4 +1,6 @@
 // The bf16 microkernel. Each term is a pair of inputs, and each weight a pair to match.
+#include "nn/kernels/pairs.h"
+
 #include "nn/kernels/tiles.h"
 
 namespace jb::JB_ISA {
@@ -14,13 +16,7 @@ struct PairTerms {
   }
 
   JB_INLINE static void Add(Floats& sum, Floats factor, Floats weights) {
-#if defined(__AVX512F__)
-    sum = x86::AddBf16Pairs(sum, factor, weights);
-#else
-    const Vector<uint32_t> a = Vector<uint32_t>(factor), b = Vector<uint32_t>(weights);
-    sum += Floats(a >> 16 << 16) * Floats(b >> 16 << 16);
-    sum += Floats(a << 16) * Floats(b << 16);
-#endif
+    sum = AddPairs(sum, factor, weights);
   }
 };
 

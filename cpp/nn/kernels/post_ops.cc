@@ -13,7 +13,10 @@ JB_INLINE void Replace(const PixelsOfBlock& pixels, float* target, Apply apply) 
   for (int64_t at = pixels.offset; at != end; at += step) {
     JB_UNROLL
     for (int lane = 0; lane < kLanes; lane += kVectorFloats)
-      Store(target + at + lane, apply(Load(target + at + lane), lane, at + lane));
+{
+      float* const vector = Advanced(target, at + lane, Number::kF32);
+      Store(vector, apply(Load(vector), lane, at + lane));
+    }
   }
 }
 

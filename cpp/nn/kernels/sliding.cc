@@ -1,5 +1,6 @@
 // Depthwise windows of up to three rows by three adjacent columns, with the weights in registers.
 #include "nn/kernels/stencil.h"
+#include "nn/kernels/typed.h"
 
 namespace jb::JB_ISA {
 namespace {
@@ -11,9 +12,10 @@ struct SlidingRow {
 };
 
 // Loads each source column once, adding it to all the sums that it is a term of.
-template <int kRows, int kAdvance>
+template <int kRows, int kAdvance, Number kFrom, Number kTo>
 JB_INLINE void Slide(const Stencil& stencil, const Band& band, const SlidingRow& row, int lane,
                      const Epilogue& epilogue, float* target) {
+  constexpr int kWidth = WidthOf(kFrom);
   const Finisher finish(epilogue, lane);
   const Taps taps = stencil.phases->taps;
   const int64_t width = stencil.cols.source_extent * kLanes;
@@ -22,7 +24,7 @@ JB_INLINE void Slide(const Stencil& stencil, const Band& band, const SlidingRow&
   uintptr_t lines[kRows];
   JB_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    lines[r] = Address(band.source) + (row.lines[r] + lane) * sizeof(float);
+    lines[r] = Address(band.source) + (row.lines[r] + lane) * kWidth;
     JB_UNROLL
     for (int t = 0; t < 3; ++t) {
       weights[t][r] =
@@ -33,7 +35,7 @@ JB_INLINE void Slide(const Stencil& stencil, const Band& band, const SlidingRow&
   const auto advance = [&]() JB_INLINE_LAMBDA {
     if (__builtin_expect(Within(at, width), true)) {
       JB_UNROLL
-      for (int r = 0; r < kRows; ++r) column[r] = Load(FloatsAt(lines[r] + at * sizeof(float)));
+      for (int r = 0; r < kRows; ++r) column[r] = LoadFloats<kFrom>(FloatsAt(lines[r]), at);
     } else {
       JB_UNROLL
       for (int r = 0; r < kRows; ++r) column[r] = Floats{};
@@ -55,37 +57,36 @@ JB_INLINE void Slide(const Stencil& stencil, const Band& band, const SlidingRow&
     newer = start();
   }
   uintptr_t ahead =
-      lines[kRows - 1] + ((kAdvance - 1) * band.line_floats + at + kLeadFloats) * sizeof(float);
+      lines[kRows - 1] + ((kAdvance - 1) * band.line_floats + at + kLeadFloats) * kWidth;
   const int64_t end = row.target + lane + band.cols.size() * kLanes;
   for (int64_t to = row.target + lane; to != end; to += kLanes) {
     JB_UNROLL
-    for (int i = 0; i < kAdvance * kAdvance; ++i, ahead += kLineBytes)
+    for (int i = 0; i < kAdvance * kAdvance; ++i, ahead += kLanes * kWidth)
       Prefetch<kSecondLevel>(ahead);
-    Prefetch(target, to + kLeadFloats);
+    Prefetch(Advanced(target, to, kTo), kLeadFloats);
     if (kAdvance == 2) {
       advance();
       older = add(newer, 1);
     }
     advance();
-    Store(target + to, Keep(channels, finish(add(older, 2), to)));
+    StoreFloats<kTo>(target, to, Keep(channels, finish(add(older, 2), to)), true);
     if (kAdvance == 1) older = add(newer, 1);
     newer = start();
   }
 }
 
-template <int kAdvance>
+template <int kAdvance, Number kFrom, Number kTo>
 [[gnu::noinline]] void SlideRows(const Stencil& stencil, const Band& given_band,
-                                 const float* weights, const Epilogue& given, float* target) {
-  const Epilogue epilogue = given;
+                                 const float* weights, const Epilogue& epilogue, float* target) {
   const Stencil s = stencil;
   const Band band = given_band;
   const Slab slab = *band.slabs;
   for (int64_t row = band.rows.begin; row < band.rows.end; ++row) {
     const Taps taps = s.row_taps[row];
-    if (taps.count < 2) {
+    if (taps.count < 2) {  // Narrow images have no such rows.
       Band one = band;
       one.rows = {row, row + 1};
-      ConvolveTiles(stencil, one, weights, given, target);
+      ConvolveTiles(stencil, one, weights, epilogue, target);
       continue;
     }
     SlidingRow sliding{};
@@ -96,8 +97,8 @@ template <int kAdvance>
           weights + (slab.tap + (taps.first + k * s.rows.tap_step) * s.cols.taps) * kLanes;
     }
     for (int lane = 0; lane < kLanes; lane += kVectorFloats) {
-      if (taps.count == 3) Slide<3, kAdvance>(s, band, sliding, lane, epilogue, target);
-      if (taps.count == 2) Slide<2, kAdvance>(s, band, sliding, lane, epilogue, target);
+      if (taps.count == 3) Slide<3, kAdvance, kFrom, kTo>(s, band, sliding, lane, epilogue, target);
+      if (taps.count == 2) Slide<2, kAdvance, kFrom, kTo>(s, band, sliding, lane, epilogue, target);
     }
     FinishPixels(epilogue, {0, sliding.target, band.cols.size(), band.lanes}, target);
   }
@@ -110,8 +111,12 @@ void ConvolveBand(const Stencil& stencil, const Band& band, const float* weights
   const Steps& cols = stencil.cols;
   const bool slides = band.slab_count == 1 && stencil.rows.taps <= 3 && cols.step == 1 &&
                       stencil.phases->taps.count == 3 && cols.advance <= 2 && cols.source_step == 1;
-  const auto convolve = !slides ? ConvolveTiles : cols.advance == 1 ? SlideRows<1> : SlideRows<2>;
-  convolve(stencil, band, weights, epilogue, target);
+  if (!slides) return ConvolveTiles(stencil, band, weights, epilogue, target);
+  const auto slide = [&](auto from, auto to) {
+    (cols.advance == 1 ? SlideRows<1, from.value, to.value> : SlideRows<2, from.value, to.value>)(
+        stencil, band, weights, epilogue, target);
+  };
+  WithF32OrBf16(stencil.source_type, [&](auto from) { WithF32OrBf16(epilogue.type, [&](auto to) { slide(from, to); }); });
 }
 
 }  // namespace jb::JB_ISA

@@ -1,7 +1,7 @@
 // Vectors of an image in any floating-point type.
 #pragma once
 
-#include "nn/kernels/block.h"
+#include "nn/kernels/arguments.h"
 #include "simd/convert.h"
 
 namespace jb::JB_ISA {
@@ -12,6 +12,12 @@ JB_INLINE void WithFloatType(Number type, Body body) {
   WithConstant<int(Number::kF16) + 1>(int(type) + 1, [&](auto count) JB_INLINE_LAMBDA {
     body(std::integral_constant<Number, Number(count.value - 1)>());
   });
+}
+
+template <class Body>
+JB_INLINE void WithF32OrBf16(Number type, Body body) {
+  type == Number::kF32 ? body(std::integral_constant<Number, Number::kF32>())
+                       : body(std::integral_constant<Number, Number::kBf16>());
 }
 
 template <Number kType>

@@ -29,7 +29,8 @@ V AddBf16Pairs(V sum, V a, V b) {
     return Flushed(Lane<float>(bits, 0));
   };
   return Each<float, V>([&](int i) {
-    const float odd = Flushed(std::fma(half(a, 2 * i + 1), half(b, 2 * i + 1), Flushed(sum[i])));
+    const float odd =
+        Flushed(std::fma(half(a, 2 * i + 1), half(b, 2 * i + 1), Flushed(Lane<float>(sum, i))));
     return Flushed(std::fma(half(a, 2 * i), half(b, 2 * i), odd));
   });
 }

@@ -1,4 +1,5 @@
-// Convolutions of 8-bit integers, with exact sums. A task takes some blocks of the outputs:
+// Convolutions of bf16, and of 8-bit integers with exact sums. A task takes some blocks of the
+// outputs:
 //
 //   for each of its chunks:
 //     copy the inputs to sheets
@@ -19,9 +20,9 @@ struct WeightSums {
   Range blocks = {};
 };
 
-class ByteWriter final : public ImageWriter {
+class SheetWriter final : public ImageWriter {
  public:
-  ByteWriter(const Stage& stage, int64_t threads) : ImageWriter(stage), threads_(threads) {
+  SheetWriter(const Stage& stage, int64_t threads) : ImageWriter(stage), threads_(threads) {
     ListTerms();
     const float largest_sum =
         std::min(255.f * 255 * conv_.window.Taps() * conv_.GroupInputs(), 0x1p31f);
@@ -46,7 +47,7 @@ class ByteWriter final : public ImageWriter {
                     const auto next = [&](int64_t count) {
                       return std::exchange(rest, rest / count) % count;
                     };
-                    ByteChunk chunk;
+                    SheetChunk chunk;
                     chunk.phase = next(phases), chunk.cols.begin = next(cols) * sheets_.cols();
                     chunk.rows = rows[next(rows.pieces())], chunk.depth = next(depths);
                     chunk.example = rest;
@@ -64,7 +65,7 @@ class ByteWriter final : public ImageWriter {
   }
 
  private:
-  // The terms of a phase, for a block whose first is 0 to 3 terms into a block of the inputs.
+  // The terms of a phase, for a block whose first is 0 to 3 terms into a cell of the inputs.
   struct TermList {
     int64_t first, taps;
   };
@@ -81,13 +82,15 @@ class ByteWriter final : public ImageWriter {
 
   int64_t MostPixels() const {
     const int64_t all = conv_.examples * conv_.window.OutPixels() / window_.Phases();
-    const int64_t most = ActiveTuning().byte_pixels * (conv_.IsByteStencil() ? 2 : 1);
+    const int64_t most = ActiveTuning().sheet_pixels * (conv_.IsByteStencil() ? 2 : 1);
     if (channel_pieces_ >= threads_) return most;
     return std::clamp<int64_t>(CeilDiv(all, threads_), 1, most);
   }
 
   void ListTerms() {
     const int64_t terms = terms_each_, alignments = conv_.groups > 1 && !is_stencil_ ? 4 : 1;
+    // Weights are best read in their order. But blocks with fewer terms take the start of a list.
+    const int64_t run = conv_.groups == 1 || conv_.paired ? terms : 1;
     std::vector<std::pair<int64_t, int64_t>> taps;  // In the sheets, and in the kernel.
     for (int64_t phase = 0; phase < window_.Phases(); ++phase) {
       const std::array<Phase, kAxes> phases = sheets_.PhasesOf(phase);
@@ -109,12 +112,16 @@ class ByteWriter final : public ImageWriter {
         return;
       }
       terms_.resize(terms_.size() + alignments * terms * taps.size());
-      ByteTerm* next = terms_.data() + lists_.back().first;
+      SheetTerm* next = terms_.data() + lists_.back().first;
       for (int64_t skipped = 0; skipped < alignments; ++skipped) {
-        for (int64_t term = 0, input = skipped; term < terms; ++term, ++input) {
-          const int64_t cell = input / 4 * sheets_.plane_bytes() + input % 4 * 4;
-          for (const auto& [offset, tap] : taps)
-            *next++ = {uint32_t(offset + cell), uint32_t((tap * terms + term) * 4 * kLanes)};
+        for (int64_t first = 0; first < terms; first += run) {
+          for (const auto& [offset, tap] : taps) {
+            for (int64_t term = first; term < Min(first + run, terms); ++term) {
+              const uint64_t input = term + skipped;
+              *next++ = {uint32_t(offset + input / 4 * sheets_.plane_bytes() + input % 4 * 4),
+                         uint32_t((tap * terms + term) * 4 * kLanes)};
+            }
+          }
         }
       }
     }
@@ -122,14 +129,14 @@ class ByteWriter final : public ImageWriter {
 
   // How many blocks from this one on have the same terms.
   int64_t TogetherFrom(int64_t block) const {
-    if (is_stencil_) return copied_blocks_;
+    if (is_stencil_) return copied_cells_;
     if (conv_.groups == 1) return blocks_;
     const int64_t outputs = conv_.GroupOutputs(), end = (block * kLanes / outputs + 1) * outputs;
     return Max((end == conv_.outputs ? blocks_ : end / kLanes) - block, 1);
   }
 
   // The chunk may reach beyond its phase.
-  void Write(ByteChunk chunk, const float* x, float* y, WeightSums& sums) const {
+  void Write(SheetChunk chunk, const float* x, float* y, WeightSums& sums) const {
     const std::array<Phase, kAxes> phases = sheets_.PhasesOf(chunk.phase);
     chunk.rows.end = Min(chunk.rows.end, phases[kHeight].count);
     chunk.cols.end = Min(chunk.cols.begin + sheets_.cols(), phases[kWidth].count);
@@ -140,21 +147,21 @@ class ByteWriter final : public ImageWriter {
     int64_t pixel = 0;
     for (int i = 0; i < kAxes; ++i)
       pixel = pixel * window_[i].steps.room + phases[i].first + first[i] * window_[i].steps.step;
-    ByteProduct product = ProductOf(chunk);
+    SheetProduct product = ProductOf(chunk);
     const int64_t bytes = sheets_.odd_bytes() * (1 + row_.splits_bytes);
     char* const sheets =
         reinterpret_cast<char*>(ThreadScratch().inputs.Room(bytes / sizeof(float)));
     const Range all = sums.blocks;
     if (!is_stencil_) {
-      const Range inputs = {conv_.ByteTermsOf(all.begin).begin / 4,
-                            CeilDiv(conv_.ByteTermsOf(all.end - 1).end, 4)};
+      const Range inputs = {conv_.SheetTermsOf(all.begin).begin / 4,
+                            CeilDiv(conv_.SheetTermsOf(all.end - 1).end, 4)};
       Copy(chunk, inputs, x, sheets + inputs.begin * sheets_.plane_bytes(), product);
     }
     for (Range blocks = {0, all.begin}; blocks.end < all.end;) {
       blocks = {blocks.end, Min(blocks.end + TogetherFrom(blocks.end), all.end)};
       if (is_stencil_) Copy(chunk, blocks, x, sheets, product);
       const auto [first_term, taps] = lists_[chunk.phase];
-      const Range terms = is_stencil_ ? Range{0, terms_each_} : conv_.ByteTermsOf(blocks.begin);
+      const Range terms = is_stencil_ ? Range{0, terms_each_} : conv_.SheetTermsOf(blocks.begin);
       product.terms = terms_.data() + first_term + terms.begin % 4 * taps * terms_each_;
       product.terms_count = terms.size() * (is_stencil_ ? 1 : taps);
       product.source = sheets + terms.begin / 4 * sheets_.plane_bytes();
@@ -166,18 +173,17 @@ class ByteWriter final : public ImageWriter {
       product.target = Advanced(y, at, conv_.output_type);
       product.epilogue = epilogue_.At(blocks.begin, at, chunk.example);
       if (folded_) product.folded = folded_ + product.epilogue.lane / kLanes;
-      (is_stencil_ ? row_.ConvolveBytes : row_.MultiplyBytes)(product);
+      (is_stencil_ ? row_.ConvolveBytes : row_.MultiplySheets)(product);
     }
   }
 
   // Without what depends on the blocks.
-  ByteProduct ProductOf(const ByteChunk& chunk) const {
-    ByteProduct product;
+  SheetProduct ProductOf(const SheetChunk& chunk) const {
+    SheetProduct product;
     product.source_row = sheets_.row_bytes(), product.source_plane = sheets_.plane_bytes();
     product.odd_bytes = sheets_.odd_bytes(), product.taps = taps_.data(),
     product.taps_count = conv_.window.Taps();
     product.weights_plane = (is_stencil_ ? 1 : conv_.window.Taps()) * terms_each_ * 4 * kLanes;
-    product.leads = window_.Phases() == 1;
     product.signed_weights = conv_.kernel_type == Number::kS8;
     product.rows = chunk.rows.size(), product.cols = chunk.cols.size();
     product.target_step = window_[kWidth].steps.step * kLanes;
@@ -186,34 +192,36 @@ class ByteWriter final : public ImageWriter {
     if (product.source_row == product.cols * kLanes &&
         product.target_row == product.cols * product.target_step)
       product.cols *= std::exchange(product.rows, 1);
-    product.way = folded_                           ? ByteProduct::kFolded
-                  : WidthOf(conv_.output_type) == 4 ? ByteProduct::kStored
-                                                    : ByteProduct::kHeld;
+    product.way = folded_                           ? SheetProduct::kFolded
+                  : WidthOf(conv_.output_type) == 4 ? SheetProduct::kStored
+                  : halves_                         ? SheetProduct::kHalved
+                                                    : SheetProduct::kHeld;
     return product;
   }
 
   // The instructions take unsigned inputs, or signed ones for unsigned weights. Adding 128 to the
   // inputs and their zero point changes one kind to the other. What follows a relu needs no such
   // change, and so no sums of weights. Without VNNI it also takes fewer steps.
-  void Copy(const ByteChunk& chunk, Range blocks, const float* x, char* sheets,
-            ByteProduct& product) const {
+  void Copy(const SheetChunk& chunk, Range cells, const float* x, char* sheets,
+            SheetProduct& product) const {
+    product.zero_point = 0;
+    if (conv_.paired) return void(sheets_.Copy(chunk, cells, x, {}, sheets));
     const auto* const zero_points = reinterpret_cast<const uint8_t*>(stage_.zero_point);
-    ByteCoding coding = {
+    SheetCoding coding = {
         zero_points ? zero_points[chunk.example * stage_.zero_point_step] : uint8_t{0}, 0, false};
     product.small_inputs = coding.zero_point == 0 && !has_large_.load(std::memory_order_relaxed);
-    if (product.small_inputs && sheets_.Copy(chunk, blocks, x, coding, sheets))
+    if (product.small_inputs && sheets_.Copy(chunk, cells, x, coding, sheets))
       product.small_inputs = false, has_large_.store(true, std::memory_order_relaxed);
-    product.zero_point = 0;
     if (product.small_inputs) return;
     const bool reads_signed = !row_.splits_bytes && !product.signed_weights;
     coding.flip = reads_signed == (conv_.input_type == Number::kS8) ? 0 : 0x80;
     coding.splits = row_.splits_bytes && !is_stencil_;
-    sheets_.Copy(chunk, blocks, x, coding, sheets);
+    sheets_.Copy(chunk, cells, x, coding, sheets);
     const uint8_t zero_point = coding.zero_point ^ coding.flip;
     product.zero_point = reads_signed ? int8_t(zero_point) : zero_point;
   }
 
-  void FindSums(int64_t phase, Range blocks, WeightSums& sums, ByteProduct& product) const {
+  void FindSums(int64_t phase, Range blocks, WeightSums& sums, SheetProduct& product) const {
     sums.values.resize(window_.Phases() * sums.blocks.size() * kLanes),
         sums.known.resize(window_.Phases());
     const int64_t first = blocks.begin - sums.blocks.begin;
@@ -227,13 +235,15 @@ class ByteWriter final : public ImageWriter {
   const PhasedWindow window_{conv_.window};
   const bool is_stencil_ = conv_.IsByteStencil();
   const int64_t threads_, blocks_ = Blocks(conv_.outputs), channel_pieces_ = ChannelPieces();
-  const int64_t terms_each_ = conv_.ByteTerms();
+  const int64_t terms_each_ = conv_.SheetTerms();
   // A stencil's sheets stay in the first-level cache.
-  const int64_t copied_blocks_ =
-      is_stencil_ ? std::clamp<int64_t>(kBytePixels / conv_.window.InPixels(), 1, blocks_)
-                  : Blocks(conv_.inputs);
-  const Sheets sheets_{conv_, window_, copied_blocks_, MostPixels()};
-  std::vector<ByteTerm> terms_;
+  const int64_t copied_cells_ =
+      is_stencil_ ? std::clamp<int64_t>(kStencilSheetPixels / conv_.window.InPixels(), 1, blocks_)
+                  : CeilDiv(conv_.inputs, 4 * conv_.TermInputs());
+  const Sheets sheets_{conv_, window_, copied_cells_, MostPixels()};
+  const bool halves_ = conv_.output_type == Number::kBf16 && !epilogue_.HasRest() &&
+                       row_.vector_lanes == kLanes && (ActiveFeatures() & kAvx512Bf16);
+  std::vector<SheetTerm> terms_;
   std::vector<uint32_t> taps_;
   std::vector<TermList> lists_;
   AlignedFloats folded_room_;
@@ -244,12 +254,12 @@ class ByteWriter final : public ImageWriter {
 
 }  // namespace
 
-void ConvolveIntegers(Workers& workers, const Stage& stage) {
-  ByteWriter(stage, ThreadsFor(workers, stage.conv.DirectOperations() / 2)).WriteAll(workers);
+void ConvolveSheets(Workers& workers, const Stage& stage) {
+  SheetWriter(stage, ThreadsFor(workers, stage.conv.DirectOperations() / 2)).WriteAll(workers);
 }
 
-std::unique_ptr<Writer> IntegerWriter(const Stage& stage) {
-  return std::make_unique<ByteWriter>(stage, 1);
+std::unique_ptr<Writer> SheetRowsWriter(const Stage& stage) {
+  return std::make_unique<SheetWriter>(stage, 1);
 }
 
 }  // namespace jb::nn

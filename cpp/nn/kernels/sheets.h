@@ -1,7 +1,9 @@
-// What the integer kernels share: exact sums of products of bytes, and their way to the target.
+// What the kernels on sheets share: each kind of term, and the way of their sums to the target.
 #pragma once
 
+#include "nn/kernels/pairs.h"
 #include "nn/kernels/rounding.h"
+#include "nn/kernels/typed.h"
 
 namespace jb::JB_ISA {
 
@@ -15,6 +17,7 @@ JB_INLINE Words SplatWord(const char* term) {
 // Multiplies four bytes in each lane at once. The inputs are unsigned.
 struct QuadBytes {
   static constexpr int kHalves = 1;
+  static constexpr bool kTakesUnsigned = true;  // Of the weights.
 
   template <bool kSigned>
   JB_INLINE static Words Half(Words bytes, int) {
@@ -32,6 +35,7 @@ struct QuadBytes {
 // Multiplies the even bytes and then the odd ones, as pairs of int16. No sum saturates.
 struct PairedBytes {
   static constexpr int kHalves = 2;
+  static constexpr bool kTakesUnsigned = true;
 
   template <bool kSigned>
   JB_INLINE static Words Half(Words bytes, int half) {
@@ -56,9 +60,19 @@ struct PairedBytes {
 
 // The same in fewer steps, for inputs of at most 127. The sum of two products then fits int16.
 struct SmallBytes : QuadBytes {
+  static constexpr bool kTakesUnsigned = false;
+
   template <bool>
   JB_INLINE static Words Add(Words sum, Words inputs, Words weights) {
     return x86::AddSaturatedQuads(sum, inputs, weights);
+  }
+};
+
+// Its sums are the bits of floats.
+struct Bf16Pairs : SmallBytes {
+  template <bool>
+  JB_INLINE static Words Add(Words sum, Words inputs, Words weights) {
+    return AddPairs(sum, inputs, weights);
   }
 };
 
@@ -76,15 +90,15 @@ JB_INLINE void AddQuads(Words& sum, Words inputs, Words weights) {
 inline constexpr int64_t kRunPixels = 48;
 
 // Consecutive columns of one row of a product.
-struct ByteRun {
+struct SheetRun {
   const char* source;
   int64_t offset, count;  // In the target's first block.
   float* held;            // kRunPixels for each block.
 };
 
 // The tile's pixels start at `col` of the run, and its block is the `index`-th of those held.
-template <int kVectors>
-JB_INLINE void CompleteBytes(const ByteProduct& p, const ByteRun& run, int64_t col, int64_t block,
+template <bool kOfIntegers, int kVectors>
+JB_INLINE void CompleteUnits(const SheetProduct& p, const SheetRun& run, int64_t col, int64_t block,
                              int index, const Words (&sums)[kVectors]) {
   constexpr int kPixels = kVectors / kBlockVectors;
   const Epilogue& e = p.epilogue;
@@ -94,7 +108,7 @@ JB_INLINE void CompleteBytes(const ByteProduct& p, const ByteRun& run, int64_t c
   };
   const auto wide = [&](int i)
                         JB_INLINE_LAMBDA { return __builtin_convertvector(Mask(sums[i]), Floats); };
-  if (p.way == ByteProduct::kFolded) {
+  if (kOfIntegers && p.way == SheetProduct::kFolded) {
     const FoldedBlock& f = p.folded[block];
     char* const target = reinterpret_cast<char*>(p.target) + run.offset + block * p.target_plane +
                          col * p.target_step;
@@ -120,7 +134,8 @@ JB_INLINE void CompleteBytes(const ByteProduct& p, const ByteRun& run, int64_t c
     return;
   }
 
-  const bool holds = p.way == ByteProduct::kHeld;
+  const bool holds = p.way == SheetProduct::kHeld;
+  const bool halves = kBlockVectors == 1 && p.way == SheetProduct::kHalved;
   const int64_t in_plane = run.offset + col * p.target_step;
   // Calls visit(the vector's index, its offset from the tile's first) for those that are present.
   const auto for_each = [&](int64_t step, auto visit) JB_INLINE_LAMBDA {
@@ -138,7 +153,7 @@ JB_INLINE void CompleteBytes(const ByteProduct& p, const ByteRun& run, int64_t c
     for (int i = 0; i < kVectors; ++i) values[i] = changed(i, values[i]);
   };
   const int64_t start = in_plane + block * p.target_plane;
-  if (e.type == Number::kS32) {
+  if (!kOfIntegers || e.type == Number::kS32) {
     change([&](int i, Floats) JB_INLINE_LAMBDA { return Floats(sums[i]); });
   } else {
     change([&](int i, Floats) JB_INLINE_LAMBDA { return wide(i); });
@@ -153,16 +168,21 @@ JB_INLINE void CompleteBytes(const ByteProduct& p, const ByteRun& run, int64_t c
     }
     change([&](int i, Floats x) JB_INLINE_LAMBDA { return x * of_lanes(e.factors[1] + lane, i); });
   }
-  if (e.type == Number::kF32 || WidthOf(e.type) == 1) {
+  if (halves || e.type == Number::kF32 || WidthOf(e.type) == 1) {
     if (e.lead)
       change([&](int i, Floats x) JB_INLINE_LAMBDA { return x + of_lanes(e.lead + lane, i); });
     change([&](int i, Floats x) JB_INLINE_LAMBDA {
       return (x + of_lanes(e.shift + lane, i)) * of_lanes(e.scale + lane, i) +
              of_lanes(e.bias + lane, i);
     });
-    if (const float* const residual = e.residual)
-      for_each(p.target_step, [&](int i, int64_t at)
-                                  JB_INLINE_LAMBDA { values[i] += Load(residual + start + at); });
+    if (const float* const residual = e.residual) {
+      const auto add = [&](auto type) JB_INLINE_LAMBDA {
+        for_each(p.target_step, [&](int i, int64_t at) JB_INLINE_LAMBDA {
+          values[i] += LoadFloats<Number(type.value)>(residual, start + at);
+        });
+      };
+      halves ? add(Constant<int(Number::kBf16)>{}) : add(Constant<int(Number::kF32)>{});
+    }
     if (e.clamp != Function::kNone)
       change([&](int, Floats x) JB_INLINE_LAMBDA { return AtLeast(x, Floats{}); });
     if (e.clamp == Function::kRelu6)
@@ -173,34 +193,41 @@ JB_INLINE void CompleteBytes(const ByteProduct& p, const ByteRun& run, int64_t c
       return Keep(FirstFloats(p.lanes - lane - i % kBlockVectors * kVectorFloats), x);
     });
   }
+  if (halves) {
+    return for_each(p.target_step, [target = Advanced(p.target, start, Number::kBf16), &values](
+                                       int i, int64_t at) JB_INLINE_LAMBDA {
+      StoreFloats<Number::kBf16>(target, at, values[i], true);
+    });
+  }
   float* const target = holds ? run.held + (index * kRunPixels + col) * kLanes : p.target + start;
   for_each(holds ? kLanes : p.target_step,
            [&](int i, int64_t at) JB_INLINE_LAMBDA { Store(target + at, values[i]); });
 }
 
-// bytes.cc. What CompleteBytes has left of the epilogue, for these blocks.
-void FinishBytes(const ByteProduct& p, const ByteRun& run, Range blocks);
+// sheet_product.cc. What CompleteUnits has left of the epilogue, for these blocks.
+void FinishRun(const SheetProduct& p, const SheetRun& run, Range blocks);
 
 // Calls multiply(run) for runs that cover the product, and finishes these blocks of each.
 template <int kMostBlocks, class Multiply>
-JB_INLINE void ForByteRuns(const ByteProduct& p, Range blocks, const Multiply& multiply) {
+JB_INLINE void ForRuns(const SheetProduct& p, Range blocks, const Multiply& multiply) {
   alignas(kLineBytes) float held[kMostBlocks * kRunPixels * kLanes];
   const bool finishes =
-      p.way == ByteProduct::kHeld || (p.way == ByteProduct::kStored && HasRest(p.epilogue));
+      p.way == SheetProduct::kHeld || (p.way == SheetProduct::kStored && HasRest(p.epilogue));
   const int64_t most = finishes ? kRunPixels : p.cols;
   for (int64_t row = 0; row < p.rows; ++row) {
     for (int64_t col = 0; col < p.cols; col += most) {
-      const ByteRun run = {p.source + row * p.source_row + col * kLanes,
-                           row * p.target_row + col * p.target_step, Min(most, p.cols - col), held};
+      const SheetRun run = {p.source + row * p.source_row + col * kLanes,
+                            row * p.target_row + col * p.target_step, Min(most, p.cols - col),
+                            held};
       multiply(run);
-      if (finishes) FinishBytes(p, run, blocks);
+      if (finishes) FinishRun(p, run, blocks);
     }
   }
 }
 
 // What the sums of a block start from: minus the zero point, times the sums of their weights.
 template <class Kind, bool kSignedWeights>
-JB_INLINE void StartSums(const ByteProduct& p, int64_t block, Words (&starts)[kBlockVectors]) {
+JB_INLINE void StartSums(const SheetProduct& p, int64_t block, Words (&starts)[kBlockVectors]) {
   if (p.zero_point == 0) {
     for (Words& start : starts) start = Words{};
     return;

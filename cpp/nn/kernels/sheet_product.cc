@@ -1,7 +1,6 @@
-// The integer microkernels. Each term is four inputs, and each weight four bytes to match.
-#include "nn/kernels/bytes.h"
-
+// The microkernels on sheets. Each term is four bytes of inputs, with as many of weights.
 #include "nn/kernels/panels.h"
+#include "nn/kernels/sheets.h"
 
 namespace jb::JB_ISA {
 namespace {
@@ -13,29 +12,31 @@ constexpr int TileUnits(int blocks) {
 }
 
 template <int kBlocks>
-struct BytePanel {
+struct SheetPanel {
   int64_t block;
-  uintptr_t next, next_end;  // What is left to prefetch of the next panel's weights.
   Words starts[kBlocks][kBlockVectors];
 };
 
 template <class Kind, int kUnits, int kBlocks>
-[[gnu::noinline]] void MultiplyUnits(const ByteProduct& p, const ByteRun& run, Range units,
-                                     BytePanel<kBlocks>& panel) {
+[[gnu::noinline]] void MultiplyUnits(const SheetProduct& p, const SheetRun& run, Range units,
+                                     const SheetPanel<kBlocks>& panel) {
   constexpr int kPixels = kUnits * kUnitPixels, kVectors = kUnits * kUnitVectors;
   for (int64_t col = units.begin * kUnitPixels; col < units.end * kUnitPixels; col += kPixels) {
-    if (p.way == ByteProduct::kStored) {
+    const auto prefetch = [&](Number type) JB_INLINE_LAMBDA {
       JB_UNROLL
       for (int b = 0; b < kBlocks; ++b) {
         const int64_t first = run.offset + (panel.block + b) * p.target_plane + col * p.target_step;
         const float* const residual = p.epilogue.residual;
         JB_UNROLL
-        for (int i = 0; i < kPixels; ++i) {
-          Prefetch(p.target, first + (kPixels + i) * p.target_step);
-          if (residual) Prefetch(residual, first + (kPixels + i) * p.target_step);
+        for (int i = 0; i < kPixels; i += 4 / WidthOf(type)) {
+          Prefetch(Advanced(p.target, first + (kPixels + i) * p.target_step, type), 0);
+          if (residual)
+            Prefetch(Advanced(residual, first + (kPixels + i) * p.target_step, type), 0);
         }
       }
-    }
+    };
+    if (p.way == SheetProduct::kStored) prefetch(Number::kF32);
+    if (kBlockVectors == 1 && p.way == SheetProduct::kHalved) prefetch(Number::kBf16);
     Words sums[kBlocks][kVectors];
     JB_UNROLL
     for (int k = 0; k < kBlocks * kVectors; ++k)
@@ -46,12 +47,7 @@ template <class Kind, int kUnits, int kBlocks>
       for (int b = 0; b < kBlocks; ++b)
         weights[b] = Opaque(p.weights + (panel.block + b) * p.weights_plane);
       const int64_t odd = p.odd_bytes;
-      // A line for each term. Once all have been asked for, it stays the same.
-      uintptr_t ahead = panel.next;
-      const uintptr_t step = ahead < panel.next_end ? kLineBytes : 0;
-      panel.next += step * p.terms_count;
-      for (const ByteTerm *term = p.terms, *end = term + p.terms_count; term != end; ++term) {
-        if constexpr (kVectorFloats > 4) Prefetch<kSecondLevel>(std::exchange(ahead, ahead + step));
+      for (const SheetTerm *term = p.terms, *end = term + p.terms_count; term != end; ++term) {
         JB_UNROLL
         for (int half = 0; half < Kind::kHalves; ++half) {
           const char* const inputs = Opaque(source + half * odd + term->source);
@@ -75,34 +71,30 @@ template <class Kind, int kUnits, int kBlocks>
         }
       }
     };
-    std::is_same_v<Kind, SmallBytes> || p.signed_weights ? add_all(Constant<true>{})
-                                                         : add_all(Constant<false>{});
+    !Kind::kTakesUnsigned || p.signed_weights ? add_all(Constant<true>{})
+                                              : add_all(Constant<false>{});
     JB_UNROLL
     for (int b = 0; b < kBlocks; ++b)
-      CompleteBytes(*Opaque(&p), run, col, panel.block + b, b, sums[b]);
+      CompleteUnits<!std::is_same_v<Kind, Bf16Pairs>>(*Opaque(&p), run, col, panel.block + b, b,
+                                                      sums[b]);
   }
 }
 
 template <class Kind>
-void MultiplyBlocks(const ByteProduct& p) {
+void MultiplyBlocks(const SheetProduct& p) {
   const int64_t count = Blocks(p.lanes);
   ForPieces<kPanelBlocks>(count, CeilDiv(count, kPanelBlocks), [&](Range all, auto blocks) {
     constexpr int kBlocks = decltype(blocks)::value, kUnits = TileUnits(kBlocks);
-    for (BytePanel<kBlocks> panel = {all.begin, 0, 0, {}}; panel.block < all.end;
+    for (SheetPanel<kBlocks> panel = {all.begin, {}}; panel.block < all.end;
          panel.block += kBlocks) {
-      panel.next = Address(p.weights) + (panel.block + kBlocks * p.leads) * p.weights_plane;
-      panel.next_end =
-          panel.next + p.leads * Min(kBlocks, count - panel.block - kBlocks) * p.weights_plane;
       for (int b = 0; b < kBlocks; ++b) {
         p.signed_weights ? StartSums<Kind, true>(p, panel.block + b, panel.starts[b])
                          : StartSums<Kind, false>(p, panel.block + b, panel.starts[b]);
       }
-      ForByteRuns<kBlocks>(p, {panel.block, panel.block + kBlocks}, [&](const ByteRun& run) {
-        const int64_t units = CeilDiv(run.count, kUnitPixels), whole = units / kUnits * kUnits;
-        if (whole > 0) MultiplyUnits<Kind, kUnits>(p, run, {0, whole}, panel);
-        if (whole == units) return;
-        WithConstant<kUnits - 1>(units - whole, [&](auto rest) {
-          MultiplyUnits<Kind, decltype(rest)::value>(p, run, {whole, units}, panel);
+      ForRuns<kBlocks>(p, {panel.block, panel.block + kBlocks}, [&](const SheetRun& run) {
+        const int64_t units = CeilDiv(run.count, kUnitPixels);
+        ForPieces<kUnits>(units, CeilDiv(units, kUnits), [&](Range some, auto tile) {
+          MultiplyUnits<Kind, decltype(tile)::value>(p, run, some, panel);
         });
       });
     }
@@ -111,14 +103,13 @@ void MultiplyBlocks(const ByteProduct& p) {
 
 }  // namespace
 
-void FinishBytes(const ByteProduct& p, const ByteRun& run, Range blocks) {
+void FinishRun(const SheetProduct& p, const SheetRun& run, Range blocks) {
   const int64_t step = p.target_step;
-  Epilogue part = Moved(p.epilogue, blocks.begin * kLanes,
-                        run.offset + blocks.begin * p.target_plane, run.offset / kLanes);
   float* held = run.held;
   for (int64_t block = blocks.begin; block < blocks.end; ++block, held += kRunPixels * kLanes) {
-    const int64_t lanes = LanesOf(block, p.lanes);
-    float* const target = Advanced(p.target, run.offset + block * p.target_plane, part.type);
+    const int64_t lanes = LanesOf(block, p.lanes), at = run.offset + block * p.target_plane;
+    const Epilogue part = Moved(p.epilogue, block * kLanes, at, run.offset / kLanes);
+    float* const target = Advanced(p.target, at, part.type);
     if (part.type == Number::kF32) {
       ApplyRest(part, {0, 0, run.count, lanes, step}, target);
     } else {
@@ -136,11 +127,12 @@ void FinishBytes(const ByteProduct& p, const ByteRun& run, Range blocks) {
       if (IsInteger(part.type))
         RoundPixels(part, lanes, run.count, held, reinterpret_cast<char*>(target), step);
     }
-    Move(part, kLanes, p.target_plane, 0);
   }
 }
 
-void MultiplyPairedBytes(const ByteProduct& p) {
+void MultiplyPairSheets(const SheetProduct& p) { MultiplyBlocks<Bf16Pairs>(p); }
+
+void MultiplyPairedBytes(const SheetProduct& p) {
 #if defined(__AVX2__)
   if (p.small_inputs) return MultiplyBlocks<SmallBytes>(p);
 #endif
@@ -148,7 +140,7 @@ void MultiplyPairedBytes(const ByteProduct& p) {
 }
 
 #if defined(__AVX2__)
-void MultiplyQuadBytes(const ByteProduct& p) { MultiplyBlocks<QuadBytes>(p); }
+void MultiplyQuadBytes(const SheetProduct& p) { MultiplyBlocks<QuadBytes>(p); }
 #endif
 
 }  // namespace jb::JB_ISA

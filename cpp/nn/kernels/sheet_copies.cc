@@ -1,5 +1,5 @@
-// Copies the pixels that an integer convolution reads, with their padding.
-#include "nn/kernels/bytes.h"
+// Copies the pixels that a product on sheets reads, with their padding.
+#include "nn/kernels/sheets.h"
 #include "simd/tile.h"
 
 namespace jb::JB_ISA {
@@ -9,7 +9,9 @@ namespace {
 template <bool kEnds>
 struct Cells {
   JB_INLINE const char* Next() {
-    return reinterpret_cast<const char*>(std::exchange(at, kEnds && at >= last ? at : at + step));
+    const char* const next = reinterpret_cast<const char*>(at);
+    at += kEnds && at >= last ? 0 : step;
+    return next;
   }
 
   uintptr_t at, last, step;
@@ -17,10 +19,10 @@ struct Cells {
 
 // Stores run up to a vector past what they are for, which the next ones then overwrite.
 template <bool kSplits>
-JB_INLINE bool CopyRows(const ByteCopy c) {
-  Words all = {};
+JB_INLINE bool CopyRows(const SheetCopy c) {
+  Words all = {}, kept = ~Words{};
   const auto store = [&](char* to, Bytes<> bytes) JB_INLINE_LAMBDA {
-    const Words words = Words(bytes) ^ c.flip * 0x01010101u;
+    const Words words = (Words(bytes) & kept) ^ c.flip * 0x01010101u;
     all |= words;
     Store(to, kSplits ? PairedBytes::Half<false>(words, 0) : words);
     if constexpr (kSplits) Store(to + c.odd_bytes, PairedBytes::Half<false>(words, 1));
@@ -31,9 +33,14 @@ JB_INLINE bool CopyRows(const ByteCopy c) {
   };
   const int64_t count = c.present_cols.size(), before = c.present_cols.begin;
   const bool adjoins = c.source_step == kLanes && count >= kUnitPixels;
-  for (int64_t block = 0; block < c.blocks; ++block) {
-    char* to = c.target + block * c.target_plane;
-    uintptr_t from = c.source + block * c.source_plane;
+  for (int64_t cell = c.cells.begin; cell < c.cells.end; ++cell) {
+    char* to = c.target + (cell - c.cells.begin) * c.target_plane;
+    const int halves = c.cells_of_block - 1;
+    uintptr_t from = c.source + (cell >> halves) * c.source_plane + (cell & halves) * kLanes;
+    if (cell + 1 == c.cells.end && c.last_bytes < kLanes) {
+      const Mask left = int32_t(c.last_bytes) - (Indices() & 3) * 4;
+      kept = Words(left >= 4) | (Words(left == 2) & 0xffff);
+    }
     fill(to, c.present_rows.begin * c.cols);
     to += c.present_rows.begin * c.cols * kLanes;
     for (int64_t rows = c.present_rows.size(); rows > 0; --rows, from += c.source_row) {
@@ -43,8 +50,8 @@ JB_INLINE bool CopyRows(const ByteCopy c) {
       if (__builtin_expect(cells.last + kLanes > c.source_end, false)) {
         for (int64_t i = 0; i < count; ++i) {
           Bytes<> bytes = {};
-          const char* const cell = cells.Next();
-          __builtin_memcpy(&bytes, cell, Min(c.source_end - Address(cell), kLanes));
+          const char* const pixel = cells.Next();
+          __builtin_memcpy(&bytes, pixel, Min(c.source_end - Address(pixel), kLanes));
           store(to + i * kLanes, bytes);
         }
       } else if (adjoins) {
@@ -71,7 +78,7 @@ JB_INLINE bool CopyRows(const ByteCopy c) {
 
 }  // namespace
 
-bool CopyBytes(const ByteCopy& copy) {
+bool CopySheet(const SheetCopy& copy) {
   return copy.odd_bytes ? CopyRows<true>(copy) : CopyRows<false>(copy);
 }
 
