@@ -17,7 +17,8 @@ constexpr int64_t kMostByteCells = 1 << 18;
 bool Uses(Stage::Kind kind, int64_t key) {
   if (key == Record::kWindow) return Stage::HasWindow(kind);
   if (key == Record::kWinograd || key == Record::kDense) return Stage::Multiplies(kind);
-  if (key == Record::kPacked || key == Record::kZeroPoint) return kind == Stage::kConv;
+  if (key == Record::kPacked) return kind <= Stage::kInputGradient;
+  if (key == Record::kZeroPoint) return kind == Stage::kConv;
   if (key == Record::kCentered && kind == Stage::kMoments) return true;
   if (key == Record::kCentered || key == Record::kEpsilon) return Stage::IsLayerNorm(kind);
   if (key != Record::kPostOps) return key <= Record::kChannels || kind == Stage::kResample;
@@ -70,7 +71,11 @@ Conv ConvOf(const Record& record, Ints size, bool dense) {
             "pooling cannot dilate its input");
     taps *= axis.taps;
   }
-  Require(!conv.paired || conv.MayPair(), "this convolution cannot take its inputs in pairs");
+  const bool is_adjoint = kind == Stage::kInputGradient;
+  Require(!is_adjoint || !conv.packed || (conv.paired && groups == 1),
+          "an input gradient's packed kernel is in pairs, and has 1 group");
+  Require(!conv.paired || (is_adjoint ? conv.Adjoint() : conv).MayPair(),
+          "this convolution cannot take its inputs in pairs");
   // No buffer bounds the ones that a sum pool multiplies by.
   const double most =
       Stage::IsSumPool(kind)
@@ -209,8 +214,15 @@ int64_t ChainLength(Ints stages, List size) {
 
 Conv ConvOfRecord(Ints stage) {
   const std::vector<Record> records = DecodeRecords(stage);
-  Require(records.size() == 1 && records[0].kind == Stage::kConv, "this is not one convolution");
-  return ConvOf(records[0], {}, records[0].Scalar(Record::kDense));
+  Require(records.size() == 1 && records[0].kind <= Stage::kInputGradient,
+          "this is not one convolution");
+  const Record& record = records[0];
+  Conv conv = ConvOf(record, {}, record.Scalar(Record::kDense));
+  for (int i = 0, rank = record.Rank(); i < rank; ++i) {
+    const int64_t* w = record.fields[Record::kWindow].data + i * kWindowFields;
+    conv.window.axes[kAxes - rank + i] = {1, 1, w[0], w[1], w[2], w[3]};
+  }
+  return record.kind == Stage::kConv ? conv : conv.Adjoint();
 }
 
 }  // namespace jb

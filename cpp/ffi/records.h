@@ -67,7 +67,7 @@ std::vector<Record> DecodeRecords(Ints stages);
 
 // What Python asks while it lowers: see jax_blocked/_native.pyi.
 int64_t ChainLength(Ints stages, List size);
-nn::Conv ConvOfRecord(Ints stage);  // Without its window.
+nn::Conv ConvOfRecord(Ints stage);  // Without extents or padding.
 
 // stages.cc. `ragged` is 0, or the number of spatial axes if the call has run-time sizes.
 void RunStages(Call& call, const std::vector<Record>& records, int64_t ragged);

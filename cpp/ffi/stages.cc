@@ -234,8 +234,11 @@ class Problems {
     kernel_ = stage.conv.IsInteger() ? ElementType(record.fields[Record::kTypes][1])
               : stage.conv.paired    ? kBf16
                                      : kF32;
-    for (size_t i = 0; i < signature.operands.size(); ++i)
-      Bind(stage.conv, signature.operands[i], types, is_first || i > 0);
+    for (size_t i = 0; i < signature.operands.size(); ++i) {
+      const bool is_turned = is_adjoint && stage.conv.packed && i > 0;
+      Bind(is_turned ? stage.conv.Adjoint() : stage.conv, signature.operands[i], types,
+           is_first || i > 0);
+    }
     if (const int64_t which = record.Scalar(Record::kZeroPoint, 3)) {
       Bind(stage.conv, kZeroPoints[which - 1], types, true);
       stage.zero_point_step = which - 1;
@@ -300,8 +303,9 @@ class Problems {
     const Conv& conv = first.conv;
     chained_ |= !ragged && IsChainable(first) && !GivesAnyType(first);
     const bool is_product =
-        first.kind == Stage::kConv && (conv.paired || conv.dense_input || conv.IsInteger());
-    const bool is_pass = first.kind == Stage::kIdentity || first.kind == Stage::kMoments || first.kind == Stage::kPostOpGradient;
+        conv.TermInputs() > 1 || (first.kind == Stage::kConv && conv.dense_input);
+    const bool is_pass = first.kind == Stage::kIdentity || first.kind == Stage::kMoments ||
+                         first.kind == Stage::kPostOpGradient;
     if (chained_ || is_product || is_pass) {
       first.conv.input_type = bindings_[0].type,
       stages_.back().conv.output_type = NumberOrSums(output_);

@@ -182,9 +182,9 @@ bool SlidesInBf16(const Stage& stage) {
   const auto taps_of = [&](int64_t row) {
     return StepsWithin(row * down.stride - down.pad, down.dilation, down.taps, down.in).size();
   };
-  return Convolves(stage) && conv.IsDepthwise() && conv.TermInputs() == 1 && (ActiveFeatures() & kAvx512Bf16) &&
-         conv.kernels->needs & kAvx512 && down.taps <= 3 && down.dilation == 1 && Min(taps_of(0), taps_of(down.out - 1)) >= 2 &&
-         across.taps == 3 && across.dilation == 1 && across.stride <= 2 &&
+  return Convolves(stage) && conv.IsDepthwise() && conv.TermInputs() == 1 && down.taps <= 3 &&
+         down.dilation == 1 && Min(taps_of(0), taps_of(down.out - 1)) >= 2 && across.taps == 3 &&
+         across.dilation == 1 && across.stride <= 2 &&
          (!stage.kernel || AllFinite(stage.kernel, conv.KernelSize()));
 }
 
@@ -203,12 +203,14 @@ std::vector<Stage> WithConversions(std::vector<Stage> stages, Number from, Numbe
     all.push_back(std::move(stage));
   };
   const Stage& first = stages[0];
-  if (first.kind != Stage::kIdentity && from != read_by(first) && !(from == Number::kBf16 && SlidesInBf16(first)))
+  if (first.kind != Stage::kIdentity && from != read_by(first) &&
+      !(from == Number::kBf16 && SlidesInBf16(first)))
     add(IdentityOf(first.conv, &WindowAxis::in, first.conv.inputs), read_by(first));
   for (size_t i = 0; i < stages.size(); ++i) {
     Stage& stage = stages[i];
     const Number type = i + 1 < stages.size() ? read_by(stages[i + 1]) : to;
-    const bool slides = type == Number::kBf16 && AreInRegisters(stage.post_ops) && SlidesInBf16(stage);
+    const bool slides =
+        type == Number::kBf16 && AreInRegisters(stage.post_ops) && SlidesInBf16(stage);
     if (type != Number::kF32 && !GivesAnyType(stage) && !slides) {
       Stage rounding = IdentityOf(stage.conv, &WindowAxis::out, stage.conv.outputs);
       if (Takes(stage.post_ops, PostOp::kImage)) std::swap(rounding.post_ops, stage.post_ops);

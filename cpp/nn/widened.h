@@ -26,4 +26,7 @@ class Widened {
   std::vector<Copy> copies_;
 };
 
+// Runs a convolution of pairs in f32, which can mend what is not finite.
+void ConvolveWidened(Workers& workers, Stage& stage);
+
 }  // namespace jb::nn

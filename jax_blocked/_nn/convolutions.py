@@ -144,10 +144,23 @@ class InputGradient(Operation):
     linear_in = 0, 1
 
     of: Conv
+    packed: int = 0  # Only in a lowering, and only in pairs.
+
+    @property
+    def paired(self) -> bool:
+        return bool(self.packed)
+
+    @cached_property
+    def kernel(self) -> Form:
+        if not self.packed:
+            return self.of.kernel
+        taps = "dhw"[-self.of.window.rank :]
+        return Form(Layout(f"I{taps}O{self.packed}i2o", f"{taps}io"), self.of.kernel.shape)
 
     @property
     def operands(self) -> tuple[Slot, ...]:
-        return self.of.results[0], self.of.operands[1]
+        packed = Slot(self.kernel.stored_shape, held=Held.NARROW)
+        return self.of.results[0], packed if self.packed else self.of.operands[1]
 
     @property
     def results(self) -> tuple[Slot, ...]:
@@ -155,7 +168,7 @@ class InputGradient(Operation):
 
     @property
     def fields(self) -> dict[str, Sequence[Any]]:
-        return self.of.fields
+        return {**self.of.fields, "packed": [1]} if self.packed else self.of.fields
 
     def reference(self, *operands: Any) -> Arrays:
         (dy, kernel), conv = operands, self.of

@@ -14,10 +14,9 @@ from jax import lax
 from jax_blocked._layout.shapes import Shape
 from jax_blocked._moves.convert import CONVERT_TARGET
 from jax_blocked._moves.padding import CRASHING_RANK
-from jax_blocked._nn.convolutions import Conv
 from jax_blocked._nn.image import BYTE_DTYPES, NARROW_DTYPES, Slot, mapped
 from jax_blocked._nn.integer_conv import IntegerConv
-from jax_blocked._nn.packing import pack, packing
+from jax_blocked._nn.packing import Product, pack, packing
 from jax_blocked._nn.ragged import skipping_bad
 from jax_blocked._nn.stages import (
     Stage,
@@ -141,7 +140,7 @@ def _with_packed_kernels(stages: Stages, operands: Arrays) -> tuple[Stages, Arra
     for ((stage,), rest), dtype in zip(
         shared_out([(stage,) for stage in stages], operands), dtypes
     ):
-        if isinstance(stage.op, Conv | IntegerConv) and not stage.op.packed:
+        if isinstance(stage.op, Product) and not stage.op.packed:
             op = packing(stage.op, dtype)
             if len(stages) > 1 or isinstance(op, IntegerConv) or op.paired:
                 stage, rest[0] = dataclasses.replace(stage, op=op), pack(rest[0], op)

@@ -69,6 +69,7 @@ class RandomChain {
   Values Add(Stage::Kind kind, Conv conv, Values x, bool is_last) {
     conv.paired = kind == Stage::kConv && type_ == kBf16 && conv.MayPair() && !random_.OneIn(4);
     if (conv.paired) {
+      operands_[0].paired |= conv.dense_input;
       for (double& value : x.all) value = Narrow(kBf16).Rounded(value);
     }
     const size_t first = operands_.size();
@@ -85,7 +86,7 @@ class RandomChain {
     TestCall stage = epilogue.ListedOn(CallOf(conv));
     stage.scalars = {{"rank", 2}, {"packed", kind == Stage::kConv}};
     if (!Stage::HasWindow(kind)) stage.arrays.erase("window");
-    Shape& types = stage.arrays["types"] = {conv.dense_input ? kF32 : type_};
+    Shape& types = stage.arrays["types"] = {conv.dense_input && !conv.paired ? kF32 : type_};
     for (size_t i = first; i < operands_.size(); ++i) types.push_back(operands_[i].Type(type_));
     types.push_back(type_);
     stage.EndStage(kind);

@@ -85,7 +85,7 @@ inline Shape Extents(const Window& window, int64_t WindowAxis::* extent) {
 inline Values InputsOf(const Conv& conv) {
   const Shape size = Joined(Shape(conv.dense_input, 1), Extents(conv.window, &WindowAxis::in));
   Values x = ImageOf(conv.examples, size, conv.inputs, Extents(conv.window, &WindowAxis::in_gap));
-  x.blocked = !conv.dense_input;
+  x.blocked = !conv.dense_input, x.paired = conv.paired;
   return x;
 }
 inline Values OutputsOf(const Conv& conv) {
@@ -110,10 +110,15 @@ inline Values InBlocksOfOutputs(const Values& kernel) {
 
 // From blocks of outputs, with the weights of two inputs together.
 inline Values InPairs(const Values& kernel) {
-  Values pairs(Joined(kernel.shape, {2}));
-  pairs.shape[pairs.shape.size() - 3] /= 2, pairs.all.resize(kernel.size()), pairs.paired = true;
-  for (int64_t i = 0; i < kernel.size(); ++i)
-    pairs[i / (2 * kLanes) * 2 * kLanes + i % kLanes * 2 + i / kLanes % 2] = kernel[i];
+  const int64_t inputs = kernel.shape.end()[-2], terms = CeilDiv(inputs, 2);
+  Shape shape = Joined(kernel.shape, {2});
+  shape.end()[-3] = terms;
+  Values pairs(shape);
+  pairs.paired = true;
+  for (int64_t i = 0; i < kernel.size(); ++i) {
+    const int64_t input = i / kLanes % inputs, term = i / kLanes / inputs * terms + input / 2;
+    pairs[(term * kLanes + i % kLanes) * 2 + input % 2] = kernel[i];
+  }
   return pairs;
 }
 

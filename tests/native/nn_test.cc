@@ -80,7 +80,18 @@ void CheckConv(Workers& workers, Conv conv) {
   ExpectFinished(workers, Stage::kConv, forward, {&x, &weights}, y);
   if (forward.packed && forward.MayPair()) {
     const Values pairs = InPairs(weights);
-    ExpectFinished(workers, Stage::kConv, forward, {&x, &pairs}, y);
+    Values narrow = x;
+    narrow.paired = true;
+    ExpectFinished(workers, Stage::kConv, forward, {&narrow, &pairs}, y);
+  }
+  if (forward.packed && conv.groups == 1 && conv.Adjoint().MayPair()) {
+    Values turned = KernelOf(conv.Adjoint());
+    for (int64_t i = 0; i < kernel.size(); ++i) {
+      const int64_t tap = i / outputs / inputs;
+      turned[(tap * outputs + i % outputs) * inputs + i / outputs % inputs] = kernel[i];
+    }
+    const Values pairs = InPairs(InBlocksOfOutputs(turned));
+    ExpectFinished(workers, Stage::kInputGradient, forward, {&dy, &pairs}, dx);
   }
   ExpectFinished(workers, Stage::kInputGradient, conv, {&dy, &kernel}, dx);
   ExpectResults(workers, Stage::kKernelGradient, CallOf(conv), {&x, &dy}, {&dkernel});

@@ -2,13 +2,21 @@
 #include <cmath>
 
 #include "nn/conv/methods.h"
+#include "nn/widened.h"
 
 namespace jb::nn {
 
 KernelStrides Conv::Strides() const {
   const int64_t tap = GroupInputs() * outputs, row = kLanes / TermInputs(),
                 rows = GroupInputs() * row;
-  if (packed) return {0, rows, GroupOutputs(), row, 1, window.Taps() * rows};
+  if (packed) {
+    return {is_adjoint ? (window.Taps() - 1) * rows : 0,
+            is_adjoint ? -rows : rows,
+            GroupOutputs(),
+            row,
+            1,
+            window.Taps() * rows};
+  }
   if (is_adjoint) return {(window.Taps() - 1) * tap, -tap, GroupInputs(), 1, inputs};
   return {0, tap, GroupOutputs(), outputs, 1};
 }
@@ -52,7 +60,7 @@ bool Conv::SuitsPointwise() const {
 
 // A chunk of sheets has one example, so small images would leave its tiles empty.
 bool Conv::SuitsSheets() const {
-  if (IsInteger() || (paired && !HasWholePairs())) return true;
+  if (IsInteger() || (paired && !PairsFitPatches())) return true;
   return paired && PairsFitSheets() && !SuitsPointwise() &&
          window.OutPixels() >= ActiveTuning().least_sheet_pixels;
 }
@@ -61,6 +69,9 @@ void Convolve(Workers& workers, Stage& stage) {
   Conv& conv = stage.conv;
   if (conv.window.OutPixels() == 0) return;
   conv.window = WithSomeInput(conv.window);
+  const bool spreads = !conv.window.AllOnes(&WindowAxis::spread);
+  if (conv.paired && spreads && !AllFinite(stage.kernel, conv.KernelSize(), true))
+    return ConvolveWidened(workers, stage);
   if (conv.SuitsSheets()) return ConvolveSheets(workers, stage);
   if (conv.SuitsPointwise()) return PointwiseWriter(stage)->WriteAll(workers);
   // How many neighbours share an example's sizes must not choose its method, and so its rounding.
@@ -72,7 +83,7 @@ void Convolve(Workers& workers, Stage& stage) {
   const bool multiplies_zeros = MultipliesZeros(conv), stencil = conv.SuitsStencil();
   conv.window = WithLongRows(conv.window);
   // Without zeros between its inputs, a product multiplies just the zeros that lax does.
-  const bool exact = !stencil && multiplies_zeros && conv.window.AllOnes(&WindowAxis::spread);
+  const bool exact = conv.paired || (!stencil && multiplies_zeros && !spreads);
   const bool mends = !exact && stage.kernel && !AllFinite(stage.kernel, conv.KernelSize());
   PostOps later;
   if (mends) std::swap(later, stage.post_ops);

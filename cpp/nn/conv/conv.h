@@ -13,7 +13,8 @@ struct KernelStrides {
              int64_t output_index) const {
     if (block) {
       const uint64_t channel = group_index * group + output_index;
-      return tap_index * tap + input_index * input + channel / kLanes * block + channel % kLanes;
+      return first + tap_index * tap + input_index * input + channel / kLanes * block +
+             channel % kLanes;
     }
     return first + tap_index * tap + group_index * group + input_index * input +
            output_index * output;
@@ -28,8 +29,8 @@ struct Conv {
   int64_t GroupInputs() const { return inputs / groups; }
   int64_t GroupOutputs() const { return outputs / groups; }
   int64_t KernelSize() const {
-    return window.Taps() * GroupInputs() * (packed ? Blocks(outputs) * kLanes : outputs) /
-           TermInputs();
+    return window.Taps() * CeilDiv(GroupInputs(), TermInputs()) *
+           (packed ? Blocks(outputs) * kLanes : outputs);
   }
   // How many the microkernel takes at once. Their weights count as one float.
   int64_t TermInputs() const { return IsInteger() ? 4 : paired ? 2 : 1; }
@@ -47,15 +48,17 @@ struct Conv {
   bool GainsByPacking() const {
     return (IsDepthwise() && groups > 1) || dense_input || GroupOutputs() >= kLanes / 2;
   }
-  // Other products would meet zeros between their inputs, or a neighbour's input in a pair.
-  // Small groups may run as a stencil, which run-time sizes can decide.
+  // Other products would meet a neighbour's input in a pair. Small groups may run as a stencil,
+  // which run-time sizes can decide.
   bool MayPair() const {
     const bool may_mix =
         groups > 1 && GroupOutputs() <= kMixedOutputs && GroupInputs() <= kMixedInputs;
-    return (HasWholePairs() || (groups == 1 && PairsFitSheets())) && !may_mix &&
-           window.AllOnes(&WindowAxis::spread);
+    return (PairsFitPatches() || (PairsFitSheets() && (groups == 1 || GroupInputs() % 2 == 0))) &&
+           !may_mix && !dense_output;
   }
-  bool HasWholePairs() const { return GroupInputs() % 2 == 0 && !dense_input; }
+  bool PairsFitPatches() const {
+    return GroupInputs() % 2 == 0 && !dense_input && window.AllOnes(&WindowAxis::spread);
+  }
   // Sheets sum in f32 alone, and 0 * inf would spread to the other groups of a block.
   bool PairsFitSheets() const {
     return 1. * window.Taps() * inputs <= kMostSheetInputs && (!dense_input || inputs < kLanes) &&
@@ -121,7 +124,8 @@ struct Conv {
   // These are stored as (examples, pixels..., channels), as a photo is. A dense output takes no
   // post-ops.
   bool dense_input = false, dense_output = false;
-  // The kernel is stored for the convolution that this is the adjoint of.
+  // The kernel is stored for the convolution that this is the adjoint of. If it is packed, just
+  // the order of its taps is.
   bool is_adjoint = false;
   // It is stored as the microkernel reads it: (blocks of outputs, taps..., inputs of a group, 16).
   bool packed = false;

@@ -84,14 +84,15 @@ bool GradientMultipliesZeros(const Conv& conv) {
 }
 
 // On the bits, and without leaving early, so that it vectorizes.
-bool AllFinite(const float* values, int64_t count) {
+bool AllFinite(const float* values, int64_t count, bool are_pairs) {
+  const uint32_t each = are_pairs ? 0x10001 : 0x10000;
   uint32_t carries = 0;
   for (int64_t i = 0; i < count; ++i) {
     uint32_t bits;
     std::memcpy(&bits, values + i, sizeof bits);
-    carries |= (bits & 0x7f800000) + 0x00800000;
+    carries |= (bits & 0x7f80 * each) + 0x80 * each;
   }
-  return carries >> 31 == 0;
+  return (carries & 0x8000 * each) == 0;
 }
 
 // Here and below, tasks take whole blocks, so that they share no cache line.

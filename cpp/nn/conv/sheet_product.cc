@@ -101,6 +101,7 @@ class SheetWriter final : public ImageWriter {
         for (int i = 0; i < kAxes; ++i)
           tap =
               tap * conv_.window[i].taps + phases[i].taps.first + k[i] * window_[i].steps.tap_step;
+        if (conv_.is_adjoint) tap = conv_.window.Taps() - 1 - tap;
         return taps.push_back({sheets_.OffsetOf(k), tap}), true;
       });
       lists_.push_back({int64_t(terms_.size()), int64_t(taps.size())});

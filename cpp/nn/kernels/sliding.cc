@@ -16,6 +16,7 @@ template <int kRows, int kAdvance, Number kFrom, Number kTo>
 JB_INLINE void Slide(const Stencil& stencil, const Band& band, const SlidingRow& row, int lane,
                      const Epilogue& epilogue, float* target) {
   constexpr int kWidth = WidthOf(kFrom);
+  const bool has_bf16 = epilogue.has_bf16;
   const Finisher finish(epilogue, lane);
   const Taps taps = stencil.phases->taps;
   const int64_t width = stencil.cols.source_extent * kLanes;
@@ -69,7 +70,7 @@ JB_INLINE void Slide(const Stencil& stencil, const Band& band, const SlidingRow&
       older = add(newer, 1);
     }
     advance();
-    StoreFloats<kTo>(target, to, Keep(channels, finish(add(older, 2), to)), true);
+    StoreFloats<kTo>(target, to, Keep(channels, finish(add(older, 2), to)), has_bf16);
     if (kAdvance == 1) older = add(newer, 1);
     newer = start();
   }
@@ -113,10 +114,13 @@ void ConvolveBand(const Stencil& stencil, const Band& band, const float* weights
                       stencil.phases->taps.count == 3 && cols.advance <= 2 && cols.source_step == 1;
   if (!slides) return ConvolveTiles(stencil, band, weights, epilogue, target);
   const auto slide = [&](auto from, auto to) {
-    (cols.advance == 1 ? SlideRows<1, from.value, to.value> : SlideRows<2, from.value, to.value>)(
-        stencil, band, weights, epilogue, target);
+    (cols.advance == 1
+         ? SlideRows<1, from.value, to.value>
+         : SlideRows<2, from.value, to.value>)(stencil, band, weights, epilogue, target);
   };
-  WithF32OrBf16(stencil.source_type, [&](auto from) { WithF32OrBf16(epilogue.type, [&](auto to) { slide(from, to); }); });
+  WithF32OrBf16(stencil.source_type, [&](auto from) {
+    WithF32OrBf16(epilogue.type, [&](auto to) { slide(from, to); });
+  });
 }
 
 }  // namespace jb::JB_ISA
