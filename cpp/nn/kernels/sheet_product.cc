@@ -48,10 +48,11 @@ template <class Kind, int kUnits, int kBlocks>
         weights[b] = Opaque(p.weights + (panel.block + b) * p.weights_plane);
       const int64_t odd = p.odd_bytes;
       for (const SheetTerm *term = p.terms, *end = term + p.terms_count; term != end; ++term) {
+        uintptr_t at = term->weights;
         JB_UNROLL
         for (int half = 0; half < Kind::kHalves; ++half) {
           const char* const inputs = Opaque(source + half * odd + term->source);
-          const uintptr_t at = Opaque<uintptr_t>(term->weights);
+          at = Opaque(at);  // There is no register to keep the weights in for the next half.
           Words vectors[kBlocks * kBlockVectors];
           JB_UNROLL
           for (int v = 0; v < kBlocks * kBlockVectors; ++v) {
