@@ -39,6 +39,8 @@ struct Bursts;
 namespace nn {
 struct Band;
 struct SheetCopy;
+struct SheetSquares;
+struct ByteWeights;
 struct SheetProduct;
 struct ChannelBlock;
 struct Epilogue;
@@ -79,6 +81,10 @@ struct WeightSquares;
   X(void, MarkSigns, const float* row, int64_t pixels, int32_t* words)                           \
   X(int64_t, FindDoubtfulSums, const nn::SignedTerms&)                                           \
   X(bool, CopySheet, const nn::SheetCopy&)                                                       \
+  X(void, TransformSheets, const nn::SheetSquares&)                                              \
+  X(void, TransformBytes, const nn::ByteWeights&)                                                \
+  X(void, MultiplyInt16Sheets, const nn::SheetProduct&)                                          \
+  X(void, UntransformSums, const nn::SheetProduct&, int64_t point_bytes)                         \
   X(bool, FoldEpilogue, const nn::Epilogue&, int64_t lanes, float largest_sum, nn::FoldedBlock*) \
   X(void, MixLanes, const nn::Mixing&)                                                           \
   X(void, ConvolveBand, const nn::Stencil&, const nn::Band&, const float* weights,               \

@@ -241,7 +241,8 @@ struct Tuning {
   int64_t sheet_bytes = 192 << 10;
   // Smaller images of bf16 take patches.
   int64_t least_sheet_pixels = 32;
-  int64_t aaa = 1, bbb = 0;
+  // For Winograd's algorithm in integers. It also needs half as many outputs, and squares.
+  int64_t least_square_inputs = 32;
 
   // ---- Chains of layers: see nn/chain.cc
   // What the rows that a thread keeps take of the second-level cache. They may spill into a fast

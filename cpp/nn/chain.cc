@@ -4,6 +4,7 @@
 // that the next one reads. A thread that goes on to the next strip reuses those that both need.
 #include <cstring>
 
+#include "nn/conv/byte_squares.h"
 #include "nn/conv/methods.h"
 #include "nn/conv/patches.h"
 
@@ -164,7 +165,7 @@ bool MayBeWinograd(const Conv& conv) {
     return axis.taps == kWinogradTaps && axis.stride == 1 && axis.dilation == 1;
   };
   return suits(conv.window[kHeight]) && suits(conv.window[kWidth]) && conv.groups == 1 &&
-         !conv.dense_input && !conv.IsInteger();
+         !conv.dense_input && (!conv.IsInteger() || ByteSquares::Suit(conv));
 }
 
 // Of an image that has these extents and channels.
@@ -296,9 +297,10 @@ void RunChain(Workers& workers, std::vector<Stage>& stages) {
   const EvenCut strips = EvenCut::Into(height, count);
   const std::vector<int64_t> starts = MakeRoom(stages, strips[0].size());
 
-  std::vector<std::unique_ptr<Writer>> writers;
-  writers.reserve(stages.size());
-  for (const Stage& stage : stages) writers.push_back(WriterOf(stage));
+  // With small images, planning takes a quarter as long as the work.
+  std::vector<std::unique_ptr<Writer>> writers(stages.size());
+  ParallelFor(workers, {Min(threads, stages.size()), int64_t(stages.size())},
+              [&](int64_t i) { writers[i] = WriterOf(stages[i]); });
   ParallelFor(workers, {threads, examples * count},
               StripTask{stages, writers, starts, strips, x, y});
 }

@@ -97,6 +97,7 @@ class RandomIntegers {
 
   Conv ConvOf(const Values& x, bool is_chained) {
     const bool spreads = !is_chained && random_.OneIn(4), is_pointwise = random_.OneIn(4);
+    const bool has_squares = !is_chained && random_.OneIn(4);
     std::vector<WindowAxis> axes;
     for (const int64_t in : x.Size()) {
       const int64_t taps = random_.Of({1, 2, 3, 3, 3, 3, x.Size().size() < 3 ? 5 : 1});
@@ -108,8 +109,12 @@ class RandomIntegers {
                                   : MakeWindowAxis(in, taps, random_.Of({1, 1, 1, 2, 3}), dilation,
                                                    spread, low, high));
     }
+    for (size_t i = Max(axes.size(), 2) - 2; has_squares && i < axes.size(); ++i) {
+      const int64_t low = random_.Between(-1, 3), in = axes[i].in;
+      axes[i] = MakeWindowAxis(in, 3, 1, 1, 1, low, Max(3 - in - low, -1) + random_.Between(0, 2));
+    }
     const int64_t inputs = x.shape.back();
-    int64_t groups = random_.Of({1, 1, 2, 3, 8, inputs});
+    int64_t groups = has_squares ? 1 : random_.Of({1, 1, 2, 3, 8, inputs});
     while (inputs % groups != 0) --groups;
     const bool keeps = groups == inputs && !random_.OneIn(4);
     Conv conv{WindowOf(axes), x.shape[0], inputs,
@@ -235,6 +240,7 @@ const bool kIntegersAdded = AddSuite("integers", [] {
   ThreadPools pools;
   for (int i = 0; i < ScaledCount(600); ++i) {
     VaryTuning(random);
+    SetTuning("least_square_inputs", random.Of({0, 0, 0, 32}));
     RandomIntegers(random).Check(pools[random.Bits()], i % 5 == 0 ? 2 : 1);
   }
 });

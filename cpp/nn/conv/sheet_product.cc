@@ -5,7 +5,9 @@
 //     copy the inputs to sheets
 //     y[chunk][blocks] = sheets * weights - zero point * the sums of the weights
 #include <atomic>
+#include <optional>
 
+#include "nn/conv/byte_squares.h"
 #include "nn/conv/methods.h"
 #include "nn/conv/patches.h"
 #include "nn/conv/sheets.h"
@@ -22,8 +24,9 @@ struct WeightSums {
 
 class SheetWriter final : public ImageWriter {
  public:
-  SheetWriter(const Stage& stage, int64_t threads) : ImageWriter(stage), threads_(threads) {
-    ListTerms();
+  SheetWriter(const Stage& stage, int64_t threads, bool in_squares)
+      : ImageWriter(stage), in_squares_(in_squares), threads_(threads) {
+    in_squares ? void(squares_.emplace(conv_, sheets_)) : ListTerms();
     const float largest_sum =
         std::min(255.f * 255 * conv_.window.Taps() * conv_.GroupInputs(), 0x1p31f);
     folded_ = epilogue_.Folded(conv_, largest_sum, folded_room_);
@@ -81,8 +84,10 @@ class SheetWriter final : public ImageWriter {
   }
 
   int64_t MostPixels() const {
-    const int64_t all = conv_.examples * conv_.window.OutPixels() / window_.Phases();
-    const int64_t most = ActiveTuning().sheet_pixels * (conv_.IsByteStencil() ? 2 : 1);
+    const int64_t all = conv_.examples * read_.window.OutPixels() / window_.Phases();
+    const int64_t most = in_squares_
+                             ? ByteSquares::MostInChunk(conv_)
+                             : ActiveTuning().sheet_pixels * (conv_.IsByteStencil() ? 2 : 1);
     if (channel_pieces_ >= threads_) return most;
     return std::clamp<int64_t>(CeilDiv(all, threads_), 1, most);
   }
@@ -131,6 +136,7 @@ class SheetWriter final : public ImageWriter {
   // How many blocks from this one on have the same terms.
   int64_t TogetherFrom(int64_t block) const {
     if (is_stencil_) return copied_cells_;
+    if (in_squares_) return row_.tile_channels / kLanes;
     if (conv_.groups == 1) return blocks_;
     const int64_t outputs = conv_.GroupOutputs(), end = (block * kLanes / outputs + 1) * outputs;
     return Max((end == conv_.outputs ? blocks_ : end / kLanes) - block, 1);
@@ -144,11 +150,12 @@ class SheetWriter final : public ImageWriter {
     if (chunk.depth >= phases[kDepth].count || chunk.rows.size() <= 0 || chunk.cols.size() <= 0)
       return;
 
-    const Position first = {chunk.depth, chunk.rows.begin, chunk.cols.begin};
+    const SheetChunk written = in_squares_ ? OutputsOf(chunk) : chunk;
+    const Position first = {written.depth, written.rows.begin, written.cols.begin};
     int64_t pixel = 0;
     for (int i = 0; i < kAxes; ++i)
-      pixel = pixel * window_[i].steps.room + phases[i].first + first[i] * window_[i].steps.step;
-    SheetProduct product = ProductOf(chunk);
+      pixel = pixel * room_[i] + phases[i].first + first[i] * window_[i].steps.step;
+    SheetProduct product = ProductOf(written);
     const int64_t bytes = sheets_.odd_bytes() * (1 + row_.splits_bytes);
     char* const sheets =
         reinterpret_cast<char*>(ThreadScratch().inputs.Room(bytes / sizeof(float)));
@@ -158,14 +165,11 @@ class SheetWriter final : public ImageWriter {
                             CeilDiv(conv_.SheetTermsOf(all.end - 1).end, 4)};
       Copy(chunk, inputs, x, sheets + inputs.begin * sheets_.plane_bytes(), product);
     }
+    if (in_squares_) squares_->Transform(chunk, sheets, std::exchange(product.zero_point, 0));
     for (Range blocks = {0, all.begin}; blocks.end < all.end;) {
       blocks = {blocks.end, Min(blocks.end + TogetherFrom(blocks.end), all.end)};
       if (is_stencil_) Copy(chunk, blocks, x, sheets, product);
-      const auto [first_term, taps] = lists_[chunk.phase];
-      const Range terms = is_stencil_ ? Range{0, terms_each_} : conv_.SheetTermsOf(blocks.begin);
-      product.terms = terms_.data() + first_term + terms.begin % 4 * taps * terms_each_;
-      product.terms_count = terms.size() * (is_stencil_ ? 1 : taps);
-      product.source = sheets + terms.begin / 4 * sheets_.plane_bytes();
+      if (!in_squares_) SetTerms(chunk.phase, blocks.begin, sheets, product);
       product.weights =
           reinterpret_cast<const char*>(stage_.kernel) + blocks.begin * product.weights_plane;
       product.lanes = Min(blocks.end * kLanes, conv_.outputs) - blocks.begin * kLanes;
@@ -174,8 +178,26 @@ class SheetWriter final : public ImageWriter {
       product.target = Advanced(y, at, conv_.output_type);
       product.epilogue = epilogue_.At(blocks.begin, at, chunk.example);
       if (folded_) product.folded = folded_ + product.epilogue.lane / kLanes;
-      (is_stencil_ ? row_.ConvolveBytes : row_.MultiplySheets)(product);
+      in_squares_ ? squares_->Write(chunk, product)
+                  : (is_stencil_ ? row_.ConvolveBytes : row_.MultiplySheets)(product);
     }
+  }
+
+  SheetChunk OutputsOf(SheetChunk squares) const {
+    const auto widened = [&](Range range, int axis) {
+      return Range{range.begin * kWinogradSide,
+                   Min(range.end * kWinogradSide, conv_.window[axis].out)};
+    };
+    squares.rows = widened(squares.rows, kHeight), squares.cols = widened(squares.cols, kWidth);
+    return squares;
+  }
+
+  void SetTerms(int64_t phase, int64_t block, const char* sheets, SheetProduct& product) const {
+    const auto [first_term, taps] = lists_[phase];
+    const Range terms = is_stencil_ ? Range{0, terms_each_} : conv_.SheetTermsOf(block);
+    product.terms = terms_.data() + first_term + terms.begin % 4 * taps * terms_each_;
+    product.terms_count = terms.size() * (is_stencil_ ? 1 : taps);
+    product.source = sheets + terms.begin / 4 * sheets_.plane_bytes();
   }
 
   // Without what depends on the blocks.
@@ -188,9 +210,9 @@ class SheetWriter final : public ImageWriter {
     product.signed_weights = conv_.kernel_type == Number::kS8;
     product.rows = chunk.rows.size(), product.cols = chunk.cols.size();
     product.target_step = window_[kWidth].steps.step * kLanes;
-    product.target_row = window_[kHeight].steps.step * window_[kWidth].steps.room * kLanes;
+    product.target_row = window_[kHeight].steps.step * room_[kWidth] * kLanes;
     product.target_plane = conv_.OutputPlaneSize();
-    if (product.source_row == product.cols * kLanes &&
+    if (!in_squares_ && product.source_row == product.cols * kLanes &&
         product.target_row == product.cols * product.target_step)
       product.cols *= std::exchange(product.rows, 1);
     product.way = folded_                           ? SheetProduct::kFolded
@@ -233,7 +255,10 @@ class SheetWriter final : public ImageWriter {
 
   const Conv& conv_ = stage_.conv;
   const Microkernel& row_ = *conv_.microkernel;
-  const PhasedWindow window_{conv_.window};
+  const bool in_squares_;
+  const Conv read_ = in_squares_ ? ByteSquares::AsRead(conv_) : conv_;
+  const PhasedWindow window_{read_.window};
+  const Position room_ = conv_.window.Out().room;
   const bool is_stencil_ = conv_.IsByteStencil();
   const int64_t threads_, blocks_ = Blocks(conv_.outputs), channel_pieces_ = ChannelPieces();
   const int64_t terms_each_ = conv_.SheetTerms();
@@ -241,26 +266,30 @@ class SheetWriter final : public ImageWriter {
   const int64_t copied_cells_ =
       is_stencil_ ? std::clamp<int64_t>(kStencilSheetPixels / conv_.window.InPixels(), 1, blocks_)
                   : CeilDiv(conv_.inputs, 4 * conv_.TermInputs());
-  const Sheets sheets_{conv_, window_, copied_cells_, MostPixels()};
+  const Sheets sheets_{read_, window_, copied_cells_, MostPixels()};
   const bool halves_ = conv_.output_type == Number::kBf16 && !epilogue_.HasRest() &&
                        row_.vector_lanes == kLanes && (ActiveFeatures() & kAvx512Bf16);
+  std::optional<ByteSquares> squares_;
   std::vector<SheetTerm> terms_;
   std::vector<uint32_t> taps_;
   std::vector<TermList> lists_;
   AlignedFloats folded_room_;
   const FoldedBlock* folded_ = nullptr;
   // Whether inputs over 127 are to be expected.
-  mutable std::atomic<bool> has_large_{conv_.kernel_type == Number::kU8 || row_.vector_lanes < 8};
+  mutable std::atomic<bool> has_large_{in_squares_ || conv_.kernel_type == Number::kU8 ||
+                                       row_.vector_lanes < 8};
 };
 
 }  // namespace
 
 void ConvolveSheets(Workers& workers, const Stage& stage) {
-  SheetWriter(stage, ThreadsFor(workers, stage.conv.DirectOperations() / 2)).WriteAll(workers);
+  SheetWriter(stage, ThreadsFor(workers, stage.conv.DirectOperations() / 2),
+              ByteSquares::Suit(stage.conv))
+      .WriteAll(workers);
 }
 
 std::unique_ptr<Writer> SheetRowsWriter(const Stage& stage) {
-  return std::make_unique<SheetWriter>(stage, 1);
+  return std::make_unique<SheetWriter>(stage, 1, false);
 }
 
 }  // namespace jb::nn

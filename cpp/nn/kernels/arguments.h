@@ -90,14 +90,27 @@ static constexpr Number ImageTypeFor(Number result) {
   return IsInteger(result) ? Number::kF32 : result;
 }
 
-// For a target that starts so many lanes, elements and pixels further on. It writes each field once:
-// copying a changed one would wait for all the stores of the kernel before.
+// For a target that starts so many lanes, elements and pixels further on. It writes each field
+// once: copying a changed one would wait for all the stores of the kernel before.
 static inline Epilogue Moved(const Epilogue& e, int64_t lanes, int64_t offset, int64_t pixels) {
   const Rounding& r = e.rounding;
-  return {e.lead ? e.lead + lanes : nullptr, e.shift + lanes, e.scale + lanes, e.bias + lanes,
+  return {e.lead ? e.lead + lanes : nullptr,
+          e.shift + lanes,
+          e.scale + lanes,
+          e.bias + lanes,
           e.residual ? Advanced(e.residual, offset, ImageTypeFor(e.type)) : nullptr,
-          e.clamp, e.shifts, e.rest, e.rest_end, e.lane + lanes, e.offset + offset, e.type, e.has_bf16, e.has_start,
-          e.pixel + pixels, {e.factors[0] + lanes, e.factors[1] + lanes}, e.pixel_factors,
+          e.clamp,
+          e.shifts,
+          e.rest,
+          e.rest_end,
+          e.lane + lanes,
+          e.offset + offset,
+          e.type,
+          e.has_bf16,
+          e.has_start,
+          e.pixel + pixels,
+          {e.factors[0] + lanes, e.factors[1] + lanes},
+          e.pixel_factors,
           {r.divisor + lanes, r.before + lanes, r.after + lanes, r.twice}};
 }
 
@@ -360,6 +373,27 @@ struct PointProduct {
   int64_t terms[kMostWinogradSegments];  // How many each segment has.
   bool accumulates;
   const Range *upcoming, *upcoming_end;  // Addresses that will be needed soon, in that order.
+};
+
+// ---- The same for integers (byte_squares.cc)
+
+// TransformSheets makes a sheet for each point, half and cell, whose rows of squares adjoin.
+struct SheetSquares {
+  const char* source;
+  uint32_t taps[kSheetPoints];
+  int64_t source_row, source_plane, odd_bytes, rows, cols, cells;
+  int16_t zero_point;
+  char* target;
+  int64_t target_plane, point_bytes;
+};
+
+// TransformBytes reads (squares, 9 taps, terms), and writes (squares, terms, halves) at each point.
+struct ByteWeights {
+  const char* source;
+  int64_t squares, terms;
+  bool is_signed;
+  char* target;
+  int64_t point_bytes;
 };
 
 // ---- The signs of a kernel gradient's terms (signs.cc)

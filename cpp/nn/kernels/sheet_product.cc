@@ -133,6 +133,8 @@ void FinishRun(const SheetProduct& p, const SheetRun& run, Range blocks) {
 
 void MultiplyPairSheets(const SheetProduct& p) { MultiplyBlocks<Bf16Pairs>(p); }
 
+void MultiplyInt16Sheets(const SheetProduct& p) { MultiplyBlocks<Int16Pairs>(p); }
+
 void MultiplyPairedBytes(const SheetProduct& p) {
 #if defined(__AVX2__)
   if (p.small_inputs) return MultiplyBlocks<SmallBytes>(p);

@@ -68,6 +68,14 @@ struct SmallBytes : QuadBytes {
   }
 };
 
+// For weights that are pairs of int16 already.
+struct Int16Pairs : SmallBytes {
+  template <bool>
+  JB_INLINE static Words Add(Words sum, Words inputs, Words weights) {
+    return PairedBytes::Add<true>(sum, inputs, weights);
+  }
+};
+
 // Its sums are the bits of floats.
 struct Bf16Pairs : SmallBytes {
   template <bool>
@@ -92,6 +100,7 @@ inline constexpr int64_t kRunPixels = 48;
 // Consecutive columns of one row of a product.
 struct SheetRun {
   const char* source;
+  int64_t row, col;
   int64_t offset, count;  // In the target's first block.
   float* held;            // kRunPixels for each block.
 };
@@ -217,7 +226,10 @@ JB_INLINE void ForRuns(const SheetProduct& p, Range blocks, const Multiply& mult
   for (int64_t row = 0; row < p.rows; ++row) {
     for (int64_t col = 0; col < p.cols; col += most) {
       const SheetRun run = {p.source + row * p.source_row + col * kLanes,
-                            row * p.target_row + col * p.target_step, Min(most, p.cols - col),
+                            row,
+                            col,
+                            row * p.target_row + col * p.target_step,
+                            Min(most, p.cols - col),
                             held};
       multiply(run);
       if (finishes) FinishRun(p, run, blocks);

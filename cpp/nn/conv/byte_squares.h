@@ -1,0 +1,32 @@
+// Winograd's F(2x2, 3x3) for integers, where the CPU multiplies only pairs of int16. Those hold the
+// points of both sides, and four times a sum fits int32. So the sums stay exact.
+#pragma once
+
+#include "nn/conv/sheets.h"
+
+namespace jb::nn {
+
+class ByteSquares {
+ public:
+  static bool Suit(const Conv& conv);
+  // The window whose outputs are the squares, and whose taps are their inputs.
+  static Conv AsRead(Conv conv);
+  static int64_t MostInChunk(const Conv& conv);
+
+  // The sheets are those of AsRead, with split bytes.
+  ByteSquares(const Conv& conv, const Sheets& sheets);
+
+  // Makes the chunk's points, in this thread's scratch.
+  void Transform(const SheetChunk& chunk, const char* sheets, int zero_point) const;
+  // Writes a panel of the outputs from those.
+  void Write(const SheetChunk& chunk, SheetProduct& product) const;
+
+ private:
+  const Conv& conv_;
+  const Sheets& sheets_;
+  const int64_t depth_, cells_, terms_each_;
+  const int64_t plane_, point_bytes_;  // Of the inputs' points.
+  std::vector<SheetTerm> terms_;
+};
+
+}  // namespace jb::nn
