@@ -1,6 +1,7 @@
 // Seeded convolutions of 8-bit integers against naive loops: sums bit for bit, and their post-ops.
 #include <numeric>
 
+#include "nn/conv/byte_squares.h"
 #include "nn_oracle.h"
 
 namespace jb::testing {
@@ -235,7 +236,21 @@ class RandomIntegers {
   std::deque<TypedArray> operands_;
 };
 
+// The values would be right without it, too.
+void CheckWhoTakesSquares() {
+  const WindowAxis same = MakeWindowAxis(14, 3, 1, 1, 1, 1, 1);
+  ForEachIsa([&] {
+    Conv conv{WindowOf({same, same}), 1, 1827, 64, 1};
+    conv.kernel_type = Number::kS8, conv.microkernel = FindMicrokernel({Number::kU8, Number::kS8});
+    const bool has_vnni = ActiveFeatures() & (kAvxVnni | kAvx512Vnni);
+    Expect(ByteSquares::Suit(conv) != has_vnni, "the wrong method for ", conv.microkernel->name);
+    ++conv.inputs;
+    Expect(!ByteSquares::Suit(conv), "four times a sum could overflow");
+  });
+}
+
 const bool kIntegersAdded = AddSuite("integers", [] {
+  CheckWhoTakesSquares();
   Random random(23);
   ThreadPools pools;
   for (int i = 0; i < ScaledCount(600); ++i) {

@@ -93,6 +93,18 @@ def test_no_pair_of_extremes_saturates(value, weight, groups):
         assert set(np.unique(conv(x, kernel).data)) == {int(value) * int(weight) * 288 // groups}
 
 
+@pytest.mark.parametrize(
+    ("weight", "inputs"),
+    [(np.int8(-128), 1827), (np.int8(-128), 1828), (np.uint8(255), 917), (np.uint8(255), 918)],
+)
+def test_the_largest_sums_of_winograds_algorithm(weight, inputs):
+    x, kernel = np.full((1, 10, 10, inputs), 255, np.uint8), np.full((3, 3, inputs, 16), weight)
+    for _ in each_integer_microkernel():
+        assert set(np.unique(summed(x, kernel, padding="VALID").data)) == {
+            255 * int(weight) * 9 * inputs
+        }
+
+
 def test_sums_beyond_int32_wrap_as_in_lax():
     x, kernel = np.full((1, 3, 40_000), 255, np.uint8), np.full((3, 40_000, 2), 255, np.uint8)
     for _ in each_integer_microkernel():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
+from nn_support import dense_conv
 from rewrite_support import normal, rows, steps
 from support import AVAILABLE_ISAS, EAGER_CHAINS, capped_to, custom_calls, lowered_for, tuned
 
@@ -146,6 +147,40 @@ def test_weights_stay_in_bf16_only_for_the_instruction():
             in_pairs = "avx512_bf16" in _native.features()
         assert ("3x3x3x16x16x2xbf16" if in_pairs else "3x3x3x32x16xf32") in text
         assert "jax_blocked_convert" not in text
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "pairs"),
+    [
+        (3, {"strides": 2}, ["2x3x3x2x16x2"]),
+        (21, {}, ["2x3x3x11x16x2", "2x3x3x12x16x2"]),
+        (
+            20,
+            {"input_dilation": (2, 2), "padding": [(2, 1)] * 2},
+            ["2x3x3x10x16x2", "2x3x3x12x16x2"],
+        ),
+    ],
+)
+@pytest.mark.parametrize("extreme", [1, np.inf])
+def test_stems_transposed_convolutions_and_input_gradients_take_pairs(
+    inputs, options, pairs, extreme
+):
+    x, kernel = (np.sign(normal(*shape)) for shape in [(2, 9, 10, inputs), (3, 3, inputs, 24)])
+    kernel[0, 1, 2, 3] = extreme
+    strides = {"strides": (options.get("strides", 1),) * 2}
+
+    def both(conv, x, kernel):
+        y, pullback = jax.vjp(lambda x: jb.to_dense(conv(x, kernel, **options | strides)), x)
+        return y, *pullback(jnp.ones_like(y))
+
+    ours, narrow = (
+        functools.partial(both, jb.nn.conv),
+        [a.astype(jnp.bfloat16) for a in (x, kernel)],
+    )
+    for found, expected in zip(jax.jit(ours)(*narrow), both(dense_conv, x, kernel)):
+        np.testing.assert_array_equal(np.float32(found), np.float32(expected.astype(jnp.bfloat16)))
+    text = lowered_for("cpu", ours, *narrow)
+    assert {f"{shape}xbf16" in text for shape in pairs} == {"avx512_bf16" in _native.features()}
 
 
 def test_an_exported_program_runs_without_the_instruction(isa):

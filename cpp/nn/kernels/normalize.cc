@@ -25,6 +25,20 @@ JB_INLINE void ForPixelVectors(Range pixels, Visit visit) {
   }
 }
 
+// Stores value(which of its block, offset) for each. Two vectors are narrowed as quickly as one.
+template <Number kType, class Value>
+JB_INLINE void StorePixels(float* y, int64_t pixels, bool has_bf16, Value value) {
+  ForPixelVectors({0, pixels}, [&](int v, int64_t at) JB_INLINE_LAMBDA {
+    if constexpr (kType == Number::kF32 || kBlockVectors == 1) {
+      StoreFloats<kType>(y, at, value(v, at), has_bf16);
+    } else if (v % 2 == 0) {
+      StoreNumbers<kType>(reinterpret_cast<char*>(Advanced(y, at, kType)),
+                          [&](int i)
+                              JB_INLINE_LAMBDA { return value(v + i, at + i * kVectorFloats); });
+    }
+  });
+}
+
 // One block of values in registers.
 struct BlockVectors {
   BlockVectors() = default;
@@ -54,10 +68,13 @@ void ApplyToNumbers(const Epilogue& epilogue, int64_t lanes, int64_t pixels, con
   const BlockFinisher finish(epilogue, lanes);
   const float* const residual = epilogue.residual;
   const bool has_bf16 = epilogue.has_bf16;
-  const auto finished = [&](int v, int64_t at) JB_INLINE_LAMBDA {
+  const auto loaded = [&](int v, int64_t at) JB_INLINE_LAMBDA {
     if (v == 0) Prefetch<kSecondLevel>(Advanced(x, at, kFrom), kLeadFloats);
     if (v == 0 && !IsInteger(kTo)) Prefetch(Advanced(y, at, kTo), kLeadFloats);
-    Floats value = finish.at[v].Affine(finish.at[v].Shifted(LoadFloats<kFrom>(x, at)));
+    return LoadFloats<kFrom>(x, at);
+  };
+  const auto finished = [&](int v, int64_t at) JB_INLINE_LAMBDA {
+    Floats value = finish.at[v].Affine(finish.at[v].Shifted(loaded(v, at)));
     if (residual) {
       if (v == 0) Prefetch<kSecondLevel>(Advanced(residual, at, kImages), kLeadFloats);
       value += LoadFloats<kImages>(residual, at);
@@ -65,9 +82,9 @@ void ApplyToNumbers(const Epilogue& epilogue, int64_t lanes, int64_t pixels, con
     return Keep(finish.channels[v], finish.at[v].Lowered(finish.at[v].Raised(value)));
   };
   if (!IsInteger(kTo) && !HasRest(epilogue)) {
-    return ForPixelVectors({0, pixels}, [&](int v, int64_t at) JB_INLINE_LAMBDA {
-      StoreFloats<kImages>(y, at, finished(v, at), has_bf16);
-    });
+    if (epilogue.has_start || lanes < kLanes)
+      return StorePixels<kImages>(y, pixels, has_bf16, finished);
+    return StorePixels<kImages>(y, pixels, has_bf16, loaded);
   }
   // A narrow result is rounded only after the rest.
   constexpr int64_t kRun = IsInteger(kTo) ? kRoundedRun : kActivatedPixels;
@@ -81,9 +98,8 @@ void ApplyToNumbers(const Epilogue& epilogue, int64_t lanes, int64_t pixels, con
     if constexpr (IsInteger(kTo)) {
       RoundPixels(epilogue, lanes, run.size(), held, reinterpret_cast<char*>(y) + first);
     } else if constexpr (kTo != Number::kF32) {
-      ForPixelVectors(run, [&](int, int64_t at) JB_INLINE_LAMBDA {
-        StoreFloats<kTo>(y, first + at, Load(held + at), has_bf16);
-      });
+      StorePixels<kTo>(Advanced(y, first, kTo), run.size(), has_bf16,
+                       [&](int, int64_t at) JB_INLINE_LAMBDA { return Load(held + at); });
     }
   }
 }
@@ -102,7 +118,7 @@ void SumNumbers(const ChannelBlock& block, int64_t pixels, const float* x, float
 
 template <Number kType>
 void PullBackNumbers(const ChannelBlock& block, int64_t pixels, const float* x, const float* dy,
-                    float* dx, float* dresidual, float* result) {
+                     float* dx, float* dresidual, float* result) {
   const Epilogue& epilogue = block.epilogue;
   const BlockFinisher finish(epilogue, block.lanes);
   const BlockVectors center(block.center), slope(block.slope), offset(block.offset);
@@ -120,7 +136,8 @@ void PullBackNumbers(const ChannelBlock& block, int64_t pixels, const float* x, 
     const Range run = {first, Min(first + step, pixels)};
     if (smooth) {
       ForPixelVectors(run, [&](int v, int64_t at) JB_INLINE_LAMBDA {
-        const Floats argument = finish.at[v].template Argument<kType>(LoadFloats<kType>(x, at) - center.at[v], at);
+        const Floats argument =
+            finish.at[v].template Argument<kType>(LoadFloats<kType>(x, at) - center.at[v], at);
         Store(derivatives + (at - first * kLanes), argument);
       });
       Differentiate(activation, derivatives, run.size() * kLanes);
@@ -131,13 +148,17 @@ void PullBackNumbers(const ChannelBlock& block, int64_t pixels, const float* x, 
       if (v == 0 && dx) Prefetch(Advanced(dx, at, kType), kLeadFloats);
       const Floats centered = LoadFloats<kType>(x, at) - center.at[v];
       Floats gradient = LoadFloats<kType>(dy, at);
-      if (clamps) gradient = Keep(gate(finish.at[v].template Argument<kType>(centered, at)), gradient);
+      if (clamps)
+        gradient = Keep(gate(finish.at[v].template Argument<kType>(centered, at)), gradient);
       if (smooth) gradient *= Load(derivatives + (at - first * kLanes));
       sums.at[v] += gradient, weighted.at[v] += gradient * centered;
-      if (dresidual) StoreFloats<kType>(dresidual, at, Keep(finish.channels[v], gradient), has_bf16);
+      if (dresidual)
+        StoreFloats<kType>(dresidual, at, Keep(finish.channels[v], gradient), has_bf16);
       // A zero slope adds nothing, even where x is infinite.
       const Floats indirect = Keep(slope.at[v] != 0, centered) * slope.at[v] + offset.at[v];
-      if (dx) StoreFloats<kType>(dx, at, Keep(finish.channels[v], gradient * scale.at[v] + indirect), has_bf16);
+      if (dx)
+        StoreFloats<kType>(dx, at, Keep(finish.channels[v], gradient * scale.at[v] + indirect),
+                           has_bf16);
     });
   }
   sums.StoreTo(result), weighted.StoreTo(result + kLanes);
@@ -146,7 +167,8 @@ void PullBackNumbers(const ChannelBlock& block, int64_t pixels, const float* x, 
 }  // namespace
 
 void SumMoments(const ChannelBlock& block, int64_t pixels, const float* x, float* result) {
-  WithFloatType(block.epilogue.type, [&](auto type) { SumNumbers<type.value>(block, pixels, x, result); });
+  WithFloatType(block.epilogue.type,
+                [&](auto type) { SumNumbers<type.value>(block, pixels, x, result); });
 }
 
 void ApplyEpilogue(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const float* x,
@@ -165,7 +187,9 @@ void ApplyEpilogue(const Epilogue& epilogue, int64_t lanes, int64_t pixels, cons
 // Either image that it writes may be null.
 void PullBackPixels(const ChannelBlock& block, int64_t pixels, const float* x, const float* dy,
                     float* dx, float* dresidual, float* result) {
-  WithFloatType(block.epilogue.type, [&](auto type) { PullBackNumbers<type.value>(block, pixels, x, dy, dx, dresidual, result); });
+  WithFloatType(block.epilogue.type, [&](auto type) {
+    PullBackNumbers<type.value>(block, pixels, x, dy, dx, dresidual, result);
+  });
 }
 
 }  // namespace jb::JB_ISA
