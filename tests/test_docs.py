@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, run_python
 
 import jax_blocked as jb
-from examples import demo, photos
+from examples import demo, photos, quantize
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -60,6 +60,15 @@ def test_photos_example(capsys):
 def test_ragged_example_compiles_once():
     output = run_python(ROOT / "examples" / "ragged.py", "--batches", 3, "--width", 32)
     assert re.search(r"jax_blocked +1 ", output) and re.search(r"recompiling +3 ", output)
+
+
+@pytest.mark.slow
+@pytest.mark.any_jax
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:(qwix|flax)")
+def test_quantizing_example(capsys, kernels, on_cpu):
+    quantize.compare(quantize.ResNet((16, 16, 32)), quantize.crops(16, 32))
+    assert re.search(r"int8, optimize .* 8 of 8\n", capsys.readouterr().out)
+    assert "conv" in kernels
 
 
 def test_guide_shows_what_explain_prints(capsys):

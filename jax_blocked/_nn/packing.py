@@ -1,7 +1,7 @@
 """A packed kernel is an array in the layout that its microkernel reads, made by our reorder."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,10 +16,9 @@ from jax_blocked._xla.custom_call import descriptor
 from jax_blocked._xla.extension import _native
 
 Product = Conv | InputGradient | IntegerConv
-_Op = TypeVar("_Op", Conv, InputGradient, IntegerConv)
 
 
-def packing(op: _Op, dtype: Any) -> _Op:
+def packing(op: Product, dtype: Any) -> Product:
     """The same convolution of a packed kernel, if it gains by one."""
     if isinstance(op, IntegerConv):
         return dataclasses.replace(op, packed=op.kind is not None)

@@ -111,9 +111,8 @@ def _pack(node: Node, kernel: Node, weights: Node) -> Node:
         return pack(value.reshape(kernel.shape).astype(dtype, copy=False), op)
 
     recipe = weights.params["recipe"] if "recipe" in weights.params else _recipe([weights])
-    value = _made_once(
-        _PACKED, recipe, (axes, op.kernel, kernel.dtype, getattr(op, "of", op).groups), packed
-    )
+    groups = getattr(stage.op, "of", stage.op).groups
+    value = _made_once(_PACKED, recipe, (axes, op.kernel, kernel.dtype, groups), packed)
     inputs = [
         node.inputs[0],
         Node("constant", [], Stored(op.kernel, dtype), {"value": value}),

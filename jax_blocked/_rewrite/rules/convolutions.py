@@ -161,7 +161,7 @@ def _conv(node: Node, operand: Operand, weights: Operand, zero_point: Operand | 
         for scale in x.scale, kernel.scale:
             y = with_post_op(y, SCALE, known_array(np.broadcast_to(scale, y.source.shape[-1:])))
         return y
-    y = _conv_of(node, operand, weights, zero_point and dense(zero_point))
+    y = _conv_of(node, operand, weights, dense(zero_point) if zero_point else None)
     return Value(converted(y.source, node.dtype), y.view) if isinstance(y, Value) else y
 
 
