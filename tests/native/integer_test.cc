@@ -215,8 +215,8 @@ class RandomIntegers {
     const auto small = [&] {
       return random_.Of({PostOp::kVector, PostOp::kScalar, PostOp::kPerExample});
     };
-    apply(PostOp::kMultiply, takes_images && random_.OneIn(5) ? PostOp::kPerPixel : small(), {1, 2},
-          0x1p-6);
+    apply(PostOp::kMultiply,
+          takes_images && random_.OneIn(5) ? int64_t{PostOp::kPerPixel} : small(), {1, 2}, 0x1p-6);
     if (!random_.OneIn(4)) apply(PostOp::kMultiply, PostOp::kVector, {1, 2, -1}, 0x1p-5);
     if (random_.OneIn(2)) apply(PostOp::kAdd, PostOp::kVector, {-9, 0, 3}, 0.5);
     if (takes_images && random_.OneIn(3)) apply(PostOp::kAdd, PostOp::kImage, {-20, 1, 7});

@@ -54,7 +54,7 @@ struct Conv {
     const bool may_mix =
         groups > 1 && GroupOutputs() <= kMixedOutputs && GroupInputs() <= kMixedInputs;
     return (PairsFitPatches() || (PairsFitSheets() && (groups == 1 || GroupInputs() % 2 == 0))) &&
-           !may_mix && !dense_output;
+           !may_mix && !dense_output && !IsDepthwise();
   }
   bool PairsFitPatches() const {
     return GroupInputs() % 2 == 0 && !dense_input && window.AllOnes(&WindowAxis::spread);
