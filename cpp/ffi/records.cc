@@ -91,19 +91,25 @@ Conv ConvOf(const Record& record, Ints size, bool dense) {
   return conv;
 }
 
-PostOps PostOpsOf(Ints fields, bool knows_examples) {
+PostOps PostOpsOf(Ints fields, bool knows_examples, ElementType result) {
   Require(fields.size % kPostOpFields == 0 && fields.size <= kMostPostOps * kPostOpFields,
           "post_ops has ", fields.size, " entries, not 3 for each of up to ", kMostPostOps);
   PostOps post_ops;
   while (fields.size > 0) {
     const Ints field = fields.Take(kPostOpFields);
-    Require(Within(field[0], PostOp::kKinds), "a post-op's kind is ", field[0], ", outside 0..4");
+    Require(Within(field[0], PostOp::kKinds), "a post-op's kind is ", field[0], ", outside 0..5");
     post_ops.push_back({PostOp::Kind(field[0])});
     PostOp& op = post_ops.back();
     if (op.kind == PostOp::kActivate) {
       Require(field[1] > 0 && field[1] < kFunctions, "activation is ", field[1], ", outside 1..",
               kFunctions - 1);
       op.activation = {Function(field[1]), FloatOfBits(field[2])};
+    } else if (op.kind == PostOp::kClip) {
+      const int64_t lowest = result == kS8 ? -128 : 0;
+      Require(IsByte(result) && fields.size == 0 && lowest <= field[1] && field[1] <= 0 &&
+                  Within(field[2], lowest + 256),
+              "the clip ", field, " must be the last post-op of an 8-bit result, and keep 0");
+      op.low = field[1], op.high = field[2];
     } else {
       Require(Within(field[1], knows_examples ? PostOp::kScalar + 1 : PostOp::kPerExample) &&
                   field[2] == 0,
@@ -171,9 +177,10 @@ ElementType Record::OutputType() const {
 }
 
 Stage Record::StageOn(Ints size, bool dense) const {
-  return {kind, ConvOf(*this, size, dense),
-          PostOpsOf(fields[kPostOps], kind == Stage::kIdentity || IsByte(InputType())),
-          FloatOfBits(Scalar(kEpsilon, int64_t{1} << 32)), Scalar(kCentered) == 1};
+  return {
+      kind, ConvOf(*this, size, dense),
+      PostOpsOf(fields[kPostOps], kind == Stage::kIdentity || IsByte(InputType()), OutputType()),
+      FloatOfBits(Scalar(kEpsilon, int64_t{1} << 32)), Scalar(kCentered) == 1};
 }
 
 std::vector<Record> DecodeRecords(Ints stages) {

@@ -250,7 +250,7 @@ class Problems {
                           {"a post-op's scalar", Slot::kScalar, nullptr}};
     for (int i = 0; i < stage.post_ops.size(); ++i) {
       const PostOp& op = stage.post_ops[i];
-      if (op.kind != PostOp::kActivate)
+      if (op.HasOperand())
         Bind(is_adjoint ? stage.conv.Adjoint() : stage.conv, slots[op.operand], types, true, false,
              i);
     }

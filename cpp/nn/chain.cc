@@ -78,7 +78,7 @@ void Unshuffle(Stage& stage, int64_t groups, AlignedFloats& room) {
   if (stage.kernel) stage.kernel = kernel;
   float* vector = kernel + stage.conv.KernelSize();
   for (PostOp& op : stage.post_ops) {
-    if (op.kind == PostOp::kActivate) continue;
+    if (!op.HasOperand()) continue;
     ForEachShuffled(channels, groups,
                     [&](int64_t before, int64_t after) { vector[before] = op.values[after]; });
     op.values = std::exchange(vector, vector + channels);

@@ -9,7 +9,8 @@ bool AreInRegisters(const PostOps& post_ops) {
             (next->kind == PostOp::kMultiply) == multiplies;
   };
   skip(false), skip(false), skip(true), skip(false);
-  return next == end || (next + 1 == end && next->kind == PostOp::kActivate && IsClamp(next->activation.function));
+  return next == end ||
+         (next + 1 == end && next->kind == PostOp::kActivate && IsClamp(next->activation.function));
 }
 
 PackedEpilogue::PackedEpilogue(const PostOps& post_ops, const Conv& conv) : post_ops_(post_ops) {
@@ -23,8 +24,7 @@ PackedEpilogue::PackedEpilogue(const PostOps& post_ops, const Conv& conv) : post
   const float *const zeros = room, *const ones = room + size;
   room = std::fill_n(std::fill_n(room, size, -0.f), size, 1.f);
   for (PostOp& op : post_ops_) {
-    if (op.kind == PostOp::kActivate || op.operand == PostOp::kImage ||
-        op.operand == PostOp::kPerPixel)
+    if (!op.HasOperand() || op.operand == PostOp::kImage || op.operand == PostOp::kPerPixel)
       continue;
     if (op.operand == PostOp::kScalar) {
       std::fill_n(room, size, *op.values), op.operand = PostOp::kVector;
@@ -54,11 +54,16 @@ PackedEpilogue::PackedEpilogue(const PostOps& post_ops, const Conv& conv) : post
   const auto take_last = [&](PostOp::Kind kind, const float* otherwise) -> const float* {
     return next != end && is(end[-1], kind, PostOp::kVector) ? (--end)->values : otherwise;
   };
-  whole_.rounding = {ones, zeros, zeros, false};
+  whole_.rounding = {ones, zeros, zeros, false, false, -128, 127};
   if (WidthOf(conv.output_type) == 1) {
     Rounding& rounding = whole_.rounding;
-    rounding.twice = end - next >= 2 && end[-2].activation.function == Function::kRound &&
+    if (next != end && end[-1].kind == PostOp::kClip) {
+      const int lowered = conv.output_type == Number::kU8 ? 128 : 0;
+      --end, rounding.low = end->low - lowered, rounding.high = end->high - lowered;
+    }
+    rounding.twice = end - next >= 2 && end[-2].activation.function >= Function::kRound &&
                      is(end[-1], PostOp::kAdd, PostOp::kVector);
+    rounding.clears_nan = rounding.twice && end[-2].activation.function == Function::kRound;
     if (rounding.twice) rounding.after = take_last(PostOp::kAdd, zeros), --end;
     // An addition is part of a batch norm, unless it follows the division.
     if (end - next >= 2 && is(end[-2], PostOp::kDivide, PostOp::kVector))

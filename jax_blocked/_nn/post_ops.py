@@ -30,8 +30,9 @@ _FUNCTIONS: dict[str | None, Callable[..., jax.Array]] = {
     "gelu": jax.nn.gelu,
     "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
     "round": lambda x: jnp.where(jnp.isnan(x), 0, jnp.round(x)),
+    "rint": jnp.round,
 }
-_KINDS = "add", "subtract", "multiply", "activate", "divide"
+_KINDS = "add", "subtract", "multiply", "activate", "divide", "clip"
 _ARITHMETIC = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -39,7 +40,7 @@ _ARITHMETIC = {
     "divide": operator.truediv,
 }
 MOST_POST_OPS = 16
-_PUBLIC = [name for name in _FUNCTIONS if name not in ("exact_gelu", "round")]
+_PUBLIC = [name for name in _FUNCTIONS if name not in ("exact_gelu", "round", "rint")]
 
 
 def float_bits(value: float) -> int:
@@ -66,7 +67,23 @@ class Activation:
         return function(x, self.slope) if self.name == "leaky_relu" else function(x)
 
 
-NO_ACTIVATION, ROUND = Activation(), Activation("round")
+@dataclasses.dataclass(frozen=True)
+class Clip(Activation):
+    """The last post-op of an 8-bit result. Its bounds lie around 0."""
+
+    name: str = "clip"
+    low: int = 0
+    high: int = 0
+
+    @property
+    def encoded(self) -> tuple[int, int, int]:
+        return _KINDS.index("clip"), self.low, self.high
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return jnp.clip(x, self.low, self.high)
+
+
+NO_ACTIVATION, ROUND, RINT = Activation(), Activation("round"), Activation("rint")
 
 
 def as_activation(name: Any, operation: str) -> Activation:

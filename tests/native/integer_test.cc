@@ -223,11 +223,14 @@ class RandomIntegers {
     if (!random_.OneIn(3)) activate(Function(random_.Between(1, int(Function::kLeakyRelu))));
     if (type == kF32) return fields;
     if (!random_.OneIn(4)) apply(PostOp::kDivide, small(), {1, 2, 8}, 0.5);
-    if (random_.OneIn(3)) activate(Function::kRound);
+    if (random_.OneIn(3)) activate(random_.OneIn(2) ? Function::kRound : Function::kRint);
     if (random_.OneIn(2)) apply(PostOp::kAdd, small(), {-128, -3, 0, 100});
-    change([&](double value, int64_t) {
-      return std::clamp(std::nearbyint(value), LowestOf(type), LowestOf(type) + 255);
-    });
+    double low = LowestOf(type), high = low + 255;
+    if (random_.OneIn(3)) {
+      low = random_.Between(low, 0), high = random_.Between(0, high);
+      fields.insert(fields.end(), {PostOp::kClip, int64_t(low), int64_t(high)});
+    }
+    change([&](double value, int64_t) { return std::clamp(std::nearbyint(value), low, high); });
     return fields;
   }
 

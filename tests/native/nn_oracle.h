@@ -230,6 +230,8 @@ struct TestEpilogue {
         return 1 / (1 + std::exp(-x));
       case Function::kSilu:
         return x / (1 + std::exp(-x));
+      case Function::kRint:
+        return std::nearbyint(x);
       case Function::kRound:
         return std::isnan(x) ? 0 : std::nearbyint(x);
       case Function::kGelu:

@@ -102,7 +102,7 @@ def test_halves_use_the_kernels_and_sum_in_f32(dtype, on_cpu):
     x, kernel = np.ones((1, 40, 40, 20), dtype), np.ones((20, 20, 20, 3), dtype)
     run = with_gradients(functools.partial(nn.conv, padding="VALID"))
     arguments = dirty_image(np.ones((1, 21, 21, 3), dtype)), dirty_image(x), kernel
-    assert set(custom_calls(run, *arguments)) == {
+    assert set(custom_calls(run, *arguments)) - {"reorder"} == {  # That packs pairs.
         "convert",
         "conv",
         "conv_input_grad",

@@ -170,10 +170,10 @@ def test_quantizing_rounds_the_quotient(scale):
 @pytest.mark.parametrize(
     "quantize",
     [
-        lambda y: rounded(jnp.clip(y, -127, 127)),
-        lambda y: jnp.clip(jnp.round(y), 0, 100).astype(jnp.int8),
-        lambda y: jnp.clip(jnp.round(y), -128, 127).astype(jnp.int8),
-        lambda y: jnp.clip(jnp.round(y / 4) - 5, -128, 127).astype(jnp.int8),
+        lambda y: rounded(jnp.clip(y, -20.5, 30.5)),
+        lambda y: jnp.clip(jnp.round(y), 5, 100).astype(jnp.int8),
+        lambda y: (jnp.round(y) + 0.75).astype(jnp.int8),
+        lambda y: (jnp.round(jnp.clip(y, -9, 9)) + 120).astype(jnp.int8),
         lambda y: lax.round(y).astype(jnp.int8),
         lambda y: y.astype(jnp.int8),
         lambda y: rounded(y / 2.0 ** np.arange(9, dtype=np.float32)[:, None]),
@@ -203,6 +203,42 @@ def test_what_lies_between_scaling_and_rounding(between):
         return summed(rounded(between(y) / 0.5), kernel), y.sum((1, 2), where=y == 0)
 
     assert_same(layers, integers(2, 6, 8, 20), integers(3, 3, 20, 20))
+
+
+@pytest.mark.parametrize(
+    "quantize",
+    [
+        lambda y, _: rounded(jnp.clip(y, -127, 127)),
+        lambda y, _: jnp.clip(jnp.round(y / 2), -8, 7).astype(jnp.int8),
+        lambda y, _: jnp.clip(jnp.round(y), 0, 100).astype(jnp.uint8),
+        lambda y, _: jnp.clip(jnp.round(y / 4) - 5, -128, 127).astype(jnp.int8),
+        lambda y, zero_point: jnp.clip(jnp.round(y / 2) + zero_point, 0, 200).astype(jnp.uint8),
+    ],
+)
+@pytest.mark.parametrize("shift", [0, np.nan])
+def test_clips_zero_points_and_an_int32_bias_fuse(quantize, shift):
+    bias = np.int32(integers(20)) * 2048
+
+    def layers(x, kernel, shifts, zero_point):
+        y = (summed(x, kernel) + bias).astype(jnp.float32) * 2.0**-11 + shifts
+        y = quantize(y, zero_point)
+        return summed(y, kernel.astype(y.dtype))
+
+    x, kernel = integers(2, 7, 9, 20), integers(3, 3, 20, 20) // 64 * 64
+    arguments = x, kernel, np.float32([0, shift] * 10), np.int32(131)
+    assert_same(layers, *arguments)
+    assert [result[-1] for _, result in types(layers, *arguments)] == ["8", "2"]
+
+
+def test_a_large_bias_cancels_and_wraps_in_int32():
+    x, kernel = np.full((1, 5, 5, 2001), 127, np.int8), np.full((1, 1, 2001, 16), 127, np.int8)
+    bias = np.int32([1 - 2001 * 127**2, 2**31 - 1] * 8)
+    assert_same(lambda x: (summed(x, kernel) + bias).astype(jnp.float32), x)
+
+
+def test_few_outputs_of_a_dense_image_take_no_blocks():
+    x, kernel = integers(1, 64, 64, 64), integers(1, 1, 64, 4)
+    assert custom_calls(jb.optimize(summed), x, kernel) == []
 
 
 def test_a_product_takes_a_scale_for_each_pixel():

@@ -91,6 +91,7 @@ JB_INLINE Floats Derivative(const Activation& activation, Floats x) {
       return sigmoid.value + x * (sigmoid.slope * (1.59576912f + 0.214064449f * size * size));
     }
     case Function::kRound:
+    case Function::kRint:
       return Floats{};
     default:
       const Normal normal(x);
@@ -114,6 +115,8 @@ JB_INLINE void WithActivation(const Activation& activation, Body body) {
       return JB_WITH(x * Sigmoid(Decay(x)));
     case Function::kGelu:
       return JB_WITH(x * Sigmoid(GeluDecay(x)));
+    case Function::kRint:
+      return JB_WITH(NearestInteger(x));
     case Function::kRound:
       return JB_WITH(Keep(x == x, NearestInteger(x)));
     default:

@@ -31,8 +31,9 @@ enum class Function {
   kGelu,
   kExactGelu,
   kRound,  // To the nearest integer. NaN gives 0.
+  kRint,   // The same, but NaN stays.
 };
-inline constexpr int kFunctions = 10;
+inline constexpr int kFunctions = 11;
 
 // These cost so little that kernels apply them in registers.
 static constexpr bool IsClamp(Function function) { return function <= Function::kRelu6; }
@@ -43,8 +44,10 @@ struct Activation {
 };
 
 struct PostOp {
+  constexpr bool HasOperand() const { return kind != kActivate && kind != kClip; }
+
   // In the order of their codes in docs/format.md.
-  enum Kind { kAdd, kSubtract, kMultiply, kActivate, kDivide, kKinds };
+  enum Kind { kAdd, kSubtract, kMultiply, kActivate, kDivide, kClip, kKinds };
   // It has a value for each channel, is stored as the result is, has a vector for each example,
   // has a value for each pixel, or is one value.
   enum Operand { kVector, kImage, kPerExample, kPerPixel, kScalar };
@@ -53,12 +56,15 @@ struct PostOp {
   Operand operand = kVector;
   float* values = nullptr;
   Activation activation = {};
+  int16_t low = 0, high = 0;  // Of a clip, which is the last post-op of an 8-bit result.
 };
 
-// The end of the post-ops of an 8-bit result: saturate(round(x / divisor + before) + after).
+// The end of the post-ops of an 8-bit result: clip(round(x / divisor + before) + after).
 struct Rounding {
   const float *divisor, *before, *after;
-  bool twice;  // Otherwise `after` is 0, and only the result's type rounds.
+  bool twice;        // Otherwise `after` is 0, and only the result's type rounds.
+  bool clears_nan;   // Before `after` is added.
+  int8_t low, high;  // For uint8, 128 lower.
 };
 
 // A list of post-ops as kernels take it, with whole blocks of each vector. They apply its start,
@@ -94,24 +100,25 @@ static constexpr Number ImageTypeFor(Number result) {
 // once: copying a changed one would wait for all the stores of the kernel before.
 static inline Epilogue Moved(const Epilogue& e, int64_t lanes, int64_t offset, int64_t pixels) {
   const Rounding& r = e.rounding;
-  return {e.lead ? e.lead + lanes : nullptr,
-          e.shift + lanes,
-          e.scale + lanes,
-          e.bias + lanes,
-          e.residual ? Advanced(e.residual, offset, ImageTypeFor(e.type)) : nullptr,
-          e.clamp,
-          e.shifts,
-          e.rest,
-          e.rest_end,
-          e.lane + lanes,
-          e.offset + offset,
-          e.type,
-          e.has_bf16,
-          e.has_start,
-          e.pixel + pixels,
-          {e.factors[0] + lanes, e.factors[1] + lanes},
-          e.pixel_factors,
-          {r.divisor + lanes, r.before + lanes, r.after + lanes, r.twice}};
+  return {
+      e.lead ? e.lead + lanes : nullptr,
+      e.shift + lanes,
+      e.scale + lanes,
+      e.bias + lanes,
+      e.residual ? Advanced(e.residual, offset, ImageTypeFor(e.type)) : nullptr,
+      e.clamp,
+      e.shifts,
+      e.rest,
+      e.rest_end,
+      e.lane + lanes,
+      e.offset + offset,
+      e.type,
+      e.has_bf16,
+      e.has_start,
+      e.pixel + pixels,
+      {e.factors[0] + lanes, e.factors[1] + lanes},
+      e.pixel_factors,
+      {r.divisor + lanes, r.before + lanes, r.after + lanes, r.twice, r.clears_nan, r.low, r.high}};
 }
 
 // ---- One axis of a window

@@ -17,9 +17,9 @@ struct Rounder {
         lowered(Splat(-128 - LowestOf(epilogue.type))) {}
 
   // By the definition. As in XLA's conversion, NaN gives 0.
-  JB_INLINE Mask Exactly(Floats x, bool rounds_twice) const {
+  JB_INLINE Mask Exactly(Floats x, bool clears_nan) const {
     const Floats whole = NearestInteger(Keep(channels, x) / divisor + before);
-    const Floats sum = (rounds_twice ? Keep(whole == whole, whole) : whole) + after;
+    const Floats sum = (clears_nan ? Keep(whole == whole, whole) : whole) + after;
     return NearestWord(AtMost(NearestInteger(Keep(sum == sum, sum)) + lowered, Splat(127)));
   }
 
@@ -44,6 +44,8 @@ void RoundPixels(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const 
     limit |= ~is_usual;
   }
   const Number type = epilogue.type;
+  const SignedBytes low = SignedBytes{} + epilogue.rounding.low,
+                    high = SignedBytes{} + epilogue.rounding.high;
   const auto round_unit = [&](const float* from, int64_t left) JB_INLINE_LAMBDA {
     const auto load = [&](int i) JB_INLINE_LAMBDA {
       return Load(from + Min(i / kBlockVectors, left - 1) * kLanes +
@@ -61,10 +63,10 @@ void RoundPixels(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const 
     });
     if (__builtin_expect(Any(farthest > limit), false)) {
       bytes = Saturated([&](int i) JB_INLINE_LAMBDA {
-        return rounders[i % kBlockVectors].Exactly(load(i), epilogue.rounding.twice);
+        return rounders[i % kBlockVectors].Exactly(load(i), epilogue.rounding.clears_nan);
       });
     }
-    StoreUnit(y, AsResult(bytes, type), left, step);
+    StoreUnit(y, AsResult(Limited(bytes, low, high), type), left, step);
   };
   for (; pixels >= kUnitPixels;
        pixels -= kUnitPixels, x += kUnitPixels * kLanes, y += kUnitPixels * step) {
@@ -105,8 +107,11 @@ bool FoldEpilogue(const Epilogue& e, int64_t lanes, float largest_sum, FoldedBlo
       low[v] = e.clamp == Function::kNone ? Mask{} - 128 : r.Exactly(Floats{}, false);
       high[v] = e.clamp == Function::kRelu6 ? r.Exactly(Splat(6), false) : Mask{} + 127;
     }
-    Store(blocks->low, Saturated([&](int i) JB_INLINE_LAMBDA { return low[i % kBlockVectors]; }));
-    Store(blocks->high, Saturated([&](int i) JB_INLINE_LAMBDA { return high[i % kBlockVectors]; }));
+    const auto clipped = [&](const Mask* bounds) JB_INLINE_LAMBDA {
+      return Limited(Saturated([&](int i) JB_INLINE_LAMBDA { return bounds[i % kBlockVectors]; }),
+                     SignedBytes{} + e.rounding.low, SignedBytes{} + e.rounding.high);
+    };
+    Store(blocks->low, clipped(low)), Store(blocks->high, clipped(high));
   }
   return !Any(~is_safe);
 }

@@ -3,42 +3,91 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_blocked._nn.image import BYTE_DTYPES
 from jax_blocked._nn.lowering import KERNEL_DTYPES
-from jax_blocked._rewrite.graph.facts import constant
+from jax_blocked._nn.post_ops import RINT, Clip
+from jax_blocked._rewrite.graph.facts import constant, is_known
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.graph.match import ANY, Pattern, Rewrite
 
+_MOST_BIAS = 2**23  # Sums that f32 would round are then at least twice as large.
+
 
 def _quantize(node: Node) -> Node | None:
-    """`round(x / divisor + offset)`, converted. Either operand may be missing."""
-    rounded = _unclipped(node.inputs[0], node.dtype)
-    if rounded.name != "round" or rounded.dtype not in KERNEL_DTYPES:
-        return None
-    if rounded.params["rounding_method"] != lax.RoundingMethod.TO_NEAREST_EVEN:
-        return None
-    x = _unclipped(rounded.inputs[0], node.dtype)
-    for pattern in _SCALED:
-        for found in pattern.matches(x, {}):
-            if found["x"].shape == node.shape:
-                names = [name for name in ("x", "divide", "add") if name in found]
-                return node.recognized("quantize", [found[n] for n in names], steps=names[1:])
+    """`round(x / divisor + offset) + zero_point`, clipped and converted.
+
+    Any operand may be missing. Its steps are post-ops, or the names of those that take an operand.
+    """
+    limits = jnp.iinfo(node.dtype)
+    whole, low, high = _unclipped(node.inputs[0], limits.min, limits.max)
+    for after in (found for pattern in _SHIFTED for found in pattern.matches(whole, {})):
+        [x] = after["rounded"].inputs
+        if "zero_point" not in after:
+            x, low, high = _unclipped(x, low, high)
+        for found in (found for pattern in _SCALED for found in pattern.matches(x, {})):
+            if found["x"].shape != node.shape:
+                continue
+            steps: list[Any] = [name for name in ("divide", "add") if name in found]
+            inputs = [found[name] for name in ("x", *steps)]
+            if "zero_point" in after:
+                steps += RINT, "add" if whole.name == "add" else "subtract"
+                inputs.append(after["zero_point"])
+            steps += [Clip(low=low, high=high)] * (high - low < limits.max - limits.min)
+            return node.recognized("quantize", inputs, steps=tuple(steps))
     return None
 
 
-def _unclipped(node: Node, dtype: Any) -> Node:
-    """Without the clipping that the conversion would do anyway."""
-    limits = jnp.iinfo(dtype)
+def _unclipped(node: Node, low: int, high: int) -> tuple[Node, int, int]:
+    """What it clips, and the bounds. Whole ones around 0 commute with rounding and each other."""
     for x, bound in (node.inputs, node.inputs[::-1]) if node.name in ("min", "max") else ():
-        if (number := constant(bound)) is not None and x.shape == node.shape:
-            is_idle = number >= limits.max if node.name == "min" else number <= limits.min
-            return _unclipped(x, dtype) if is_idle else node
-    return node
+        if (number := constant(bound)) is None or x.shape != node.shape:
+            continue
+        number = min(float(number), high) if node.name == "min" else max(float(number), low)
+        if node.name == "min" and number in range(high + 1):
+            return _unclipped(x, low, int(number))
+        if node.name == "max" and number in range(low, 1):
+            return _unclipped(x, int(number), high)
+    return node, low, high
+
+
+def _rounds_to_even(node: Node) -> bool:
+    is_even = node.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+    return is_even and node.dtype in KERNEL_DTYPES
+
+
+def _unmoved(node: Node) -> Node:
+    return _unmoved(node.inputs[0]) if node.name in ("broadcast_in_dim", "reshape") else node
+
+
+def _is_whole(node: Node) -> bool:
+    node = _unmoved(node)
+    if node.name == "convert_element_type":
+        return jnp.issubdtype(node.inputs[0].dtype, jnp.integer) or _is_whole(node.inputs[0])
+    return is_known(node) and not np.any(np.asarray(node.params["value"], np.float64) % 1)
+
+
+def _float_bias(node: Node, total: Node, sums: Node, bias: Node) -> Node | None:
+    """Adds a small int32 bias after the conversion, where it fuses. Nothing can wrap or cancel."""
+    known, (x, kernel, *_) = _unmoved(bias), sums.inputs
+    if not is_known(known) or x.dtype not in BYTE_DTYPES or sums.shape != node.shape:
+        return None
+    terms = math.prod(kernel.shape) // kernel.shape[sums.params["dimension_numbers"].rhs_spec[0]]
+    if not isinstance(terms, int) or terms * 255**2 + _MOST_BIAS >= 2**31:
+        return None
+    if np.any(abs(np.asarray(known.params["value"], np.int64)) > _MOST_BIAS):
+        return None
+    wide = [
+        node.but(inputs=[each], aval=each.aval.update(dtype=node.dtype, weak_type=False))
+        for each in (sums, bias)
+    ]
+    return total.but(inputs=wide, aval=node.aval, users=node.users)
 
 
 def _conv_zero_point(node: Node, sums: Node, offsets: Node, spread: Node) -> Node | None:
@@ -85,9 +134,27 @@ def _dot_of_zero_points(node: Node, spread: Node, weights: Node) -> Node | None:
 _X = Pattern(label="x")
 _DIVIDED = Pattern("div", [_X, Pattern(label="divide")], alone=True)
 _SCALED = Pattern("add", [_DIVIDED, Pattern(label="add")], alone=True), _DIVIDED, _X
+_ROUNDED = Pattern("round", label="rounded", where=_rounds_to_even)
+_ZERO_POINT = Pattern(label="zero_point", where=_is_whole)
+_SHIFTED = _ROUNDED, *(Pattern(name, [_ROUNDED, _ZERO_POINT]) for name in ("add", "sub"))
 _SPREAD = Pattern("broadcast_in_dim", label="spread", where=lambda x: x.dtype in BYTE_DTYPES)
 _SUMS = Pattern("conv_general_dilated", [ANY, ANY], "sums", alone=True)
+_BIASED = Pattern(
+    "add",
+    [Pattern("conv_general_dilated", label="sums", alone=True), Pattern(label="bias")],
+    "total",
+    where=lambda x: x.dtype == jnp.int32,
+    alone=True,
+)
 QUANTIZING: list[Rewrite] = [
+    (
+        Pattern(
+            "convert_element_type",
+            [_BIASED],
+            where=lambda x: x.dtype == jnp.float32 and not x.aval.weak_type,
+        ),
+        _float_bias,
+    ),
     (Pattern("convert_element_type", where=lambda x: x.dtype in BYTE_DTYPES), _quantize),
     (
         Pattern("sub", [_SUMS, Pattern("conv_general_dilated", [_SPREAD, ANY], "offsets")]),

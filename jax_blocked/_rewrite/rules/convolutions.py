@@ -183,13 +183,12 @@ def _conv_of(node: Node, operand: Operand, weights: Operand, zero_point: Node | 
     if (window := window_of(size, shape, *steps, padding=padding)) is None:
         return Stays("its padding or its steps are symbolic or too large")
     back, is_blocked = np.argsort([axes[0], *axes[2:], axes[1]]).tolist(), x.simplified.is_blocked
-    if (
-        window == Window.pointwise(window.size)
-        and groups == 1
-        and not is_blocked
-        and not is_integer
-    ):
-        is_pixel = math.prod(size) == 1
+    is_dense_layer = window == Window.pointwise(window.size) and groups == 1 and not is_blocked
+    is_pixel = math.prod(size) == 1
+    # XLA is slow at integers, but blocks of a large image would be mostly padding.
+    if is_dense_layer and is_integer and outputs < LANES // 2 and not is_pixel:
+        return Stays("as a dense layer it gains less than the reorders around it cost")
+    if is_dense_layer and not is_integer:
         if is_pixel and (y := _few_rows(node, converted(dense(x), node.dtype), weights, order)):
             return call(lambda data: data.transpose(back), [y], node.shape)
         if is_pixel or window.rank == 1 or outputs < LANES:

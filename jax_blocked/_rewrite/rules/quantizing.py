@@ -29,12 +29,16 @@ _LEAST_SCALE, _MOST_SCALE = 2.0**-40, 2.0**40
 def _quantize(node: Node, operand: Operand, *others: Operand) -> Value | None:
     if (x := image_of(operand)) is None:
         return None
-    steps = []
-    for name, other in zip(node.params["steps"], others):
-        if (found := _small_operand(other, x)) is None:
+    ops, operands, rest = list[PostOp](), [], iter(others)
+    for step in node.params["steps"]:
+        if not isinstance(step, str):
+            ops.append(step)
+        elif found := _small_operand(next(rest), x):
+            ops.append(Arithmetic(step, found[0]))
+            operands.append(found[1])
+        else:
             return None
-        steps.append((Arithmetic(name, found[0]), found[1]))
-    return _rounded(x, node.dtype, [op for op, _ in steps], [y for _, y in steps])
+    return _rounded(x, node.dtype, ops, operands)
 
 
 def _small_operand(operand: Operand, x: Value) -> tuple[By, Node] | None:
