@@ -114,7 +114,7 @@ template <Stage::Kind kKind>
 void HandleLayerNorm(Call& call) {
   const int64_t channels = call.Scalar("channels");
   Translated record = RecordOf(kKind, 2, {channels, channels, 1},
-                           kKind == Stage::kLayerNorm ? TakeEpilogue(call) : List{});
+                               kKind == Stage::kLayerNorm ? TakeEpilogue(call) : List{});
   record.fields[Record::kEpsilon] = {call.Scalar("epsilon")};
   record.fields[Record::kCentered] = {call.Scalar("centered")};
   RunStages(call, {record.View()}, 0);

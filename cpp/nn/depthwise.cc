@@ -76,7 +76,8 @@ class BandWriter final : public ImageWriter {
     plan_.ForBands(x, plane, lines, room, [&](const Band& band, int64_t at) {
       const Epilogue epilogue = epilogue_.At(block, at);
       if (!weights_) return kernels.MaximizeBand(plan_.stencil(), band, epilogue, y + at);
-      kernels.ConvolveBand(plan_.stencil(), band, weights_ + block * block_weights_, epilogue, Advanced(y, at, stage_.conv.output_type));
+      kernels.ConvolveBand(plan_.stencil(), band, weights_ + block * block_weights_, epilogue,
+                           Advanced(y, at, stage_.conv.output_type));
     });
   }
 

@@ -116,7 +116,8 @@ void ApplyPostOps(Workers& workers, Stage& stage) {
 void Moments(Workers& workers, Stage& stage) {
   ForEachChunk(workers, stage,
                [&](const ChannelBlock& block, int64_t at, int64_t count, float* sums) {
-                 stage.conv.kernels->SumMoments(block, count, Advanced(stage.x, at, block.epilogue.type), sums);
+                 stage.conv.kernels->SumMoments(block, count,
+                                                Advanced(stage.x, at, block.epilogue.type), sums);
                });
 }
 
@@ -124,7 +125,9 @@ void PostOpGradient(Workers& workers, Stage& stage) {
   stage.center = stage.post_ops.Take(0).values;
   ForEachChunk(workers, stage,
                [&](const ChannelBlock& block, int64_t at, int64_t count, float* sums) {
-                 const auto from = [&](float* image) { return image ? Advanced(image, at, block.epilogue.type) : nullptr; };
+                 const auto from = [&](float* image) {
+                   return image ? Advanced(image, at, block.epilogue.type) : nullptr;
+                 };
                  stage.conv.kernels->PullBackPixels(block, count, from(stage.x), from(stage.dy),
                                                     from(stage.dx), from(stage.dresidual), sums);
                });

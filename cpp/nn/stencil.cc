@@ -66,7 +66,8 @@ Band StencilPlan::MakeBand(const float* source, int64_t example, int64_t block, 
     room.slabs[k] = {(taps.source + k * steps.source_step) * stencil_.rows.source_room * line,
                      (taps.first + k * steps.tap_step) * stencil_.rows.taps * stencil_.cols.taps};
   }
-  source = Advanced(source, conv_.InputAt(example, conv_.IsDepthwise() ? block * kLanes : 0), conv_.input_type);
+  source = Advanced(source, conv_.InputAt(example, conv_.IsDepthwise() ? block * kLanes : 0),
+                    conv_.input_type);
   const int64_t lanes = LanesOf(block, conv_.outputs);
   Band band = {source, room.slabs.data(), taps.count, line, rows, cols, lanes};
   if (!conv_.IsDepthwise()) MixInputs(block, band, room);

@@ -12,8 +12,7 @@ JB_INLINE void Replace(const PixelsOfBlock& pixels, float* target, Apply apply) 
   const int64_t step = pixels.step, end = pixels.offset + pixels.count * step;
   for (int64_t at = pixels.offset; at != end; at += step) {
     JB_UNROLL
-    for (int lane = 0; lane < kLanes; lane += kVectorFloats)
-{
+    for (int lane = 0; lane < kLanes; lane += kVectorFloats) {
       float* const vector = Advanced(target, at + lane, Number::kF32);
       Store(vector, apply(Load(vector), lane, at + lane));
     }
