@@ -20,6 +20,7 @@ from jax_blocked._rewrite.graph.facts import is_concrete
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.graph.jaxprs import graph_of, is_ours, makes_images
 from jax_blocked._rewrite.passes.emit import because, emit
+from jax_blocked._rewrite.passes.microbatches import in_microbatches
 from jax_blocked._rewrite.passes.pipeline import rewrite
 from jax_blocked._xla.embedded import embedded
 from jax_blocked._xla.jaxprs import equations, opened
@@ -118,6 +119,7 @@ def _blocked(original: Any, arrays: Sequence[Any]) -> Any:
     try:
         with jax.transfer_guard("allow"):  # Constants are computed in the host's memory.
             blocked = jax.make_jaxpr(run)(*arrays)
+            blocked = blocked if EXPLAINING.value else in_microbatches(blocked, arrays)
         if _result_types(blocked) != _result_types(original):
             raise TypeError(f"it gives {blocked.out_avals} for {original.out_avals}")
     except Exception as error:
