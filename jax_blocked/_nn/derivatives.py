@@ -33,6 +33,7 @@ from jax_blocked._nn.post_ops import (
     BIAS,
     NO_POST_OPS,
     NORMALIZATION,
+    RESCALE,
     RESIDUAL,
     SCALE,
     By,
@@ -64,9 +65,7 @@ def steps(stage: Stage) -> list[Stage]:
     if not cuts:
         return [stage]
     # The longest end that is a normalization, or else the last post-op.
-    first, last = next(
-        (cut for cut in cuts if cut[1].with_vectors().follows(*NORMALIZATION)), cuts[-1]
-    )
+    first, last = next((cut for cut in cuts if cut[1].is_normalization), cuts[-1])
     before = steps(dataclasses.replace(stage, post_ops=first))
     end = dataclasses.replace(stage, op=Identity(op.results[0].form), post_ops=last)
     return [end] if isinstance(op, Identity) and not first else [*before, end]
@@ -286,8 +285,10 @@ def _pull_layer_norm(apply: Apply, stage: Stage, saved: Arrays, dys: Arrays, wan
 
 def _pull_post_ops(apply: Apply, stage: Stage, saved: Arrays, dys: Arrays, wanted: Flags) -> Any:
     form, post_ops, [dy] = stage.op.results[0].form, stage.post_ops.with_vectors(), dys
-    if not post_ops.follows(*NORMALIZATION):
+    if not post_ops.is_normalization:
         return None
+    if RESCALE in post_ops:
+        return _pull_two_scales(apply, stage, saved, dys, wanted)
     if post_ops.is_affine and not post_ops.named(wanted[1:], *NORMALIZATION)[1]:
         # Without the scale's gradient no image matters, so none is kept or made again.
         saved = [dy if slot.form else x for x, slot in zip(saved, stage.operands)]
@@ -299,6 +300,18 @@ def _pull_post_ops(apply: Apply, stage: Stage, saved: Arrays, dys: Arrays, wante
         return [dx, *(found[post_op] for post_op in post_ops.arithmetic)]
 
     return mapped(in_order, depth)(saved, dy)
+
+
+def _pull_two_scales(apply: Apply, stage: Stage, saved: Arrays, dys: Arrays, wanted: Flags) -> Any:
+    at = stage.post_ops.with_vectors().index(RESCALE)
+    first, second = saved[at : at + 2]
+    one = dataclasses.replace(
+        stage, post_ops=PostOps(stage.post_ops[:at] + stage.post_ops[at + 1 :])
+    )
+    operands = [*saved[:at], first * second, *saved[at + 2 :]]
+    needs = *wanted[:at], any(wanted[at : at + 2]), *wanted[at + 2 :]
+    found = _pull_post_ops(apply, one, operands, dys, needs)
+    return *found[:at], found[at] * second, found[at] * first, *found[at + 1 :]
 
 
 def _normalization_cotangents(

@@ -110,6 +110,7 @@ class By(enum.IntEnum):
 class Arithmetic:
     name: str
     by: By = By.CHANNEL
+    repeats: bool = False  # A scale after a scale. A gradient takes their product.
 
     @property
     def encoded(self) -> tuple[int, int, int]:
@@ -119,7 +120,7 @@ class Arithmetic:
 PostOp = Arithmetic | Activation
 _VECTORS = By.CHANNEL, By.EXAMPLE
 CENTER, SCALE, BIAS = Arithmetic("subtract"), Arithmetic("multiply"), Arithmetic("add")
-RESIDUAL = Arithmetic("add", By.ELEMENT)
+RESIDUAL, RESCALE = Arithmetic("add", By.ELEMENT), Arithmetic("multiply", repeats=True)
 
 
 class PostOps(tuple[PostOp, ...]):
@@ -165,8 +166,16 @@ class PostOps(tuple[PostOp, ...]):
 
     def with_vectors(self, by: By = By.CHANNEL) -> PostOps:
         """With that for each vector."""
-        kept = [isinstance(op, Activation) or op.by not in _VECTORS for op in self]
-        return PostOps(op if k else Arithmetic(str(op.name), by) for op, k in zip(self, kept))
+        return PostOps(
+            dataclasses.replace(op, by=by)
+            if isinstance(op, Arithmetic) and op.by in _VECTORS
+            else op
+            for op in self
+        )
+
+    @property
+    def is_normalization(self) -> bool:
+        return self.with_vectors().follows(CENTER, SCALE, RESCALE, BIAS, RESIDUAL)
 
     def follows(self, *order: PostOp) -> bool:
         """Whether it has only some of these, in this order, and then perhaps an activation."""

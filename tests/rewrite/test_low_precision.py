@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
-from nn_support import dense_conv
-from rewrite_support import normal, rows, steps
+from nn_support import assert_close, dense_conv
+from rewrite_support import conv, normal, rows, run_rewritten, steps
 from support import AVAILABLE_ISAS, EAGER_CHAINS, capped_to, custom_calls, lowered_for, tuned
 
 import jax_blocked as jb
@@ -43,6 +43,18 @@ class Network(nnx.Module):
 
 def group_norm(channels, **options):
     return nnx.GroupNorm(channels, 4, **options)
+
+
+class WrittenNorm(nnx.Module):
+    """Batch norm as people write it: the variance in a second pass, and two scales."""
+
+    def __init__(self, channels, *, dtype, rngs):
+        self.scale, self.bias = (nnx.Param(jnp.ones(channels)) for _ in range(2))
+
+    def __call__(self, x):
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        normalized = (wide - wide.mean((0, 1, 2))) * lax.rsqrt(wide.var((0, 1, 2)) + 1e-5)
+        return (normalized * self.scale[...] + self.bias[...]).astype(x.dtype)
 
 
 @functools.cache
@@ -110,7 +122,8 @@ def test_inference_is_as_near_as_stock(dtype, chains, isa):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "norm"), [(jnp.bfloat16, nnx.BatchNorm), (jnp.float16, group_norm)]
+    ("dtype", "norm"),
+    [(jnp.bfloat16, nnx.BatchNorm), (jnp.float16, group_norm), (jnp.bfloat16, WrittenNorm)],
 )
 @pytest.mark.parametrize("lowering", [contextlib.nullcontext, jb.portable])
 def test_training_is_as_near_as_stock(dtype, norm, lowering):
@@ -121,6 +134,43 @@ def test_training_is_as_near_as_stock(dtype, norm, lowering):
     assert jax.tree.map(jax.typeof, ours) == jax.tree.map(jax.typeof, stock)
     for found, other, right in zip(ours, stock, exact):
         assert error(found, right) <= error(other, right)
+
+
+def test_a_written_norm_saves_narrow_images_and_keeps_a_gradient_with_a_mean():
+    norm, x = WrittenNorm(24, dtype=None, rngs=None), abs(normal(4, 40, 40, 24))
+    weights = 0.5 + normal(4, 40, 40, 24, seed=3)  # The mean must cancel.
+
+    def pullback_of(transform, dtype):
+        def run(kernel):
+            y = dense_conv(x.astype(dtype), kernel.astype(dtype))
+            return dense_conv(jax.nn.relu(norm(y)), np.eye(24, dtype=dtype)[None, None])
+
+        return jax.vjp(jax.jit(transform(run)), normal(3, 3, 24, 24) / 16)[1]
+
+    def gradient(transform, dtype):
+        return pullback_of(transform, dtype)(jnp.asarray(weights.astype(jnp.bfloat16), dtype))
+
+    exact = gradient(jax.jit, jnp.float32)
+    ours, stock = (error(gradient(each, jnp.bfloat16), exact) for each in (jb.optimize, jax.jit))
+    assert ours <= 1.25 * stock  # It rounds the gradient of the norm twice.
+    saved = jax.tree.leaves(pullback_of(jb.optimize, jnp.bfloat16))
+    assert {leaf.dtype.name for leaf in saved if leaf.size >= x.size} == {"bfloat16"}
+
+
+def test_a_variance_in_two_passes_has_all_its_derivatives():
+    def spread(x):
+        y = conv(x)
+        return (y - y.mean((1, 2), keepdims=True) / 2) ** 2, y.var((0, 1, 2)), y.mean((0, 1, 2))
+
+    def total(x):
+        squares, variance, mean = spread(x)
+        return squares.mean((1, 2)).sum() + (variance * mean).sum()
+
+    def curvature(function):
+        return jax.jit(lambda x: jax.jvp(jax.value_and_grad(function), [x], [x + 1]))
+
+    assert steps(total, X).count("moments") >= 1
+    assert_close(run_rewritten(curvature(jb.optimize(total)), X), curvature(total)(X), 2e-5)
 
 
 @NARROW

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_blocked._array.tensor import Tensor, pack, unpack
+from jax_blocked._layout.form import Form
 from jax_blocked._moves.padding import clear_padding
 from jax_blocked._moves.permute import permute
 from jax_blocked._moves.pixel_shuffle import PixelShuffle
@@ -20,7 +21,7 @@ from jax_blocked._moves.reorder import reorder
 from jax_blocked._moves.reshape import reshape
 from jax_blocked._moves.slice import Slice, plan_slice
 from jax_blocked._nn.image import Slot, mapped
-from jax_blocked._nn.norms import Moments, Sums
+from jax_blocked._nn.norms import Sums
 from jax_blocked._nn.primitive import run
 from jax_blocked._nn.stages import Stage, operand_slots
 from jax_blocked._rewrite.graph.graph import Graph, Node
@@ -37,15 +38,19 @@ def because(reason: str | None) -> contextlib.AbstractContextManager[Any]:
 
 
 def emit(graph: Graph, *operands: Any) -> list[Any]:
-    values = dict(zip(graph.inputs, operands, strict=True))
-    for node in graph.nodes:
+    values = evaluate(graph.nodes, dict(zip(graph.inputs, operands, strict=True)))
+    return [values[node] for node in graph.outputs]
+
+
+def evaluate(nodes: Sequence[Node], values: dict[Node, Any]) -> dict[Node, Any]:
+    for node in nodes:
         if node.name == "constant":
             values[node] = node.params["value"]
         elif node not in values:
             arrays = [values[x] for x in node.inputs]
             with node.located(), because(node.reason):
                 values[node] = (node.function or functools.partial(_emit_node, node))(*arrays)
-    return [values[node] for node in graph.outputs]
+    return values
 
 
 def _emit_node(node: Node, *arrays: Any) -> Any:
@@ -76,6 +81,11 @@ def _permute(node: Node, *parts: jax.Array) -> list[jax.Array]:
     return [y.data for y in permute(tensors, axis, sizes, node.params["groups"])]
 
 
+def channel_sums(x: jax.Array, form: Form, depth: int) -> jax.Array:
+    """For each index of the first `depth` axes."""
+    return mapped(functools.partial(run, (Stage(Sums(form)),)), depth)(x)[0]
+
+
 def _stages(node: Node, *operands: jax.Array) -> jax.Array:
     def taken(x: jax.Array, source: Node, slot: Slot) -> jax.Array:
         if (
@@ -91,20 +101,6 @@ def _stages(node: Node, *operands: jax.Array) -> jax.Array:
     return run(stages, *map(taken, operands, node.inputs, operand_slots(stages)))[0]
 
 
-def _sums(node: Node, x: jax.Array) -> jax.Array:
-    stage = Stage(Sums(one_image(node.inputs[0].form)))
-    return mapped(functools.partial(run, (stage,)), len(node.shape) - 1)(x)[0]
-
-
-def _moments(node: Node, x: jax.Array, center: Any = None) -> Sequence[jax.Array]:
-    form = one_image(node.inputs[0].form)
-    center = jnp.zeros(form.shape[-1], x.dtype) if center is None else center
-    function: Any = functools.partial(run, (Stage(Moments(form)),))
-    for _ in range(node.params["depth"]):
-        function = jax.vmap(function, (0, None if center.ndim == 1 else 0))
-    return function(x, center)
-
-
 _EMITTERS: dict[str, Any] = {
     "view": lambda node, x: lax.reshape(x, node.form.stored_shape),
     "clear": lambda node, x: clear_padding(x, node.form),
@@ -114,6 +110,5 @@ _EMITTERS: dict[str, Any] = {
     "join": lambda node, *parts: _permute(node, *parts)[0],
     "cut": _permute,
     "stages": _stages,
-    "sums": _sums,
-    "moments": _moments,
+    "sums": lambda node, x: channel_sums(x, one_image(node.inputs[0].form), len(node.shape) - 1),
 }

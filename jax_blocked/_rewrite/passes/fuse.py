@@ -10,11 +10,12 @@ import numpy as np
 from jax_blocked._nn.derivatives import is_remade, steps
 from jax_blocked._nn.integer_conv import IntegerConv
 from jax_blocked._nn.norms import Identity
-from jax_blocked._nn.post_ops import CENTER, MOST_POST_OPS, By, PostOps
+from jax_blocked._nn.post_ops import MOST_POST_OPS, By, PostOps
 from jax_blocked._nn.shuffle import Shuffle
 from jax_blocked._nn.stages import Stage, Stages, calls
 from jax_blocked._rewrite.graph.graph import Graph, Node
 from jax_blocked._rewrite.graph.match import Pattern, rewritten
+from jax_blocked._rewrite.passes.moments import with_moments
 from jax_blocked._rewrite.values.nodes import giving, has_kernels, one_image
 
 _MOST_STAGES = 16
@@ -24,36 +25,7 @@ _KNOWING = Identity | IntegerConv  # These know each example and pixel, and roun
 def fuse(graph: Graph) -> Graph:
     shuffle = Pattern("join", [Pattern("stages")])
     rewrites = [(Pattern("post_op"), _post_op), (Pattern("stages"), _stage), (shuffle, _shuffle)]
-    return rewritten(_with_moments(graph), [*rewrites, (Pattern("rounded"), _rounded)])
-
-
-def _with_moments(graph: Graph) -> Graph:
-    """An image whose squares are summed passes through the stage that gives both its sums."""
-    if not any(node.name == "squares" for node in graph.nodes):
-        return graph
-    found: dict[tuple[Node, int], Node] = {}  # By the image, and the rank of its sums.
-
-    def change(old: Node, node: Node) -> Node | None:
-        if node.name == "sums":
-            is_squared = old.inputs[0].name == "squares"
-            image = old.inputs[0].inputs[0] if is_squared else old.inputs[0]
-            moments = found.get((image, len(node.shape)))
-            return moments and moments.result(1 + is_squared, node.aval)
-        squares = [x for x in old.users if x and x.name == "squares"]
-        sums = [x for square in squares for x in square.users if x and x.name == "sums"]
-        for rank in sorted({len(x.shape) for x in sums}):
-            # The variance's center costs nothing there, and then joins the post-ops that follow.
-            subtracts = node.name == "post_op" and node.params["op"].name == CENTER.name
-            is_centered = subtracts and len(node.inputs[1].shape) <= rank
-            inputs = node.inputs if is_centered else [node]
-            moments = found[old, rank] = Node(
-                "moments", inputs, None, {"depth": rank - 1}, None, sums[0].equation, sums[0].origin
-            )
-            x = moments.result(0, node.aval)
-            node = node.but(inputs=[x, node.inputs[1]]) if is_centered else x
-        return node
-
-    return graph.mapped(change)
+    return rewritten(with_moments(graph), [*rewrites, (Pattern("rounded"), _rounded)])
 
 
 def _stages_before(node: Node) -> Stages:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import re
@@ -23,6 +24,7 @@ from jax_blocked._nn.post_ops import (
     BIAS,
     CENTER,
     MOST_POST_OPS,
+    RESCALE,
     SCALE,
     Activation,
     Arithmetic,
@@ -257,7 +259,11 @@ def _narrowed(source: Node, dtype: Any) -> Node | None:
     if is_layer_norm:
         is_whole = ops.is_affine and ops.follows(SCALE, BIAS)
     else:
-        is_whole = ops.with_vectors().follows(CENTER, SCALE, BIAS)
+        if ops.with_vectors()[:3] == (CENTER, SCALE, SCALE):  # By the deviation, and a parameter.
+            ops = PostOps(
+                (*ops[:2], dataclasses.replace(RESCALE, by=ops.arithmetic[2].by), *ops[3:])
+            )
+        is_whole = ops.with_vectors().follows(CENTER, SCALE, RESCALE, BIAS)
     wide = root.inputs[0] if is_layer_norm else root
     if not is_whole or wide.name != "widen" or wide.inputs[0].dtype != dtype:
         return None
@@ -266,10 +272,13 @@ def _narrowed(source: Node, dtype: Any) -> Node | None:
         """It and the post-ops after it, `count` in all, must share a stage."""
         if node is wide:
             return unwidened(node)
+        changes = (
+            {"op": ops[-count], "together": PostOps(ops[-count:])} if count <= len(ops) else {}
+        )
         return node.but(
             inputs=[narrowed(node.inputs[0], count + 1), *node.inputs[1:]],
             aval=node.aval._replace(dtype=dtype),
-            params={**node.params, "together": PostOps(ops[-count:])},
+            params=node.params | changes,
         )
 
     return narrowed(source, 1)
