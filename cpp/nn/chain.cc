@@ -297,9 +297,11 @@ void RunChain(Workers& workers, std::vector<Stage>& stages) {
   const EvenCut strips = EvenCut::Into(height, count);
   const std::vector<int64_t> starts = MakeRoom(stages, strips[0].size());
 
-  // With small images, planning takes a quarter as long as the work.
+  // With small images, planning sheets takes a quarter as long as the work.
+  const bool is_slow = std::any_of(stages.begin(), stages.end(),
+                                   [](const Stage& stage) { return stage.conv.SuitsSheets(); });
   std::vector<std::unique_ptr<Writer>> writers(stages.size());
-  ParallelFor(workers, {Min(threads, stages.size()), int64_t(stages.size())},
+  ParallelFor(workers, {is_slow ? Min(threads, stages.size()) : 1, int64_t(stages.size())},
               [&](int64_t i) { writers[i] = WriterOf(stages[i]); });
   ParallelFor(workers, {threads, examples * count},
               StripTask{stages, writers, starts, strips, x, y});
