@@ -10,6 +10,7 @@ import jax
 import pytest
 
 import jax_blocked as jb
+from jax_blocked._rewrite.rules import costs
 
 # For benchmarks/ and examples/. It comes last, so that an installed wheel is what gets tested.
 sys.path.append(str(Path(__file__).parent.parent))
@@ -82,6 +83,13 @@ def on_cpu():
     """For what only the custom calls do, on machines whose default device is not the CPU."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture
+def small_products(monkeypatch):
+    """`optimize` takes dense layers that would be too small to gain."""
+    monkeypatch.setattr(costs, "_LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(costs, "_LEAST_PRODUCTS", 1)
 
 
 @pytest.fixture

@@ -99,7 +99,7 @@ def lowered_for(platform, fun, *args):
 STAGES = [
     *("conv", "conv_input_grad", "conv_kernel_grad", "max_pool", "max_pool_grad", "sum_pool"),
     *("sum_pool_grad", "resample", "shuffle", "normalize", "moments", "normalize_grad"),
-    *("layer_norm", "layer_norm_grad"),
+    *("layer_norm", "layer_norm_grad", "attention", "attention_grad"),
 ]
 
 

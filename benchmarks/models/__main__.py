@@ -78,7 +78,7 @@ def take_turn(rival: Rival) -> None:
 def measure(case: Case, names: list[str], turns: int, release: str | None) -> Row:
     rivals = {name: prepare(case, name) for name in names if case.has(name)}
     for name in OURS, CONSTANT:
-        if release and name in rivals:
+        if release and name in rivals and case.kind == "convolutional":
             rivals[RELEASED + name] = released(release, case, name)
     compare(case, rivals)
     bar = max(HOPELESS_RATIO * rivals[OURS].second_call_seconds, HOPELESS_SECONDS)
@@ -97,13 +97,15 @@ def measure(case: Case, names: list[str], turns: int, release: str | None) -> Ro
         }
         for name, rival in rivals.items()
     }
-    return {**vars(case), "name": str(case), "is_compared": case.is_compared, "rivals": figures}
+    return {**vars(case), "name": str(case), "kind": case.kind, "rivals": figures}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a pattern, as in 'mobile.*training'")
-    parser.add_argument("--batch", type=int, nargs="+", help="default: 8, and 1 for inference")
+    parser.add_argument(
+        "--batch", type=int, nargs="+", help="default: mostly 8, and 1 for inference"
+    )
     parser.add_argument("--peers", nargs="*", default=NAMES[1:], choices=NAMES[1:])
     parser.add_argument("--turns", type=int, default=8)
     parser.add_argument(
@@ -114,13 +116,12 @@ def main() -> None:
     options = parser.parse_args()
     if min([options.turns, *(options.batch or [])]) < 1:
         parser.error("--turns and --batch must be positive")
-    cases = [
-        Case(network, batch, training)
-        for network in (*NETWORKS, *FOREIGN)
-        for training in (False, True)
-        for batch in options.batch or ([8] if training else [1, 8])
-    ]
-    cases = [case for case in cases if case.is_compared or not case.training]
+    cases = []
+    for name in *NETWORKS, *FOREIGN:
+        network = NETWORKS.get(name)
+        batches = network.batches if network else (1, 8)
+        cases += (Case(name, batch, False) for batch in options.batch or batches)
+        cases += (Case(name, n, True) for n in options.batch or [8] if network and network.trains)
     chosen = [case for case in cases if re.search(options.filter, str(case), re.IGNORECASE)]
     if not chosen:
         parser.error(f"the filter matches none of: {', '.join(map(str, cases))}")

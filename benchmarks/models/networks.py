@@ -12,6 +12,7 @@ from flax import nnx
 from flax.nnx import Sequential
 from jax.nn import leaky_relu, relu, relu6, sigmoid, silu
 
+from . import transformers
 from .parts import (
     Concatenation,
     Layer,
@@ -254,22 +255,18 @@ def mlp() -> Sequential:
     return Sequential(*(step for _ in range(4) for step in (_made(nnx.Linear, 1024, 1024), relu)))
 
 
-def transformer() -> Sequential:
-    body: list[Layer] = []
-    for _ in range(4):
-        attention = _made(nnx.MultiHeadAttention, 8, 256, decode=False)
-        dense = _made(nnx.Linear, 256, 1024), jax.nn.gelu, _made(nnx.Linear, 1024, 256)
-        body += (
-            Sum(Sequential(_made(nnx.LayerNorm, 256), *steps)) for steps in ([attention], dense)
-        )
-    return Sequential(*body)
-
-
 class Network(NamedTuple):
     define: Callable[[], nnx.Module]
     example: tuple[int, ...] = (224, 224, 3)  # The shape of one.
-    is_convolutional: bool = True
+    kind: str = "convolutional"  # Or "transformer". The runtimes get no other.
+    batches: tuple[int, ...] = (1, 8)  # In inference.
+    trains: bool = True
+    words: int = 0  # Unless 0, an example holds indices of so many.
     has_twin: bool = False  # Whether our layers can express it.
+
+
+def _of_words(define: Any, tokens: int, batch: int, *, trains: bool = False) -> Network:
+    return Network(define, (tokens,), "transformer", (batch,), trains, words=30000)
 
 
 NETWORKS = {
@@ -285,8 +282,15 @@ NETWORKS = {
     "Super-resolution": Network(super_resolution, (64, 64, 3)),
     "Vocoder": Network(vocoder, (64, 80)),
     "3-D U-Net": Network(unet_3d, (32, 32, 32, 1)),
-    "Transformer": Network(transformer, (128, 256), is_convolutional=False),
-    "MLP": Network(mlp, (1024,), is_convolutional=False),
+    "ViT-S": Network(transformers.vit_s, kind="transformer", batches=(1,)),
+    "BERT": _of_words(transformers.bert_base, 128, 8, trains=True),
+    "MiniLM": _of_words(transformers.minilm, 32, 1, trains=True),
+    "Whisper-tiny encoder": Network(
+        transformers.whisper_tiny, (3000, 80), "transformer", (1,), trains=False
+    ),
+    "GPT-2 prefill": _of_words(lambda: transformers.gpt2(128, 0), 128, 1),
+    "GPT-2 step": _of_words(lambda: transformers.gpt2(1, 127), 1, 1),
+    "MLP": Network(mlp, (1024,), "other", trains=False),
 }
 
 

@@ -20,7 +20,7 @@ from flax import nnx
 from onnxruntime import quantization
 from torch import nn
 
-from . import parts
+from . import parts, torch_transformers, transformers
 from .networks import LEARNING_RATE
 
 _FUNCTIONS = {
@@ -83,6 +83,12 @@ def translated(layer: Any, rank: int) -> nn.Module:
         return getattr(nn, f"{name}{rank}d")
 
     match layer:
+        case transformers.Transformer():
+            stem = translated(layer.stem, rank)
+            return torch_transformers.Transformer(layer, stem)
+        case nnx.Embed():
+            embedding = nn.Embedding(layer.num_embeddings, layer.features)
+            return _loaded(embedding, weight=layer.embedding)
         case nnx.Sequential():
             return nn.Sequential(*(translated(step, rank) for step in layer.layers))
         case parts.Branches():

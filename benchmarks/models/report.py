@@ -32,13 +32,13 @@ def table(row: Row) -> str:
 def means(rows: Sequence[Row]) -> str:
     ratios = collections.defaultdict(list)
     for row in rows:
-        for name in row["rivals"].keys() - {OURS} if row["is_compared"] else ():
+        for name in row["rivals"].keys() - {OURS} if row["kind"] != "other" else ():
             base = name.removeprefix(RELEASED) if name.startswith(RELEASED) else OURS
-            mode = "training" if row["training"] else "inference"
+            mode = row["kind"] + (" training" if row["training"] else " inference")
             ratios[mode, name].append(_ratio(row, name, base))
-    lines = [f"\n{'time over ours':39}{'geometric mean':>15}{'least':>8}"]
+    lines = [f"\n{'time over ours':52}{'geometric mean':>15}{'least':>8}"]
     lines += (
-        f"{mode:12}{name:27}{statistics.geometric_mean(values):15.2f}{min(values):8.2f}"
+        f"{mode:25}{name:27}{statistics.geometric_mean(values):15.2f}{min(values):8.2f}"
         for (mode, name), values in sorted(ratios.items())
     )
     return "\n".join(lines)
@@ -52,7 +52,11 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         CONSTANT: ("jb.optimize", "C0"),
         OURS: ("the same, with weights as arguments", "lightsteelblue"),
     }
-    rows = [row for row in rows if series.keys() <= row["rivals"].keys()]
+    rows = [
+        row
+        for row in rows
+        if series.keys() <= row["rivals"].keys() and row["kind"] == "convolutional"
+    ]
     batches = sorted({row["batch"] for row in rows})
     if not batches:
         return

@@ -44,16 +44,23 @@ class Case:
         return f"{self.network} {'training' if self.training else 'inference'} batch {self.batch}"
 
     @property
-    def is_compared(self) -> bool:
-        """Whether the runtimes have it too."""
-        return self.network in NETWORKS and NETWORKS[self.network].is_convolutional
+    def kind(self) -> str:
+        return NETWORKS[self.network].kind if self.network in NETWORKS else "other"
 
     def has(self, rival: str) -> bool:
         if rival == "our-layers":
             return self.training and NETWORKS[self.network].has_twin
-        if rival in (CONSTANT, INT8, *RUNTIMES):
-            return self.is_compared and not self.training
-        return self.is_compared or rival in (OURS, "stock")
+        if rival in (CONSTANT, INT8, *RUNTIMES) and self.training:
+            return False
+        if self.kind == "transformer":
+            return rival in (OURS, CONSTANT, BF16, "stock", *RUNTIMES[:3])
+        return self.kind == "convolutional" or rival in (OURS, CONSTANT, "stock")
+
+    def inputs(self, example: tuple[int, ...]) -> np.ndarray:
+        generator, shape = np.random.default_rng(0), (self.batch, *example)
+        if self.network in NETWORKS and (words := NETWORKS[self.network].words):
+            return generator.integers(1, words, shape, np.int32)
+        return generator.standard_normal(shape, np.float32)
 
 
 @dataclasses.dataclass
@@ -158,7 +165,7 @@ def _in_int8(name: str) -> nnx.Module:
 
 def prepare(case: Case, name: str) -> Rival:
     model = _model(case.network)
-    images = np.random.default_rng(0).standard_normal((case.batch, *model.example), np.float32)
+    images = case.inputs(model.example)
     if name in PEERS:
         return Rival(_peer_call(case, name, model.weights, images))
     transform = identity if name in ("stock", "our-layers") else jb.optimize

@@ -19,19 +19,24 @@
   void ConvolveQuadBytes(const nn::SheetProduct&);                    \
   void MultiplyPairedBytes(const nn::SheetProduct&);                  \
   void ConvolvePairedBytes(const nn::SheetProduct&);                  \
+  void MultiplyRows(const nn::RowProduct&);                           \
+  void MultiplyPairRows(const nn::RowProduct&);                       \
+  void MultiplyFewRows(const nn::FewRows&);                           \
+  void MultiplyFewPairRows(const nn::FewRows&);                       \
   void MultiplyOuter(const nn::OuterProduct&);                        \
   void MultiplyPoints(const nn::PointProduct&);                       \
   void CorrelatePoints(const nn::PointProduct&);                      \
   }
 #define JB_PRODUCTS_OF(isa)                                                                 \
   isa::Pack, isa::Multiply, isa::MultiplyAdjacent, isa::MultiplyOuter, isa::MultiplyPoints, \
-      isa::CorrelatePoints
-#define JB_PAIRS_OF(isa)                                                              \
+      isa::CorrelatePoints, isa::MultiplyFewRows, isa::MultiplyRows
+#define JB_PAIRS_OF(isa, rows)                                                        \
   nullptr, isa::MultiplyPairs, isa::MultiplyAdjacentPairs, nullptr, nullptr, nullptr, \
-      isa::MultiplyPairSheets
-#define JB_QUADS_OF(isa) {}, {}, {}, {}, {}, {}, isa::MultiplyQuadBytes, isa::ConvolveQuadBytes
+      isa::MultiplyFewPairRows, rows, isa::MultiplyPairSheets
+#define JB_QUADS_OF(isa) \
+  {}, {}, {}, {}, {}, {}, {}, {}, isa::MultiplyQuadBytes, isa::ConvolveQuadBytes
 #define JB_BYTES_OF(isa) \
-  {}, {}, {}, {}, {}, {}, isa::MultiplyPairedBytes, isa::ConvolvePairedBytes, true
+  {}, {}, {}, {}, {}, {}, {}, {}, isa::MultiplyPairedBytes, isa::ConvolvePairedBytes, true
 
 namespace jb {
 
@@ -60,8 +65,8 @@ constexpr Microkernel kMicrokernels[] = {
     {"f32_avx512", kAllF32, avx512::kKernels.needs, 16, 24, 64, 6, 16, JB_PRODUCTS_OF(avx512)},
     {"f32_avx2", kAllF32, avx2::kKernels.needs, 8, 24, 64, 6, 16, JB_PRODUCTS_OF(avx2)},
     {"bf16_avx512", kAllBf16, avx512::kKernels.needs | kAvx512Bf16, 16, 24, 64, 6, 16,
-     JB_PAIRS_OF(avx512)},
-    {"bf16_avx2", kAllBf16, avx2::kKernels.needs, 8, 24, 64, 6, 16, JB_PAIRS_OF(avx2)},
+     JB_PAIRS_OF(avx512, avx512::MultiplyPairRows)},
+    {"bf16_avx2", kAllBf16, avx2::kKernels.needs, 8, 24, 64, 6, 16, JB_PAIRS_OF(avx2, nullptr)},
     {"int8_avx512_vnni", kBytes, avx512::kKernels.needs | kAvx512Vnni, 16, 24, 48, 0, 16,
      JB_QUADS_OF(avx512)},
     {"int8_avx512", kBytes, avx512::kKernels.needs, 16, 24, 48, 0, 16, JB_BYTES_OF(avx512)},
@@ -69,7 +74,7 @@ constexpr Microkernel kMicrokernels[] = {
     {"int8_avx2", kBytes, avx2::kKernels.needs, 8, 24, 16, 0, 16, JB_BYTES_OF(avx2)},
 #endif
     {"f32_baseline", kAllF32, 0, 4, 24, 64, 6, 16, JB_PRODUCTS_OF(baseline)},
-    {"bf16_baseline", kAllBf16, 0, 4, 24, 64, 6, 16, JB_PAIRS_OF(baseline)},
+    {"bf16_baseline", kAllBf16, 0, 4, 24, 64, 6, 16, JB_PAIRS_OF(baseline, nullptr)},
     {"int8_baseline", kBytes, 0, 4, 24, 16, 0, 16, JB_BYTES_OF(baseline)},
 };
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/integers.h"
 #include "cpu/isa.h"
 
 namespace jb {
@@ -44,7 +45,9 @@ struct ByteWeights;
 struct SheetProduct;
 struct ChannelBlock;
 struct Epilogue;
+struct FewRows;
 struct FoldedBlock;
+struct HeadRows;
 struct Layers;
 struct Mixing;
 struct OuterProduct;
@@ -53,6 +56,8 @@ struct PatchProduct;
 struct PixelProduct;
 struct PointProduct;
 struct ResampledRow;
+struct RowProduct;
+struct Scores;
 struct SignedTerms;
 struct Squares;
 struct Stencil;
@@ -101,6 +106,14 @@ struct WeightSquares;
   X(void, NormalizeLayers, const nn::Layers&, const float* x, float* y)                          \
   X(void, PullBackLayers, const nn::Layers&, const float* x, const float* dy, float* dx,         \
     float* sums)                                                                                 \
+  X(void, WidenWeights, const float* weights, Number type, int64_t count, float* target)         \
+  X(void, PackRows, const nn::HeadRows&, bool paired, float* target, int64_t step)               \
+  X(void, UnpackRows, const nn::HeadRows&, const float* source, int64_t step, bool has_bf16)     \
+  X(void, TurnRows, const float* rows, int64_t step, float* target, int64_t target_step)         \
+  X(void, PairRows, const float* rows, int64_t step, int64_t count, float* target)               \
+  X(Range, VisibleKeys, const nn::Scores&)                                                       \
+  X(bool, SoftenScores, const nn::Scores&, bool is_gradient)                                     \
+  X(void, PullBackScores, const nn::Scores&, float* gradients)                                   \
   X(void, ResampleRow, const nn::ResampledRow&, const nn::Epilogue&, float* y)
 
 struct Kernels {
@@ -136,6 +149,9 @@ struct Microkernel {
   void (*MultiplyOuter)(const nn::OuterProduct&);     // A kernel gradient.
   void (*MultiplyPoints)(const nn::PointProduct&);    // Winograd's algorithm.
   void (*CorrelatePoints)(const nn::PointProduct&);   // Its kernel gradient.
+  void (*MultiplyFewRows)(const nn::FewRows&);        // A dense layer with packed weights.
+  // Attention. Without it, bf16 takes the row for f32.
+  void (*MultiplyRows)(const nn::RowProduct&);
   // A row for integers has just these, and one for bf16 the first too.
   void (*MultiplySheets)(const nn::SheetProduct&) = nullptr;
   void (*ConvolveBytes)(const nn::SheetProduct&) = nullptr;  // Depthwise.

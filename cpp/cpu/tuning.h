@@ -137,22 +137,35 @@ inline constexpr int64_t kMostUpcomingLines = 16;
 inline constexpr int64_t kPointFloats = 48 << 10;
 
 // ---- Pointwise convolutions: see nn/conv/pointwise.cc
-// The most inputs of a group. They are summed in f32, as a span is.
-inline constexpr int64_t kPointwiseInputs = kMostSpanSegments * 16;
-// A group with more weights gains by a product's prefetching of them.
-inline constexpr int64_t kPointwiseWeights = 128 << 10;
+// With more, they are prefetched, and a chunk has so many times the inputs.
+inline constexpr int64_t kPointwiseWeights = 128 << 10, kLongChunk = 4;
 // What the inputs of a chunk take of the second-level cache.
 inline constexpr int64_t kPointwiseFloats = 16 << 10;
+// Examples with fewer share the tiles of a product.
+inline constexpr int64_t kLeastPointwisePixels = 4;
 // The pixels of a chunk whose sums are then rounded to a narrower type.
 inline constexpr int64_t kRoundedPixels = 72;
 
-// ---- Integer convolutions: see nn/conv/integer.cc
+// ---- Integer convolutions: see nn/conv/sheet_product.cc
 // A chunk takes at least so many columns.
 inline constexpr int64_t kSheetColumns = 64;
 // A stencil copies several blocks at once if they have no more pixels than this.
 inline constexpr int64_t kStencilSheetPixels = 768;
 // The taps times the inputs, if they are bf16. A sum in f32 then errs by less than its rounding.
 inline constexpr int64_t kMostSheetInputs = 1 << 15;
+
+// ---- A few rows: see nn/conv/few_rows.cc
+inline constexpr int64_t kFewRows = 8;
+// With more inputs, a sum would need totals in f64.
+inline constexpr int64_t kMostFewRowInputs = 1 << 15;
+// How far ahead the weights are prefetched.
+inline constexpr int64_t kWeightLeadBytes = 4 << 10;
+
+// ---- Attention: see nn/attention.cc
+// The scores of a few queries take no more, unless they are one tile's.
+inline constexpr int64_t kScoreFloats = 512 << 10;
+// A thread keeps no larger scratch after the call.
+inline constexpr int64_t kKeptAttentionFloats = 1 << 20;
 
 // ---- Chains: see nn/chain.cc
 // A chain ends before the rows that one row of its result needs exceed this.
@@ -235,7 +248,7 @@ struct Tuning {
   // The squares of a chunk in a kernel gradient.
   int64_t gradient_squares = 96;
 
-  // ---- Integer convolutions: see nn/conv/integer.cc
+  // ---- Integer convolutions: see nn/conv/sheet_product.cc
   // The most pixels of a chunk, and what its copies take of the second-level cache.
   int64_t sheet_pixels = 448;
   int64_t sheet_bytes = 192 << 10;
@@ -243,6 +256,14 @@ struct Tuning {
   int64_t least_sheet_pixels = 32;
   // For Winograd's algorithm in integers. It also needs half as many outputs, and squares.
   int64_t least_square_inputs = 32;
+
+  // ---- A few rows: see nn/conv/few_rows.cc
+  // With fewer, finishing each block alone would take much of its time.
+  int64_t least_few_row_inputs = 128;
+
+  // ---- Attention: see nn/attention.cc
+  // The most that are taken at a time.
+  int64_t attention_queries = 48;
 
   // ---- Chains of layers: see nn/chain.cc
   // What the rows that a thread keeps take of the second-level cache. They may spill into a fast

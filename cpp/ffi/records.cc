@@ -8,17 +8,20 @@ namespace {
 using namespace nn;
 
 constexpr const char* kKeyNames[Record::kKeys] = {
-    "types",   "rank",     "channels", "window",  "post_ops", "winograd", "packed",
-    "epsilon", "centered", "counts",   "sources", "weights",  "dense",    "zero_point"};
+    "types",  "rank",       "channels", "window", "post_ops", "winograd",
+    "packed", "epsilon",    "centered", "counts", "sources",  "weights",
+    "dense",  "zero_point", "widened",  "heads",  "orders",   "score_ops"};
 constexpr int kWindowFields = 6, kPostOpFields = 3, kUsualRecord = 32;
 // The taps times the blocks of inputs. Offsets into their copies then fit 32 bits.
 constexpr int64_t kMostByteCells = 1 << 18;
 
 bool Uses(Stage::Kind kind, int64_t key) {
+  if (kind >= Stage::kAttention || key >= Record::kHeads)
+    return kind >= Stage::kAttention && (key == Record::kTypes || key >= Record::kHeads);
   if (key == Record::kWindow) return Stage::HasWindow(kind);
   if (key == Record::kWinograd || key == Record::kDense) return Stage::Multiplies(kind);
   if (key == Record::kPacked) return kind <= Stage::kInputGradient;
-  if (key == Record::kZeroPoint) return kind == Stage::kConv;
+  if (key == Record::kZeroPoint || key == Record::kWidened) return kind == Stage::kConv;
   if (key == Record::kCentered && kind == Stage::kMoments) return true;
   if (key == Record::kCentered || key == Record::kEpsilon) return Stage::IsLayerNorm(kind);
   if (key != Record::kPostOps) return key <= Record::kChannels || kind == Stage::kResample;
@@ -31,7 +34,8 @@ bool IsByte(int64_t type) { return type == kS8 || type == kU8; }
 // Only a kernel that is packed may be in bf16.
 bool IsPaired(const Record& record) {
   const Ints types = record.fields[Record::kTypes];
-  return record.Scalar(Record::kPacked) && types.size > 1 && types[1] == kBf16;
+  return record.Scalar(Record::kPacked) && !record.Scalar(Record::kWidened) && types.size > 1 &&
+         types[1] == kBf16;
 }
 
 Conv ConvOf(const Record& record, Ints size, bool dense) {
@@ -72,8 +76,17 @@ Conv ConvOf(const Record& record, Ints size, bool dense) {
     taps *= axis.taps;
   }
   const bool is_adjoint = kind == Stage::kInputGradient;
+  const bool is_dense_layer =
+      taps == 1 && groups == 1 && !dense && conv.window.AllOnes(&WindowAxis::spread);
+  if (const Ints types = record.fields[Record::kTypes]; record.Scalar(Record::kWidened)) {
+    Require(conv.packed && !conv.IsInteger() && types.size > 2 && is_dense_layer,
+            "only the packed kernel of a dense layer in floats can be widened");
+    conv.stored_type = NumberOf(types[1]);
+  }
+  if (is_adjoint && !conv.paired && is_dense_layer && conv.window.AllOnes(&WindowAxis::stride))
+    std::swap(conv.packed, conv.packed_forward);
   Require(!is_adjoint || !conv.packed || (conv.paired && groups == 1),
-          "an input gradient's packed kernel is in pairs, and has 1 group");
+          "an input gradient's packed kernel is a dense layer's, or in pairs with 1 group");
   Require(!conv.paired || (is_adjoint ? conv.Adjoint() : conv).MayPair(),
           "this convolution cannot take its inputs in pairs");
   // No buffer bounds the ones that a sum pool multiplies by.
@@ -161,7 +174,7 @@ ElementType Record::InputType() const {
   const auto narrow =
       std::find_if(types.begin(), types.end(), [](auto type) { return type != kF32; });
   if (narrow == types.end()) return kF32;
-  const int64_t type = kind == Stage::kIdentity ? types[0] : *narrow;
+  const int64_t type = kind == Stage::kIdentity || Scalar(kWidened) ? types[0] : *narrow;
   Require(!IsInteger(NumberOf(type)) || type == types[0], "no stage takes XLA type ", type);
   return ElementType(type);
 }
@@ -210,7 +223,9 @@ std::vector<Record> DecodeRecords(Ints stages) {
 int64_t ChainLength(Ints stages, List size) {
   std::vector<Stage> chain;
   for (const Record& record : DecodeRecords(stages)) {
-    if (record.Rank() != 2 || size.size() != 2 || !HasPixels(record, size)) break;
+    if (record.kind >= Stage::kAttention || record.Rank() != 2 || size.size() != 2 ||
+        !HasPixels(record, size))
+      break;
     const Stage stage = record.StageOn(size, record.Scalar(Record::kDense));
     if (chain.size() == kMostStages || !IsChainable(stage) || !GainsByJoining(chain, stage)) break;
     chain.push_back(stage);

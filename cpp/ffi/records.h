@@ -42,6 +42,10 @@ struct Record {
     kWeights,
     kDense,
     kZeroPoint,
+    kWidened,
+    kHeads,
+    kOrders,
+    kScoreOps,
     kKeys
   };
 
@@ -71,5 +75,7 @@ nn::Conv ConvOfRecord(Ints stage);  // Without extents or padding.
 
 // stages.cc. `ragged` is 0, or the number of spatial axes if the call has run-time sizes.
 void RunStages(Call& call, const std::vector<Record>& records, int64_t ragged);
+// attention.cc
+void RunAttention(Call& call, const Record& record);
 
 }  // namespace jb

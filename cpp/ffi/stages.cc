@@ -32,7 +32,7 @@ struct Kind {
 };
 
 const Kind& KindOf(Stage::Kind kind) {
-  static const Kind* const kinds = new Kind[Stage::kKinds]{
+  static const Kind* const kinds = new Kind[Stage::kAttention]{
       {Convolve, {{kX, kKernel}, {kY}}},
       {InputGradient, {{kDy, kKernel}, {kDx}}},
       {KernelGradient, {{kX, kDy}, {kKernel}}},
@@ -83,7 +83,7 @@ Shape ShapeOf(const Conv& conv, Slot::Shape slot) {
   }
   if (slot == Slot::kKernel && conv.paired)
     return around({blocks}, &WindowAxis::taps, {CeilDiv(rows, 2), kLanes, 2});
-  if (slot == Slot::kKernel && conv.packed)
+  if (slot == Slot::kKernel && (conv.packed || conv.packed_forward))
     return around({blocks}, &WindowAxis::taps, {rows, kLanes});
   if (slot == Slot::kKernel) return around({}, &WindowAxis::taps, {rows, conv.outputs});
   if (slot == Slot::kOutput) return around({examples, blocks}, &WindowAxis::out, {kLanes});
@@ -231,9 +231,10 @@ class Problems {
             " channels after one that gives ", channels);
 
     Types types;
-    kernel_ = stage.conv.IsInteger() ? ElementType(record.fields[Record::kTypes][1])
-              : stage.conv.paired    ? kBf16
-                                     : kF32;
+    kernel_ = stage.conv.IsInteger() || stage.conv.IsWidened()
+                  ? ElementType(record.fields[Record::kTypes][1])
+              : stage.conv.paired ? kBf16
+                                  : kF32;
     for (size_t i = 0; i < signature.operands.size(); ++i) {
       const bool is_turned = is_adjoint && stage.conv.packed && i > 0;
       Bind(is_turned ? stage.conv.Adjoint() : stage.conv, signature.operands[i], types,
@@ -305,7 +306,8 @@ class Problems {
     const bool is_product =
         conv.TermInputs() > 1 || (first.kind == Stage::kConv && conv.dense_input);
     const bool is_pass = first.kind == Stage::kIdentity || first.kind == Stage::kMoments ||
-                         first.kind == Stage::kPostOpGradient;
+                         first.kind == Stage::kPostOpGradient ||
+                         (first.kind == Stage::kLayerNorm && AreInRegisters(first.post_ops));
     if (chained_ || is_product || is_pass) {
       first.conv.input_type = bindings_[0].type,
       stages_.back().conv.output_type = NumberOrSums(output_);
@@ -327,7 +329,7 @@ class Problems {
     Widened widened(workers);
     for (const Binding& b : bindings_) {
       float* data = Advanced(b.data, problem * b.size + examples.begin * b.example_size, b.type);
-      if (widens_ && b.type != Number::kF32)
+      if (widens_ && b.type != Number::kF32 && b.example_size > 0)
         data = widened.Add(data, examples.size() * b.example_size, b.type, b.is_result);
       (b.pointer ? stages[b.stage].*b.pointer : stages[b.stage].post_ops[b.post_op].values) = data;
     }
@@ -379,6 +381,11 @@ class Problems {
 }  // namespace
 
 void RunStages(Call& call, const std::vector<Record>& records, int64_t ragged) {
+  for (const Record& record : records) {
+    if (record.kind < Stage::kAttention) continue;
+    Require(records.size() == 1 && !ragged, "attention cannot be chained or ragged");
+    return RunAttention(call, record);
+  }
   Problems(call, records, ragged).Run();
 }
 

@@ -235,7 +235,8 @@ bool IsChainable(const Stage& stage) {
   const double blocks = 1. * window[kHeight].out * window[kWidth].out * Blocks(stage.conv.outputs);
   return (Convolves(stage) || stage.kind == Stage::kMaxPool || stage.kind == Stage::kShuffle ||
           stage.kind == Stage::kIdentity) &&
-         window.rank == 2 && window.AllOnes(&WindowAxis::spread) && blocks > 0 && blocks < 0x1p32;
+         window.rank == 2 && !stage.conv.IsWidened() && window.AllOnes(&WindowAxis::spread) &&
+         blocks > 0 && blocks < 0x1p32;
 }
 
 bool GainsByJoining(const std::vector<Stage>& chain, const Stage& stage) {

@@ -135,7 +135,8 @@ void PostOpGradient(Workers& workers, Stage& stage) {
 
 void LayerNorm(Workers& workers, Stage& stage) {
   ForEachTile(workers, stage, [&](const Layers& layers, int64_t at, float*) {
-    stage.conv.kernels->NormalizeLayers(layers, stage.x + at, stage.y + at);
+    stage.conv.kernels->NormalizeLayers(layers, Advanced(stage.x, at, layers.epilogue.type),
+                                        Advanced(stage.y, at, layers.epilogue.type));
   });
 }
 

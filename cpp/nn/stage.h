@@ -32,6 +32,8 @@ struct Stage {
     kPostOpGradient,
     kLayerNorm,
     kLayerNormGradient,
+    kAttention,  // These two have no Stage: see attention.h.
+    kAttentionGradient,
     kKinds
   };
   static bool Multiplies(Kind kind) { return kind <= kKernelGradient; }

@@ -49,6 +49,7 @@ class Conv(Operation):
     packed: int = 0  # The block of outputs in the kernel's layout, if it has one.
     is_dense_layer: bool = False  # Whether the program had a `dot_general` for it.
     paired: bool = False  # Whether the packed kernel is in bf16, with two inputs together.
+    stored: Any = None  # The narrower type that a dense layer's packed kernel has instead.
 
     @property
     def is_depthwise(self) -> bool:
@@ -74,7 +75,7 @@ class Conv(Operation):
         shape = self.source.shape
         as_read = Held.NARROW if self.paired else Held.WIDENED
         dense = Slot((1, *shape), True, Form(ROW_MAJOR, shape), held=as_read)
-        held = Held.WIDE if self.packed and not self.paired else as_read
+        held = self.stored or (Held.WIDE if self.packed and not self.paired else as_read)
         x = dense if self.dense_input else image_slot(self.source)
         return x._replace(before_window=True), Slot(self.kernel.stored_shape, held=held)
 
@@ -85,7 +86,11 @@ class Conv(Operation):
     @property
     def fields(self) -> dict[str, Sequence[Any]]:
         both = self.precision if isinstance(self.precision, tuple) else [self.precision]
-        flags = {"packed": self.packed, "dense": self.dense_input}
+        flags = {
+            "packed": self.packed,
+            "dense": self.dense_input,
+            "widened": self.packed and self.stored,
+        }
         return {
             **self.window.fields,
             "channels": [self.inputs, self.outputs, self.groups],
@@ -129,11 +134,22 @@ class Conv(Operation):
 
     def pullback(self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: Flags) -> Any:
         (x, kernel), [dy] = saved, cotangents
-        plain = dataclasses.replace(self, packed=0, paired=False)
-        return (
-            apply(InputGradient(plain), dy, unblock(kernel, self.kernel))[0] if wanted[0] else None,
-            block(apply(KernelGradient(plain), x, dy)[0], self.kernel) if wanted[1] else None,
+        # Unpacking a dense layer's kernel would take longer than a few rows do.
+        is_read = (
+            self.is_dense_layer and not self.stored and kernel.dtype == dy.dtype == jnp.float32
         )
+        conv, kernel = (self, kernel) if is_read else (self.unpacked, unblock(kernel, self.kernel))
+        return (
+            apply(InputGradient(conv), dy, kernel)[0] if wanted[0] else None,
+            self.kernel_gradient(apply, x, dy) if wanted[1] else None,
+        )
+
+    @property
+    def unpacked(self) -> Conv:
+        return dataclasses.replace(self, packed=0, paired=False, stored=None)
+
+    def kernel_gradient(self, apply: Apply, x: jax.Array, dy: jax.Array) -> jax.Array:
+        return block(apply(KernelGradient(self.unpacked), x, dy)[0], self.kernel)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,7 +187,7 @@ class InputGradient(Operation):
         return {**self.of.fields, "packed": [1]} if self.packed else self.of.fields
 
     def reference(self, *operands: Any) -> Arrays:
-        (dy, kernel), conv = operands, self.of
+        dy, kernel, conv = operands[0], unblock(operands[1], self.of.kernel), self.of
         if 0 in dy.shape + conv.window.size:
             return [jnp.zeros((dy.shape[0], *self.results[0].shape), dy.dtype)]
         adjoint = Conv(
@@ -184,7 +200,7 @@ class InputGradient(Operation):
         (dy, kernel), [x] = saved, cotangents
         return (
             apply(self.of, x, kernel)[0] if wanted[0] else None,
-            apply(KernelGradient(self.of), x, dy)[0] if wanted[1] else None,
+            self.of.kernel_gradient(apply, x, dy) if wanted[1] else None,
         )
 
 

@@ -19,6 +19,7 @@ from jax_blocked._xla.blocking import block, require_paddable
 LANES = 16
 NARROW_DTYPES = jnp.bfloat16, jnp.float16
 BYTE_DTYPES = jnp.dtype("int8"), jnp.dtype("uint8")
+SMALL_INTEGERS = *BYTE_DTYPES, jnp.int4, jnp.uint4  # Every floating type holds them exactly.
 _SPATIAL_LETTERS = {1: "w", 2: "hw", 3: "dhw"}
 # For each number of spatial axes.
 LAYOUTS = {

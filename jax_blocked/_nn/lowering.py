@@ -92,7 +92,7 @@ def _lower_native(operands: Arrays, stages: Stages, batch_ndim: int, devices: in
             kept = [axis for axis in range(len(shape(slot))) if axis not in group_axes]
             x = lax.broadcast_in_dim(x, shape(slot), kept)
         x = x.reshape(shape(slot))
-        return skipping_bad(x) if x.dtype == jnp.int32 else x
+        return skipping_bad(x) if last.ragged and x.dtype == jnp.int32 else x
 
     operands, dtypes = (
         list(map(taken, operands, operand_slots(stages))),
@@ -142,7 +142,12 @@ def _with_packed_kernels(stages: Stages, operands: Arrays) -> tuple[Stages, Arra
     ):
         if isinstance(stage.op, Product) and not stage.op.packed:
             op = packing(stage.op, dtype)
-            if len(stages) > 1 or isinstance(op, IntegerConv) or op.paired:
+            if (
+                len(stages) > 1
+                or isinstance(op, IntegerConv)
+                or op.paired
+                or getattr(op, "stored", None)
+            ):
                 stage, rest[0] = dataclasses.replace(stage, op=op), pack(rest[0], op)
         changed.append(stage)
         taken += rest

@@ -22,7 +22,7 @@ Kind = enum.IntEnum(
     "Kind",
     "conv conv_input_gradient conv_kernel_gradient max_pool max_pool_gradient avg_pool "
     "avg_pool_gradient resize shuffle normalize moments normalize_gradient layer_norm "
-    "layer_norm_gradient",
+    "layer_norm_gradient attention attention_gradient",
     start=0,
 )
 

@@ -24,7 +24,8 @@ _TYPES = {"int8": 2, "int32": 4, "uint8": 6, "float16": 10, "float32": 11, "bflo
 # In the order of their keys in docs/format.md.
 _FIELDS = (
     *("types", "rank", "channels", "window", "post_ops", "winograd", "packed", "epsilon"),
-    *("centered", "counts", "sources", "weights", "dense", "zero_point"),
+    *("centered", "counts", "sources", "weights", "dense", "zero_point", "widened"),
+    *("heads", "orders", "score_ops"),
 )
 
 

@@ -29,9 +29,9 @@ Result = TypeVar("Result")
 def optimize(fn: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """A function that computes what `fn` does, and keeps its activations blocked inside.
 
-    Convolutions, pools, norms and resizing run as our kernels, with pads, biases, residuals and
-    activations fused into them, and consecutive moves become one. All else stays as it is, and so
-    does everything on a GPU or a TPU. To train, take `grad(optimize(fn))`.
+    Convolutions, dense layers, attention, pools, norms and resizing run as our kernels, with pads,
+    biases, residuals and activations fused into them, and consecutive moves become one. All else
+    stays as it is, and so does everything on a GPU or a TPU. To train, take `grad(optimize(fn))`.
 
     Args:
         fn: A function that `jax.jit` accepts, or a module. Arrays among its arguments are traced,

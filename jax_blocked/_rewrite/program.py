@@ -16,6 +16,7 @@ from jax.experimental import jet
 from jax.extend.core import jaxpr_as_fun, primitives
 
 from jax_blocked._nn.image import BYTE_DTYPES
+from jax_blocked._nn.primitive import stages_p
 from jax_blocked._rewrite.graph.facts import is_concrete
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.graph.jaxprs import graph_of, is_ours, makes_images
@@ -48,12 +49,12 @@ def run_optimized(original: Any, arrays: Sequence[Any], platform: str | None = N
         platform = platform or likely_platform([*original.consts, *arrays])
     if platform not in (None, "cpu"):
         return plain(*arrays)
-    obstacle = _obstacle(steps)
+    obstacle = _obstacle(original, steps)
     blocked = None if obstacle else _blocked(original, arrays)
     if blocked is None:
         with because((obstacle or "the rewrite failed") if EXPLAINING.value else None):
             return plain(*arrays)
-    if not EXPLAINING.value and not any(map(is_ours, steps + _all_equations(blocked))):
+    if not _gains(steps, _all_equations(blocked)):
         return plain(*arrays)
     on_cpu = _embedding(blocked, arrays, _EMBEDDED_BYTES)
     if platform:
@@ -97,16 +98,21 @@ def _embedding(jaxpr: Any, arrays: Sequence[Any], most_bytes: float) -> Callable
     )
 
 
-def _obstacle(steps: Sequence[Any]) -> str | None:
+def _obstacle(original: Any, steps: Sequence[Any]) -> str | None:
     """Why the whole program stays as it is."""
     if is_portable():
         return "the lowering is portable"
-    if any(map(_shards_an_image, steps)):
+    given = (*opened(original).invars, *opened(original).constvars)
+    if _shards_later_axes(given) or any(map(_shards_an_image, steps)):
         return "the program shards an axis other than the batch"
-    # XLA folds the shuffles of a transformer into its products.
-    if not any(map(makes_images, steps)) and any(e.primitive.name == "dot_general" for e in steps):
-        return "the program has no images"
     return None
+
+
+def _gains(before: Sequence[Any], after: Sequence[Any]) -> bool:
+    if any(map(makes_images, before)) or all(e.primitive.name != "dot_general" for e in before):
+        return EXPLAINING.value or any(map(is_ours, (*before, *after)))
+    # XLA folds moves into the products that it keeps.
+    return any(e.primitive is stages_p for e in after)
 
 
 def _blocked(original: Any, arrays: Sequence[Any]) -> Any:
@@ -145,16 +151,18 @@ def _all_equations(jaxpr: Any) -> list[Any]:
     return [inner for equation in opened(jaxpr).eqns for inner in equations(equation)]
 
 
+def _shards_later_axes(variables: Sequence[Any]) -> bool:
+    avals = (var.aval for var in variables if isinstance(var.aval, jax.core.ShapedArray))
+    return any(any(partitions(aval)[1:]) for aval in avals)
+
+
 def _shards_an_image(equation: Any) -> bool:
     """Kernels take whole examples, so they would gather any axis but the first."""
-    specs = [
-        partitions(var.aval)
-        for var in equation.outvars
-        if isinstance(var.aval, jax.core.ShapedArray)
-    ]
     if equation.primitive.name == "sharding_constraint":
-        specs.append(tuple(getattr(equation.params["sharding"], "spec", ())))
-    return any(any(spec[1:]) for spec in specs)
+        return any(tuple(getattr(equation.params["sharding"], "spec", ()))[1:])
+    # Other equations may only have moved the batch, as those under `vmap` do.
+    decides = makes_images(equation) or equation.primitive.name == "reshard"
+    return decides and _shards_later_axes(equation.outvars)
 
 
 def _typed_as(y: Any, aval: Any) -> Any:

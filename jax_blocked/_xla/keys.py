@@ -24,7 +24,7 @@ _KEYED_BYTES = 1 << 12
 # The derivative rules in these files read nothing but their arguments.
 _PURE_FILES = tuple(
     os.path.join(os.path.dirname(jax.__file__), "_src", *path)
-    for path in [("nn", ""), ("numpy", ""), ("scipy", ""), ("lax", "other.py")]
+    for path in [("nn", ""), ("ops", ""), ("numpy", ""), ("scipy", ""), ("lax", "other.py")]
 )
 # Some of these compare by identity, but there is only one of each.
 _PLAIN_TYPES = (

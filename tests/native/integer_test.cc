@@ -1,49 +1,9 @@
 // Seeded convolutions of 8-bit integers against naive loops: sums bit for bit, and their post-ops.
-#include <numeric>
-
 #include "nn/conv/byte_squares.h"
-#include "nn_oracle.h"
+#include "typed_array.h"
 
 namespace jb::testing {
 namespace {
-
-template <class T>
-std::vector<char> BytesOf(const std::vector<double>& values) {
-  std::vector<T> typed(values.begin(), values.end());
-  const char* const first = reinterpret_cast<const char*>(typed.data());
-  return {first, first + typed.size() * sizeof(T)};
-}
-
-// In the order of its shape, in a buffer of just that size.
-struct TypedArray {
-  TypedArray(Shape shape, ElementType type, const std::vector<double>& values)
-      : shape(shape),
-        type(type),
-        bytes(type == kF32   ? BytesOf<float>(values)
-              : type == kS32 ? BytesOf<int32_t>(values)
-              : type == kS8  ? BytesOf<int8_t>(values)
-                             : BytesOf<uint8_t>(values)) {}
-
-  // Floats hold the stored values, so larger sums are stored as their indices first.
-  TypedArray(const Values& values, ElementType type, double padding)
-      : TypedArray(values.StoredShape(), type, StoredExactly(values, padding)) {}
-
-  static std::vector<double> StoredExactly(const Values& values, double padding) {
-    Values indices = values;
-    std::iota(indices.all.begin(), indices.all.end(), 0);
-    std::vector<double> stored;
-    for (float i : indices.Stored(-1, -1)) stored.push_back(i < 0 ? padding : values[i]);
-    return stored;
-  }
-
-  TypedBuffer Buffer() {
-    return {{bytes.data(), shape, type == kF32 || type == kS32 ? 4 : 1}, type};
-  }
-
-  Shape shape;
-  ElementType type;
-  std::vector<char> bytes;
-};
 
 double LowestOf(ElementType type) { return type == kS8 ? -128 : 0; }
 

@@ -24,7 +24,6 @@ void ExpectFinished(Workers& workers, Stage::Kind kind, const Conv& conv, const 
 }
 
 void CheckConv(Workers& workers, Conv conv) {
-  // Only the forward pass takes a packed kernel.
   const bool is_blocked = std::exchange(conv.packed, false) || generator.OneIn(3);
   const int64_t inputs = conv.inputs / conv.groups, outputs = conv.outputs / conv.groups;
   Values x = Drawn(InputsOf(conv)), dy = Drawn(OutputsOf(conv)), kernel = Drawn(KernelOf(conv));
@@ -93,6 +92,9 @@ void CheckConv(Workers& workers, Conv conv) {
     const Values pairs = InPairs(InBlocksOfOutputs(turned));
     ExpectFinished(workers, Stage::kInputGradient, forward, {&dy, &pairs}, dx);
   }
+  if (forward.packed && conv.groups == 1 && !conv.dense_input && conv.window.Taps() == 1 &&
+      !strided && !spread)
+    ExpectFinished(workers, Stage::kInputGradient, forward, {&dy, &weights}, dx);
   ExpectFinished(workers, Stage::kInputGradient, conv, {&dy, &kernel}, dx);
   ExpectResults(workers, Stage::kKernelGradient, CallOf(conv), {&x, &dy}, {&dkernel});
 }
@@ -215,6 +217,7 @@ void CheckRandom(Workers& workers, Kind kind) {
       conv.inputs *= conv.groups;
       conv.outputs *= conv.groups;
       conv.packed = generator.OneIn(2);
+      if (generator.OneIn(3)) conv.window = WindowOf({Same(Between(1, 5), 1)});
       break;
     case kGrouped:
     case kSmallGroups:
@@ -270,6 +273,11 @@ void CheckPointwise() {
   // Threads share the channels of the first, and the pixels of the second.
   check({small, 2, 200, 300, 4});
   check({WindowOf({Same(21, 1), Same(23, 1)}), 2, 150, 40, 2});
+  // Several spans with prefetched weights, and a few rows.
+  check({small, 1, 600, 230, 1});
+  for (int rows = 1; rows <= 9; ++rows)
+    check({WindowOf({Same(1 + rows % 2 * (rows - 1), 1)}), rows % 2 ? 1 : rows, 500 + 3 * rows, 20,
+           1});
   // Each activation meets blocks that groups share, and padding.
   for (int i = 0; i < 40; ++i) check({small, 1, 51, 3 * Between(1, 13), 3});
   // A stride that skips just the zeros between the inputs.

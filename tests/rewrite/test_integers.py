@@ -342,11 +342,12 @@ def test_a_model_of_qwix_runs_unchanged(static, method):
     assert [result for _, result in layers].count("int8") == 2 * static
 
 
-def test_weights_alone_are_widened_once():
+@pytest.mark.usefixtures("small_products")
+def test_weights_alone_stay_in_int8():
     model = by_qwix(op_names=("dot_general",))
     function = jb.optimize(lambda x: model(x))
     np.testing.assert_allclose(run_rewritten(function, IMAGES), model(IMAGES), atol=1e-5)
-    assert "xi8>" not in lowered_for("cpu", function, IMAGES)
+    assert "x16xi8>" in lowered_for("cpu", function, IMAGES)
     assert [step.split("+")[0] for step in steps(lambda x: model(x), IMAGES)].count("conv") == 5
 
 

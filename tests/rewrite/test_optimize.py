@@ -110,7 +110,7 @@ def test_strict_promotion_and_empty_arrays():
     assert jb.optimize(network)(X[:0], VECTOR).shape == (0, 20)
 
 
-def test_a_program_without_images_is_untouched():
+def test_a_program_of_small_products_is_untouched():
     def attention(x, w):
         heads = jax.nn.standardize(x @ w).reshape(4, 6, 10, 2).swapaxes(2, 3).reshape(4, 6, 4, 5)
         return jax.nn.gelu(
@@ -121,14 +121,18 @@ def test_a_program_without_images_is_untouched():
     assert compiled(jb.optimize(attention), *arguments) == compiled(attention, *arguments)
 
 
-def test_tokens_and_colours_are_left_to_xla():
+def test_tokens_stay_blocked_and_colours_are_left_to_xla():
     def vit(x, weights):
         y = conv(x, stride=3).reshape(4, -1, 20) + VECTOR
         for _ in range(2):
             y += jax.nn.gelu(jax.nn.standardize(y) @ weights)
         return y
 
-    assert steps(vit, X, normal(20, 20)) == ["conv+bias", "reshape"]
+    assert steps(vit, X, normal(20, 20)) == [
+        "conv+bias",
+        *["layer_norm", "conv+gelu+residual"] * 2,
+        "reshape",
+    ]
     assert_unchanged(vit, X, normal(20, 20))
     assert [row["kind"] for row in rows(jb.optimize(lambda x: conv(x, 3, taps=1)), X)] == ["dense"]
 
@@ -425,7 +429,9 @@ def test_errors_point_to_apply(misuse):
         misuse(jb.to_blocked(X, jb.nn.LAYOUT))
 
 
-@pytest.mark.parametrize("name", ["tokens", "activation", "layer_norm", "move", "constant"])
+@pytest.mark.parametrize(
+    "name", ["attention", "softmax", "activation", "layer_norm", "move", "constant"]
+)
 def test_a_callers_primitive_may_have_any_name(name):
     triple = Primitive(name)
     triple.def_abstract_eval(lambda x: x)

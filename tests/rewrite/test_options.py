@@ -46,6 +46,7 @@ def test_out_sharding_is_kept(function, given, asked):
 
 
 @pytest.mark.parametrize("before", [lambda y: y, lambda y: y.mean((1, 2))])
+@pytest.mark.usefixtures("small_products")
 def test_the_precision_of_a_dense_layer_is_kept(before):
     def function(x, precision="highest"):
         return jnp.dot(before(conv(x)), MATRIX, precision=precision)

@@ -17,6 +17,7 @@ KernelStrides Conv::Strides() const {
             1,
             window.Taps() * rows};
   }
+  if (packed_forward) return {0, 0, 0, 1, kLanes, 0, outputs * kLanes};
   if (is_adjoint) return {(window.Taps() - 1) * tap, -tap, GroupInputs(), 1, inputs};
   return {0, tap, GroupOutputs(), outputs, 1};
 }
@@ -53,8 +54,11 @@ bool Conv::SuitsStencil() const {
 }
 
 bool Conv::SuitsPointwise() const {
-  return packed && !dense_input && !SuitsStencil() && GroupInputs() <= kPointwiseInputs &&
-         GroupInputs() * GroupOutputs() <= kPointwiseWeights * TermInputs() &&
+  const Tuning& tuning = ActiveTuning();
+
+  const int64_t terms = tuning.span_segments * kLanes * (paired ? 1 : tuning.float_sum_partials);
+  return packed && !dense_input && !IsWidened() && !SuitsStencil() &&
+         GroupInputs() <= terms * TermInputs() &&
          std::all_of(window.axes.begin(), window.axes.end(), IsIdentity);
 }
 
@@ -72,8 +76,12 @@ void Convolve(Workers& workers, Stage& stage) {
   const bool spreads = !conv.window.AllOnes(&WindowAxis::spread);
   if (conv.paired && spreads && !AllFinite(stage.kernel, conv.KernelSize(), true))
     return ConvolveWidened(workers, stage);
+  if (HasFewRows(stage)) return ConvolveFewRows(workers, stage);
   if (conv.SuitsSheets()) return ConvolveSheets(workers, stage);
-  if (conv.SuitsPointwise()) return PointwiseWriter(stage)->WriteAll(workers);
+  // Only a product's tiles can hold several examples.
+  const bool is_tiny = conv.examples > 1 && conv.window.OutPixels() < kLeastPointwisePixels;
+  if (conv.SuitsPointwise() && (!is_tiny || stage.ragged))
+    return PointwiseWriter(stage)->WriteAll(workers);
   // How many neighbours share an example's sizes must not choose its method, and so its rounding.
   Conv alone = conv;
   alone.examples = 1;
@@ -83,7 +91,8 @@ void Convolve(Workers& workers, Stage& stage) {
   const bool multiplies_zeros = MultipliesZeros(conv), stencil = conv.SuitsStencil();
   conv.window = WithLongRows(conv.window);
   // Without zeros between its inputs, a product multiplies just the zeros that lax does.
-  const bool exact = conv.paired || (!stencil && multiplies_zeros && !spreads);
+  const bool exact = conv.paired || conv.IsWidened() || conv.packed_forward ||
+                     (!stencil && multiplies_zeros && !spreads);
   const bool mends = !exact && stage.kernel && !AllFinite(stage.kernel, conv.KernelSize());
   PostOps later;
   if (mends) std::swap(later, stage.post_ops);

@@ -16,12 +16,15 @@ struct KernelStrides {
       return first + tap_index * tap + input_index * input + channel / kLanes * block +
              channel % kLanes;
     }
+    if (input_block)
+      return input_index / kLanes * input_block + input_index % kLanes + output_index * output;
     return first + tap_index * tap + group_index * group + input_index * input +
            output_index * output;
   }
 
   int64_t first, tap, group, input, output;
-  int64_t block = 0;  // Between the blocks of outputs, if it has those.
+  int64_t block = 0;        // Between the blocks of outputs, if it has those.
+  int64_t input_block = 0;  // The same for inputs.
 };
 
 // Sizes and offsets count elements.
@@ -66,6 +69,7 @@ struct Conv {
   }
   bool SuitsSheets() const;
   bool IsInteger() const { return jb::IsInteger(kernel_type); }
+  bool IsWidened() const { return stored_type != Number::kF32; }
   // Whether each term of an integer kernel is four taps, and not four inputs.
   bool IsByteStencil() const {
     return IsInteger() && IsDepthwise() && groups > 1 && window.AllOnes(&WindowAxis::spread);
@@ -131,10 +135,14 @@ struct Conv {
   bool packed = false;
   // The same in bf16, with the weights of two inputs together.
   bool paired = false;
+  // It is packed for the dense layer that this is the adjoint of.
+  bool packed_forward = false;
   // Only the identity takes any float. A product gives any, and reads bf16 if it is paired. Those
   // of integers, and the identity, give integers too.
   Number input_type = Number::kF32, output_type = Number::kF32;
   Number kernel_type = Number::kF32;  // Unless it is paired.
+  // Of a dense layer's packed kernel, which is widened to f32 a span at a time.
+  Number stored_type = Number::kF32;
   // Winograd's algorithm is allowed.
   bool may_transform = false;
   // Unless 0, only a few rows of one example are kept of that image, with this between their

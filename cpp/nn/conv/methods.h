@@ -32,6 +32,8 @@ struct ProductTasks {
   EvenCut channels;
 };
 
+bool HasFewRows(const Stage& stage);
+void ConvolveFewRows(Workers& workers, const Stage& stage);
 void ConvolveSheets(Workers& workers, const Stage& stage);
 
 // ---- Winograd's algorithm

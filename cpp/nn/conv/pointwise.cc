@@ -19,75 +19,94 @@ class Pointwise final : public ImageWriter {
 
   void WriteAll(Workers& workers) const override {
     const ProductTasks tasks(workers, conv_, 1, {0, conv_.outputs});
-    const int64_t pixels = conv_.window.OutPixels();
     ParallelFor(workers, tasks.workload(), [&](int64_t task) {
-      ForEachPart(tasks.PixelsOf(task, conv_.examples * pixels), pixels,
-                  [&](int64_t n, Range part) {
-                    Write(n, part, tasks.ChannelsOf(task), stage_.x, stage_.y);
-                  });
+      Write(tasks.PixelsOf(task, conv_.examples * pixels_), tasks.ChannelsOf(task), stage_.x,
+            stage_.y);
     });
   }
 
   void WriteRows(int64_t example, Range rows, const float* x, float* y) const override {
-    const int64_t width = conv_.window[kWidth].out;
-    Write(example, {rows.begin * width, rows.end * width}, {0, conv_.outputs}, x, y);
+    const int64_t width = conv_.window[kWidth].out, first = example * pixels_;
+    Write({first + rows.begin * width, first + rows.end * width}, {0, conv_.outputs}, x, y);
   }
 
  private:
-  void Write(int64_t example, Range pixels, Range channels, const float* x, float* y) const {
-    const int64_t at = example * conv_.OutputExampleSize(), plane = conv_.OutputPlaneSize();
-    const int64_t tile = conv_.microkernel->tile_pixels;
-    x = Advanced(x, example * conv_.InputExampleSize(), conv_.input_type);
+  // The first pixel of the first block would go to `start` in it.
+  struct Target {
+    float* data;
+    int64_t start, plane;
+    bool is_result;
+  };
+
+  void Write(Range all, Range channels, const float* x, float* y) const {
+    const int64_t tile = conv_.microkernel->tile_pixels, plane = conv_.OutputPlaneSize();
+    // Calls visit(the example's x, its offset in y, the chunk).
+    const auto for_chunks = [&](int64_t most, const auto& visit) {
+      ForEachPart(all, pixels_, [&](int64_t n, Range pixels) {
+        for (const Range chunk : EvenCut::AtMost(pixels, most, tile)) {
+          visit(Advanced(x, n * conv_.InputExampleSize(), conv_.input_type),
+                n * conv_.OutputExampleSize(), chunk);
+        }
+      });
+    };
+    const int64_t most = kPointwiseFloats * (is_large_ ? kLongChunk : 1) / spans_[0].size();
     if (conv_.output_type == Number::kF32 || rounds_) {
-      const EvenCut chunks = EvenCut::AtMost(pixels, kPointwiseFloats / terms_, tile);
-      return Multiply(chunks, channels, x, y, at, plane, true);
+      for (const Range span : spans_) {
+        for_chunks(most, [&](const float* source, int64_t at, Range chunk) {
+          Multiply(chunk, channels, span, source, {y, at, plane, true});
+        });
+      }
+      return;
     }
     // Sums wait in the first-level cache for their post-ops and their rounding.
-    for (const Range chunk : EvenCut::AtMost(pixels, kRoundedPixels, tile)) {
+    for_chunks(kRoundedPixels, [&](const float* source, int64_t at, Range chunk) {
       const int64_t wide_plane = (chunk.size() | 1) * kLanes;
       for (const Range some : EvenCut::AtMost(channels, kMostTileChannels, kMostTileChannels / 2)) {
         const Range blocks = {some.begin / kLanes, Blocks(some.end)};
         float* const sums = ThreadScratch().wide.Room(blocks.size() * wide_plane);
-        Multiply(EvenCut::Into(chunk, 1), some, x, sums,
-                 -blocks.begin * wide_plane - chunk.begin * kLanes, wide_plane, false);
+        const int64_t start = -blocks.begin * wide_plane - chunk.begin * kLanes;
+        for (const Range span : spans_)
+          Multiply(chunk, some, span, source, {sums, start, wide_plane, false});
         for (int64_t block = blocks.begin; block < blocks.end; ++block) {
           Finish(block, chunk.size(), sums + (block - blocks.begin) * wide_plane, Number::kF32, y,
                  at + block * plane + chunk.begin * kLanes);
         }
       }
-    }
+    });
   }
 
-  // The first pixel of the first block would go to `start` in the target.
-  void Multiply(const EvenCut& chunks, Range channels, const float* x, float* target, int64_t start,
-                int64_t plane, bool finishes) const {
+  void Multiply(Range chunk, Range channels, Range span, const float* x,
+                const Target& target) const {
     const int64_t outputs = conv_.GroupOutputs();
-    PixelProduct product{};
-    product.terms = terms_;
+    const bool is_last = span.end == terms_;
+    PixelProduct product;
+    product.terms = span.size(), product.pixels = chunk.size();
     product.weights_plane = terms_ * kLanes;
-    product.target_step = kLanes;
-    product.target_plane = plane;
-    product.leads = leads_;
+    product.targets = nullptr, product.target_step = kLanes, product.target_plane = target.plane;
+    product.dense = false, product.accumulates = span.begin > 0, product.leads = leads_;
+    product.source = Advanced(x, chunk.begin * kLanes, conv_.input_type);
     ForEachPart(channels, outputs, [&](int64_t group, Range part) {
       const int64_t first = group * outputs, block = (first + part.begin) / kLanes;
       product.lanes = {first + part.begin - block * kLanes, first + part.end - block * kLanes};
-      product.pads = first + part.end == conv_.outputs;
-      product.offsets = offsets_.data() + group * terms_;
-      product.weights = stage_.kernel + block * product.weights_plane;
-      for (const Range chunk : chunks) {
-        const int64_t at = start + block * plane + chunk.begin * kLanes;
-        const Epilogue epilogue = epilogue_.At(block, at);
-        product.source = Advanced(x, chunk.begin * kLanes, conv_.input_type);
-        product.target = Advanced(target, at, finishes ? conv_.output_type : Number::kF32);
-        product.epilogue = finishes ? &epilogue : nullptr;
-        product.pixels = chunk.size();
-        conv_.microkernel->MultiplyAdjacent(product);
-      }
+      product.pads = is_last && first + part.end == conv_.outputs;
+      product.offsets = offsets_.data() + group * terms_ + span.begin;
+      product.weights = stage_.kernel + block * product.weights_plane + span.begin * kLanes;
+      const int64_t later = Blocks(product.lanes.end) * product.weights_plane - span.begin * kLanes;
+      product.next_weights = !is_large_ ? 0 : is_last ? later : span.size() * kLanes;
+      const int64_t at = target.start + block * target.plane + chunk.begin * kLanes;
+      const Epilogue epilogue = epilogue_.At(block, at);
+      product.target =
+          Advanced(target.data, at, target.is_result ? conv_.output_type : Number::kF32);
+      product.epilogue = is_last && target.is_result ? &epilogue : nullptr;
+      conv_.microkernel->MultiplyAdjacent(product);
     });
   }
 
   const Conv& conv_ = stage_.conv;
   const int64_t terms_ = conv_.GroupInputs() / conv_.TermInputs();
+  const int64_t pixels_ = conv_.window.OutPixels();
+  const EvenCut spans_ = EvenCut::AtMost(terms_, ActiveTuning().span_segments* kLanes, kLanes);
+  const bool is_large_ = terms_ * conv_.GroupOutputs() > kPointwiseWeights / conv_.TermInputs();
   const bool leads_ = conv_.examples * Max(conv_.InputExampleSize(), conv_.OutputExampleSize()) >
                       ActiveTuning().prefetch_bytes / int64_t{sizeof(float)};
   // Whether the microkernel does, in its registers.

@@ -155,6 +155,8 @@ class PatchWriter final : public ImageWriter {
       patches.FindSegments(group, spans[span], scratch.segments);
       if (!conv_.packed || product.terms_count == 0) {
         Pack(scratch, product, channels.begin - group * conv_.GroupOutputs(), held);
+      } else if (conv_.IsWidened()) {
+        Widen(scratch, product, block, held);
       } else {
         product.weights_plane = conv_.Strides().block;
         product.weights = stage_.kernel + block * product.weights_plane;
@@ -188,6 +190,20 @@ class PatchWriter final : public ImageWriter {
     if (std::exchange(held.first_packed, first) == first) return;
     conv_.microkernel->Pack({rows, product.terms_count, weights, strides.input, strides.output,
                              product.lanes, dots_, scratch.matrix});
+  }
+
+  void Widen(Scratch& scratch, PatchProduct& product, int64_t block, Held& held) const {
+    const Segment& last = scratch.segments[product.terms_count - 1];
+    const int64_t start = scratch.segments->weights, plane = conv_.Strides().block;
+    product.weights_plane = last.weights + last.count * kLanes - start;
+    product.weights = Advanced(scratch.matrix + 0, -start, Number::kF32);
+    const float* const first = Advanced(stage_.kernel, block * plane + start, conv_.stored_type);
+    if (std::exchange(held.first_packed, first) == first) return;
+    for (int64_t i = 0; i < Blocks(product.lanes.end); ++i) {
+      conv_.kernels->WidenWeights(Advanced(first, i * plane, conv_.stored_type), conv_.stored_type,
+                                  product.weights_plane,
+                                  scratch.matrix + i * product.weights_plane);
+    }
   }
 
   static Conv WithRowsJoined(Conv conv) { return conv.window = WithLongRows(conv.window), conv; }

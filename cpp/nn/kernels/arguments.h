@@ -200,6 +200,17 @@ struct PixelProduct : Product {
   const uintptr_t* offsets;  // In bytes, from it to each of the first pixel's terms.
   int64_t terms;
   bool leads;  // Prefetches the source and the residual.
+  // From the weights to those of the next product. Unless 0, each panel prefetches the next.
+  int64_t next_weights;
+};
+
+// MultiplyFewRows: sums[row][lane] = sum of factors[row][term] * weights[term][lane], for a block.
+struct FewRows {
+  const float* factors;
+  int64_t row_step, rows, terms;
+  const float* weights;
+  Number type;  // That they are widened from.
+  float* sums;
 };
 
 // Dots are taken for this many lanes at a time.
@@ -490,6 +501,59 @@ struct Layers {
   float epsilon;
   bool centered;
   Epilogue epilogue;
+};
+
+// ---- Attention (rows.h, head_rows.cc, scores.cc)
+
+// MultiplyRows: target[row][lane] = sum of factors[row][term] * vectors[term][lane]. It takes whole
+// vectors of lanes.
+struct RowProduct {
+  const float* factors;
+  int64_t row_step, term_step;
+  const float* vectors;
+  int64_t vector_step;
+  float* target;
+  int64_t target_step, rows, terms, lanes;
+  bool accumulates;
+};
+
+// Consecutive tokens of one head. PackRows gives each a row of terms, with zeros up to a whole
+// block. TurnRows transposes 16 such rows, and PairRows makes pairs of two rows' bf16.
+struct HeadRows {
+  float* data;
+  Number type;
+  int64_t count, width, token_step, block_step;
+};
+
+// A step is 0 along an axis where it is the same throughout. A problem has so many examples.
+struct ScoreOperand {
+  const float* values;
+  int64_t examples, problem_step, example_step, head_step, query_step;
+  bool by_key;
+};
+
+// A mask compares two operands of int32, and gives `fill` where that fails.
+struct ScoreOp {
+  // In the order of their codes in docs/format.md.
+  enum Kind { kMultiply, kDivide, kAdd, kAtLeast, kAbove, kSoftmax, kKinds };
+
+  Kind kind;
+  float fill;
+  ScoreOperand a = {}, b = {};
+};
+
+// A row for each query, in which key 0 would come first. The keys start at a block.
+//
+// VisibleKeys leaves out the blocks at both ends that the last masks before the softmax hide from
+// all queries. SoftenScores applies the ops, and returns whether such keys would get 0. For a
+// gradient it ends with the softmax. PullBackScores then takes the gradients to those of the
+// products, and applies the rest.
+struct Scores {
+  float* values;
+  int64_t line, example, head;
+  Range queries, keys;
+  const ScoreOp *ops, *softmax, *ops_end;
+  bool paired;  // The probabilities become bf16, from the start of each row on.
 };
 
 // ---- Weighted sums of pixels (resample.cc)

@@ -45,40 +45,50 @@ JB_INLINE void FindMeans(const Layers& layers, float (&means)[kLayerPixels], Val
   for (int i = 0; i < kLayerPixels; ++i) means[i] = totals[i] * share;
 }
 
+template <Number kType>
 struct Statistics {
   JB_INLINE Statistics(const Layers& layers, const float* x) {
     if (layers.centered) {
-      FindMeans(layers, mean,
-                [&](int64_t, int64_t at, int) JB_INLINE_LAMBDA { return Load(x + at); });
+      FindMeans(layers, mean, [&](int64_t, int64_t at, int) JB_INLINE_LAMBDA {
+        return LoadFloats<kType>(x, at);
+      });
     }
     FindMeans(layers, inverse, [&](int64_t, int64_t at, int i) JB_INLINE_LAMBDA {
-      Prefetch<kSecondLevel>(x, at + kLayerPixels * kLanes);
-      const Floats centered = Load(x + at) - mean[i];
+      Prefetch<kSecondLevel>(Advanced(x, at + kLayerPixels * kLanes, kType), 0);
+      const Floats centered = LoadFloats<kType>(x, at) - mean[i];
       return centered * centered;
     });
     for (float& value : inverse) value = 1 / __builtin_sqrtf(value + layers.epsilon);
   }
 
-  JB_INLINE Floats Normalized(const float* at, int i) const {
-    return (Load(at) - mean[i]) * inverse[i];
+  JB_INLINE Floats Normalized(const float* x, int64_t at, int i) const {
+    return (LoadFloats<kType>(x, at) - mean[i]) * inverse[i];
   }
 
   float mean[kLayerPixels] = {}, inverse[kLayerPixels];  // Of the deviation.
 };
 
-}  // namespace
-
-void NormalizeLayers(const Layers& given, const float* x, float* y) {
+template <Number kType>
+void NormalizeNumbers(const Layers& given, const float* x, float* y) {
   const Layers layers = given;
-  const Statistics statistics(layers, x);
+  const Statistics<kType> statistics(layers, x);
   ForVectors(layers, [&](int64_t lane, int64_t at, Mask channels) JB_INLINE_LAMBDA {
     const Finisher finish(layers.epilogue, lane);
     ForPixels(layers, [&](int i) JB_INLINE_LAMBDA {
       const int64_t offset = at + i * kLanes;
-      Prefetch<kSecondLevel>(y, offset + kLayerPixels * kLanes);
-      Store(y + offset, Keep(channels, finish(statistics.Normalized(x + offset, i), offset)));
+      Prefetch<kSecondLevel>(Advanced(y, offset + kLayerPixels * kLanes, kType), 0);
+      const Floats value = finish(statistics.Normalized(x, offset, i), offset);
+      StoreFloats<kType>(y, offset, Keep(channels, value), layers.epilogue.has_bf16);
     });
   });
+}
+
+}  // namespace
+
+// A narrow image takes only the post-ops that are in registers.
+void NormalizeLayers(const Layers& layers, const float* x, float* y) {
+  WithFloatType(layers.epilogue.type,
+                [&](auto type) { NormalizeNumbers<type.value>(layers, x, y); });
   for (int64_t block = 0; block < Blocks(layers.channels); ++block) {
     const int64_t lanes = LanesOf(block, layers.channels);
     FinishPixels(layers.epilogue, {block * kLanes, block * layers.plane, layers.pixels, lanes}, y);
@@ -88,7 +98,7 @@ void NormalizeLayers(const Layers& given, const float* x, float* y) {
 // Adds to `sums`: for each block, one for the bias's gradient and one for the scale's.
 void PullBackLayers(const Layers& given, const float* x, const float* dy, float* dx, float* sums) {
   const Layers layers = given;
-  const Statistics statistics(layers, x);
+  const Statistics<Number::kF32> statistics(layers, x);
   const auto scaled = [&](int64_t lane, int64_t at, int) JB_INLINE_LAMBDA {
     return Load(dy + at) * Load(layers.epilogue.scale + lane);
   };
@@ -96,13 +106,13 @@ void PullBackLayers(const Layers& given, const float* x, const float* dy, float*
   if (layers.centered) FindMeans(layers, plain, scaled);
   FindMeans(layers, weighted, [&](int64_t lane, int64_t at, int i) JB_INLINE_LAMBDA {
     Prefetch<kSecondLevel>(dy, at + kLayerPixels * kLanes);
-    return scaled(lane, at, i) * statistics.Normalized(x + at, i);
+    return scaled(lane, at, i) * statistics.Normalized(x, at, i);
   });
   ForVectors(layers, [&](int64_t lane, int64_t at, Mask channels) JB_INLINE_LAMBDA {
     Floats dscale = {}, dbias = {};
     ForPixels(layers, [&](int i) JB_INLINE_LAMBDA {
       const int64_t offset = at + i * kLanes;
-      const Floats normalized = statistics.Normalized(x + offset, i), gradient = Load(dy + offset);
+      const Floats normalized = statistics.Normalized(x, offset, i), gradient = Load(dy + offset);
       dscale += gradient * normalized;
       dbias += gradient;
       const Floats direct = scaled(lane, offset, i) - plain[i];

@@ -1,6 +1,5 @@
 // Lays out weights in the order in which Multiply reads them.
 #include "nn/kernels/panels.h"
-#include "simd/tile.h"
 
 namespace jb::JB_ISA {
 namespace {
@@ -14,19 +13,6 @@ JB_INLINE void Collect(float* to, Range floats, const float* from, int64_t strid
 
 JB_INLINE Range FloatsWithin(Range lanes, int64_t first) {
   return {Max(lanes.begin - first, 0), Min(lanes.end - first, kVectorFloats)};
-}
-
-// A square of weights whose rows, and not whose lanes, are neighbours.
-JB_INLINE void TransposeSquare(float* to, const float* from, int64_t stride) {
-  struct {
-    JB_INLINE const char* Next() { return reinterpret_cast<const char*>(from + stride * lane++); }
-    const float* from;
-    int64_t stride, lane;
-  } lanes = {from, stride, 0};
-  Bytes<> rows[kVectorFloats];
-  Interleaver<sizeof(float), kVectorFloats>::Interleave(lanes, rows);
-  JB_UNROLL
-  for (int row = 0; row < kVectorFloats; ++row) Store(to + row * kLanes, rows[row]);
 }
 
 // The usual case, whose lanes are neighbours in the kernel too.
@@ -62,7 +48,7 @@ JB_INLINE void CollectRows(const Packing& p, const WeightRows& rows, int64_t lan
   int64_t row = 0;
   if (p.row_stride == 1 && floats.size() == kVectorFloats) {
     for (; row + kVectorFloats <= rows.count; row += kVectorFloats) {
-      TransposeSquare(to + row * kLanes, from + row, p.lane_stride);
+      TransposeSquare(to + row * kLanes, kLanes, from + row, p.lane_stride);
     }
     for (int i = 0; i < kVectorFloats; ++i) Prefetch<kSecondLevel>(from, i * p.lane_stride + ahead);
   }
@@ -120,6 +106,16 @@ void PackDots(const Packing& p) {
 void Pack(const Packing& packing) {
   const Packing p = packing;
   p.dots ? PackDots(p) : PackVectors(p);
+}
+
+void WidenWeights(const float* weights, Number type, int64_t count, float* target) {
+  WithConstant<kNumbers>(int(type) + 1, [&](auto number) {
+    constexpr Number kType = Number(decltype(number)::value - 1);
+    for (int64_t at = 0; at < count; at += kVectorFloats) {
+      Prefetch<kSecondLevel>(Advanced(weights, at, kType), 2 * kLeadFloats);
+      Store(target + at, LoadFloats<kType>(weights, at));
+    }
+  });
 }
 
 }  // namespace jb::JB_ISA

@@ -1,6 +1,7 @@
 // The bf16 microkernel. Each term is a pair of inputs, and each weight a pair to match.
 #include "nn/kernels/pairs.h"
 
+#include "nn/kernels/rows.h"
 #include "nn/kernels/tiles.h"
 
 namespace jb::JB_ISA {
@@ -31,5 +32,11 @@ void MultiplyAdjacentPairs(const PixelProduct& p) {
   }
   MultiplyPixels<PairTerms>(p);
 }
+
+void MultiplyFewPairRows(const FewRows& p) { MultiplyFewRowsOf<PairTerms, Number::kF32>(p); }
+
+#if defined(__AVX512F__)
+void MultiplyPairRows(const RowProduct& p) { MultiplyRowsOf<PairTerms>(p); }
+#endif
 
 }  // namespace jb::JB_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nn/kernels/block.h"
+#include "simd/tile.h"
 
 namespace jb::JB_ISA {
 
@@ -88,6 +89,19 @@ struct PanelOffsets {
 
   int64_t first, apart[kVectors];
 };
+
+// Of as many rows as a vector has floats.
+JB_INLINE void TransposeSquare(float* to, int64_t to_step, const float* from, int64_t step) {
+  struct {
+    JB_INLINE const char* Next() { return reinterpret_cast<const char*>(from + step * row++); }
+    const float* from;
+    int64_t step, row;
+  } rows = {from, step, 0};
+  Bytes<> columns[kVectorFloats];
+  Interleaver<sizeof(float), kVectorFloats>::Interleave(rows, columns);
+  JB_UNROLL
+  for (int i = 0; i < kVectorFloats; ++i) Store(to + i * to_step, columns[i]);
+}
 
 // Selects the floats of the vector at `first` that lie within `lanes`.
 JB_INLINE Mask LanesWithin(Range lanes, int64_t first) {

@@ -113,14 +113,21 @@ JB_INLINE void PrefetchPixels(const float* image, int64_t plane, int64_t first) 
   for (int i = 0; i < kLines; ++i) Prefetch(start, i * kLanes);
 }
 
+// With narrower vectors, GCC would spill the sums.
+inline constexpr int kUnrolled = kVectorFloats < 8 ? 1 : 4;
+
+// The weights that a panel's tiles prefetch between them, so many bytes with each few terms.
+struct NextPanel {
+  uintptr_t next, step;
+};
+
 template <class Kind, Number kType, int kPixels, int kVectors>
 [[gnu::noinline]] void MultiplyRun(const PixelProduct& p, Range pixels, int64_t lane,
-                                   const Completer<kVectors>& complete) {
-  // With narrower vectors, GCC would spill the sums.
-  constexpr int kUnrolled = kVectorFloats < 8 ? 1 : 4;
+                                   const Completer<kVectors>& complete, NextPanel& upcoming) {
   constexpr int kLines = CeilDiv(kPixels * Kind::kOfBlock, kLanes);
   PanelOffsets<kVectors> panel(p.weights_plane, lane);
-  const bool leads = p.leads && lane <= p.lanes.begin;
+  const uintptr_t step = upcoming.step;
+  const bool leads = p.leads && !step && lane <= p.lanes.begin;
   const float* const residual = p.leads && p.epilogue ? p.epilogue->residual : nullptr;
   for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += kPixels) {
     const uintptr_t source = Opaque(Address(p.source + pixel * Kind::kOfBlock));
@@ -145,11 +152,24 @@ template <class Kind, Number kType, int kPixels, int kVectors>
       AddOuterProduct<Kind>(sums, JB_AT(i, FloatsAt(source + at) + i * Kind::kOfBlock),
                             JB_AT(v, weights + panel.Apart(v) + k * kLanes));
     };
+    uintptr_t next = upcoming.next;
     for (const uintptr_t* const last = offset + (p.terms & -kUnrolled); offset != last;
          offset = Opaque(offset + kUnrolled), weights += kUnrolled * kLanes) {
+      if (step) {
+        JB_UNROLL
+        for (int v = 0; v < kVectors; v += kBlockVectors)
+          Prefetch<kSecondLevel>(FloatsAt(next), panel.Apart(v));
+        next += step;
+        // Each four terms of a block take two of its lines for the next tiles.
+        const uintptr_t ahead =
+            source + *offset + (*offset & (Kind::kOfBlock - 4) * sizeof(float)) * 7;
+        Prefetch<kSecondLevel>(ahead + 2 * kLines * kLineBytes);
+        Prefetch<kSecondLevel>(ahead + (2 * kLines + 1) * kLineBytes);
+      }
       JB_UNROLL
       for (int k = 0; k < kUnrolled; ++k) add(k);
     }
+    upcoming.next = next;
     for (; offset != end; offset = Opaque(offset + 1), weights += kLanes) add(0);
     Opaque(&complete)->template Complete<false, kType>(
         pixel,
@@ -162,8 +182,16 @@ void MultiplyPixels(const PixelProduct& p) {
   ForPanels(p.lanes, [&](int64_t lane, auto vectors) {
     constexpr int kVectors = decltype(vectors)::value;
     const Completer<kVectors> complete(p, lane, p.lanes);
+    NextPanel upcoming = {};
+    if (p.next_weights) {
+      const int64_t end = lane + kVectors * kVectorFloats;
+      const uint32_t tiles = CeilDiv(p.pixels, TileScalars(kVectors));
+      const int64_t next = end < p.lanes.end ? Blocks(end) * p.weights_plane : p.next_weights;
+      upcoming = {Address(p.weights) + next * sizeof(float),
+                  uintptr_t(Min((kUnrolled * kLineBytes + tiles - 1) / tiles, kLineBytes))};
+    }
     ForTileRuns<kVectors>(p.pixels, [&](Range pixels, auto tile) {
-      MultiplyRun<Kind, kType, decltype(tile)::value>(p, pixels, lane, complete);
+      MultiplyRun<Kind, kType, decltype(tile)::value>(p, pixels, lane, complete, upcoming);
     });
     if (kType == Number::kF32) FinishBlocks(p, {lane, lane + kVectors * kVectorFloats});
   });

@@ -12,7 +12,7 @@ from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._xla.sharding import partitions
 
 # These give a value that is the same everywhere, if their operands are.
-_UNIFORM = {"broadcast_in_dim", "reshape", "pvary", "convert_element_type"}
+_UNIFORM = {"broadcast_in_dim", "reshape", "transpose", "pvary", "convert_element_type"}
 _FOLDED = {"add": operator.add, "sub": operator.sub, "gt": operator.gt}
 
 
@@ -54,6 +54,13 @@ def is_concrete(x: Any) -> bool:
 
 def is_known(node: Node) -> bool:
     return node.name == "constant" and is_number(node) and is_concrete(node.params["value"])
+
+
+def is_parameter(node: Node) -> bool:
+    """Whether only moves and conversions lie between it and an input or a constant."""
+    while node.name in ("reshape", "transpose", "convert_element_type", "squeeze", "slice"):
+        node = node.inputs[0]
+    return not node.inputs
 
 
 def plain_numbers(values: Sequence[Any]) -> tuple[Any, ...]:

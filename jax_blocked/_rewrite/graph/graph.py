@@ -17,7 +17,7 @@ from jax_blocked._layout.shapes import Shape
 # No primitive keeps one of these names in a graph.
 OUR_NAMES = (
     *("input", "constant", "result", "move"),
-    *("activation", "layer_norm", "resample", "tokens", "quantize"),
+    *("activation", "layer_norm", "resample", "quantize", "softmax", "attention"),
 )
 _AGES = itertools.count()
 

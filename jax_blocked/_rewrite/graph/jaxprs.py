@@ -108,6 +108,12 @@ def makes_images(equation: Any) -> bool:
     return equation.primitive.name == "conv_general_dilated" or is_ours(equation)
 
 
+def holds_layers(node: Node) -> bool:
+    """Whether it is, or has within it, a product, a convolution or one of our primitives."""
+    inner = equations(node.equation) if node.equation else ()
+    return any(makes_images(each) or each.primitive.name == "dot_general" for each in inner)
+
+
 def holds_images(node: Node) -> bool:
     """Whether it is, or has within it, a convolution or one of our primitives."""
     return node.equation is not None and any(map(makes_images, equations(node.equation)))

@@ -56,7 +56,9 @@ def _clamp(node: Node, call: Node) -> Node | None:
     [x], body = call.inputs, graph_of(call.params["call_jaxpr"])
     for name in "relu", "relu6":
         value, derivative = _halves(name, node.dtype)
-        if _is(value, body) and _is(derivative, _derivative(lambda x: call.function(x)[0], x.aval)):
+        if _is(value, body) and _is(
+            derivative, _without_transposes(_derivative(lambda x: call.function(x)[0], x.aval))
+        ):
             return _activation(node, x, Activation(name))
     return None
 
@@ -70,6 +72,28 @@ def _halves(name: str, dtype: Any) -> tuple[list[Pattern], list[Pattern]]:
 
 def _derivative(function: Callable[..., Any], aval: Any) -> Graph:
     return graph_of(jax.make_jaxpr(lambda x, dx: jax.jvp(function, [x], [dx]))(aval, aval))
+
+
+def _without_transposes(graph: Graph) -> Graph:
+    """Those that `vmap` puts around elementwise work, if all of them cancel."""
+    orders: dict[Node, Any] = {}  # Of the inputs' axes. None if it is the same everywhere.
+    for node in graph.nodes:
+        given = {orders[x] for x in node.inputs} - {None}
+        if len(given) > 1:
+            return graph
+        order = (
+            given.pop()
+            if given
+            else tuple(range(len(node.shape)))
+            if node.name == "input"
+            else None
+        )
+        if order and node.name == "transpose":
+            order = tuple(order[axis] for axis in node.params["permutation"])
+        orders[node] = order
+    if any(orders[y] != orders[graph.inputs[0]] for y in graph.outputs):
+        return graph
+    return graph.mapped(lambda _, node: node.inputs[0] if node.name == "transpose" else None)
 
 
 def _is(patterns: list[Pattern], graph: Graph) -> bool:

@@ -43,7 +43,9 @@ def known_nodes(graph: Graph, *, from_arrays: bool) -> set[Node]:
 
 
 def _is_small(node: Node) -> bool:
-    return isinstance(size := math.prod(node.shape), int) and size <= _LARGEST_RESULT
+    """Or no larger than what it is made from, as the transposed table of a vocabulary is."""
+    size, *given = (math.prod(x.shape) for x in (node, *node.inputs))
+    return isinstance(size, int) and size <= max([_LARGEST_RESULT, *given])
 
 
 def evaluated(nodes: Sequence[Node]) -> list[np.ndarray]:
@@ -73,7 +75,11 @@ def fold_kernels(graph: Graph) -> Graph:
     """
     known = known_nodes(graph, from_arrays=True)
     products = (x for x in graph.nodes if x.name in ("conv_general_dilated", "dot_general"))
-    wanted = [x.inputs[1] for x in products if not all(map(_is_dequantized, x.inputs))]
+    wanted = [
+        x.inputs[x.name != "dot_general" or x.inputs[1] in known]
+        for x in products
+        if not all(map(_is_dequantized, x.inputs))
+    ]
     wanted += [table for x in graph.nodes if x.name == "blocked_scale" for table in x.inputs[1:3]]
     kernels = list({x: None for x in wanted if x in known and x.function})
     folded = {}
@@ -103,7 +109,7 @@ def pack_kernels(graph: Graph) -> Graph:
 
 def _pack(node: Node, kernel: Node, weights: Node) -> Node:
     [stage], axes = node.params["stages"], kernel.params["axes"]
-    op = packing(stage.op, kernel.dtype)
+    op = packing(stage.op, node.inputs[0].dtype)
     dtype = op.operands[1].dtype(kernel.dtype)
 
     def packed() -> np.ndarray:
@@ -112,7 +118,7 @@ def _pack(node: Node, kernel: Node, weights: Node) -> Node:
 
     recipe = weights.params["recipe"] if "recipe" in weights.params else _recipe([weights])
     groups = getattr(stage.op, "of", stage.op).groups
-    value = _made_once(_PACKED, recipe, (axes, op.kernel, kernel.dtype, groups), packed)
+    value = _made_once(_PACKED, recipe, (axes, op.kernel, kernel.dtype, dtype, groups), packed)
     inputs = [
         node.inputs[0],
         Node("constant", [], Stored(op.kernel, dtype), {"value": value}),

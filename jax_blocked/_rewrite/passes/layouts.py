@@ -8,7 +8,15 @@ from typing import Any
 from jax_blocked._moves.movement import Movement
 from jax_blocked._rewrite.graph.graph import Graph, Node, ordered
 from jax_blocked._rewrite.graph.jaxprs import holds_images
-from jax_blocked._rewrite.rules import convolutions, elementwise, layers, moves, reductions  # noqa: F401
+from jax_blocked._rewrite.rules import (  # noqa: F401
+    attention,
+    convolutions,
+    dense_layers,
+    elementwise,
+    layers,
+    moves,
+    reductions,
+)
 from jax_blocked._rewrite.rules.control_flow import Bodies
 from jax_blocked._rewrite.rules.table import RULES, Stays
 from jax_blocked._rewrite.values.value import Leaf, Value, dense

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_blocked._rewrite.graph.graph import Graph, Node
-from jax_blocked._rewrite.graph.jaxprs import graph_of, holds_images
+from jax_blocked._rewrite.graph.jaxprs import graph_of, holds_layers
 from jax_blocked._rewrite.passes.constants import pack_kernels
 from jax_blocked._rewrite.passes.emit import emit
 from jax_blocked._rewrite.passes.fuse import fuse
@@ -22,7 +22,7 @@ def rewrite(jaxpr: Any, constants: Sequence[Any]) -> Any:
 
 def _laid_out(jaxpr: Any, operands: Sequence[Any], bodies: Bodies) -> tuple[list[Any], list[Node]]:
     graph = graph_of(jaxpr, operands)
-    if any(isinstance(x, Value) for x in operands) or any(map(holds_images, graph.nodes)):
+    if any(isinstance(x, Value) for x in operands) or any(map(holds_layers, graph.nodes)):
         graph = recognize(graph)
     return choose_layouts(graph, operands, bodies)
 

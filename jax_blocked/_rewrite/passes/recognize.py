@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from typing import Any
 
 from jax import lax
 
+from jax_blocked._nn.image import SMALL_INTEGERS
+from jax_blocked._nn.lowering import KERNEL_DTYPES
 from jax_blocked._rewrite.graph.graph import Graph, Node, shared
-from jax_blocked._rewrite.graph.jaxprs import holds_images
-from jax_blocked._rewrite.graph.match import Pattern, Rewrite, rewritten
+from jax_blocked._rewrite.graph.match import ANY, Pattern, Rewrite, rewritten
 from jax_blocked._rewrite.passes.activations import ACTIVATIONS
+from jax_blocked._rewrite.passes.attention import ATTENTION
 from jax_blocked._rewrite.passes.constants import fold_kernels
 from jax_blocked._rewrite.passes.norms import NORMS
 from jax_blocked._rewrite.passes.quantizing import QUANTIZING
 from jax_blocked._rewrite.passes.resizing import recognize_resizing
+from jax_blocked._rewrite.passes.softmax import SOFTMAX
+from jax_blocked._rewrite.rules.costs import count
 
 # What a norm computes twice: `jnp.var` repeats its caller's mean, and each use widens anew.
 _REPEATED = "reduce_sum", "div", "sub", "broadcast_in_dim", "reshape", "convert_element_type"
 
 
 def recognize(graph: Graph) -> Graph:
-    graph = shared(fold_kernels(recognize_resizing(graph)), _REPEATED)
-    graph = rewritten(_with_splits(graph), [*_SQUARES, *ACTIVATIONS, *NORMS, *QUANTIZING])
-    return _with_tokens(rewritten(graph, [(Pattern("activation", [_WHOLE]), _activate_parts)]))
+    graph = rewritten(recognize_resizing(graph), _CONVERSIONS)
+    graph = _with_splits(shared(fold_kernels(graph), _REPEATED))
+    graph = rewritten(graph, [*_SQUARES, *ACTIVATIONS, *NORMS, *QUANTIZING, *SOFTMAX])
+    return rewritten(graph, [(Pattern("activation", [_WHOLE]), _activate_parts), *ATTENTION])
 
 
 def _square(node: Node, x: Node) -> Node | None:
@@ -39,18 +45,34 @@ def _activate_parts(node: Node, whole: Node) -> Node | None:
     return whole.but(inputs=[each.but(inputs=[x], aval=x.aval) for x in whole.inputs])
 
 
-def _with_tokens(graph: Graph) -> Graph:
-    """After the last convolution, tokens that are normalized for dense layers are left to XLA."""
-    tail = list(itertools.takewhile(lambda node: not holds_images(node), reversed(graph.nodes)))
-    tokens = {node.inputs[0] for node in tail if node.name == "layer_norm" and len(node.shape) == 3}
-    products = sum(node.name == "dot_general" for node in tail)
-    if not tokens or products < 2 or len(tail) == len(graph.nodes):
-        return graph
-    return graph.mapped(
-        lambda old, x: (
-            x.but(name="tokens", inputs=[x], params={}, original=None) if old in tokens else x
-        )
+def _unconverted_weights(node: Node) -> Node | None:
+    """The kernels widen small integers as they read."""
+    inputs = [
+        x.inputs[0]
+        if x.name == "convert_element_type"
+        and x.inputs[0].dtype in SMALL_INTEGERS
+        and x.dtype == node.dtype in KERNEL_DTYPES
+        else x
+        for x in node.inputs
+    ]
+    is_one = sum(x is not y for x, y in zip(inputs, node.inputs)) == 1
+    return node.recognized(node.name, inputs, **node.params) if is_one else None
+
+
+def _gather_first(node: Node, whole: Node) -> Node | None:
+    """XLA would convert all of an embedding's table in each call."""
+    [table] = whole.inputs
+    is_plain = (
+        table.dtype in KERNEL_DTYPES
+        and whole.dtype in KERNEL_DTYPES
+        and not whole.params["sharding"]
     )
+    if not is_plain or count(node.shape) >= count(table.shape) or node.aval.weak_type:
+        return None
+    if (fill := node.params["fill_value"]) is not None and not math.isnan(fill):
+        return None
+    rows = node.but(inputs=[table, node.inputs[1]], aval=node.aval.update(dtype=table.dtype))
+    return whole.but(inputs=[rows], aval=node.aval, users=node.users)
 
 
 def _with_splits(graph: Graph) -> Graph:
@@ -93,3 +115,7 @@ _SQUARES: list[Rewrite] = [
     (Pattern("mul", [_X, _X]), _square),
 ]
 _WHOLE = Pattern("concatenate", label="whole", alone=True)
+_CONVERSIONS: list[Rewrite] = [
+    (Pattern("dot_general"), _unconverted_weights),
+    (Pattern("gather", [Pattern("convert_element_type", label="whole"), ANY]), _gather_first),
+]

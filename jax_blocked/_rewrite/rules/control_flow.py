@@ -13,7 +13,7 @@ from jax import lax
 from jax_blocked._layout.form import Form
 from jax_blocked._rewrite.graph.facts import is_known
 from jax_blocked._rewrite.graph.graph import Graph, Node, Stored
-from jax_blocked._rewrite.graph.jaxprs import holds_images
+from jax_blocked._rewrite.graph.jaxprs import holds_layers
 from jax_blocked._rewrite.values.value import Operand, Value, blocked, dense
 from jax_blocked._rewrite.values.view import View
 from jax_blocked._xla.jaxprs import count_unsliced, opened
@@ -108,7 +108,7 @@ class Bodies:
         return self(jaxpr, [None] * len(invars), fixed).giving([None] * len(outvars), "")
 
     def rule(self, node: Node, *operands: Operand) -> _Results | None:
-        applies = node.name in _RULES and (any(map(blocked, operands)) or holds_images(node))
+        applies = node.name in _RULES and (any(map(blocked, operands)) or holds_layers(node))
         return _RULES[node.name](self, node, *operands) if applies else None
 
 

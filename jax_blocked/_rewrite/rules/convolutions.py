@@ -16,32 +16,33 @@ from jax_blocked._layout.indexing import Range
 from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._moves.slice import Slice
 from jax_blocked._nn.convolutions import Conv, reads_dense
-from jax_blocked._nn.image import BYTE_DTYPES, LANES, LAYOUTS
+from jax_blocked._nn.image import BYTE_DTYPES, LANES, LAYOUTS, SMALL_INTEGERS
 from jax_blocked._nn.integer_conv import IntegerConv, ZeroPoint
 from jax_blocked._nn.lowering import KERNEL_DTYPES
 from jax_blocked._nn.post_ops import SCALE
 from jax_blocked._nn.window import Window
 from jax_blocked._rewrite.graph.facts import is_known, names_algorithm, reshards
 from jax_blocked._rewrite.graph.graph import Node
-from jax_blocked._rewrite.rules.costs import why_lax_wins
+from jax_blocked._rewrite.rules.costs import FEW_ROWS, count, is_large, why_lax_wins
 from jax_blocked._rewrite.rules.elementwise import with_post_op
 from jax_blocked._rewrite.rules.layers import window_of
-from jax_blocked._rewrite.rules.quantizing import dequantized, known_array
+from jax_blocked._rewrite.rules.quantizing import dequantized
 from jax_blocked._rewrite.rules.table import Stays, rule
-from jax_blocked._rewrite.values.nodes import batch_of, call, converted, giving, one_image, staged
-from jax_blocked._rewrite.values.value import Operand, Value, blocked, dense, image_of
-from jax_blocked._rewrite.values.view import Digit
+from jax_blocked._rewrite.values.nodes import (
+    call,
+    converted,
+    giving,
+    known_array,
+    staged,
+)
+from jax_blocked._rewrite.values.value import Operand, Value, dense
 from jax_blocked._xla.blocking import block, unblock
 from jax_blocked._xla.sharding import partitions
 
 KERNEL_GRADIENT = "it is a kernel's gradient"
-# With no more rows, a dense layer's time is that of reading its weights, which packing shortens.
-_FEW_ROWS = 32
-# Weights that every floating type holds exactly.
-_WIDENED = *BYTE_DTYPES, jnp.int4, jnp.uint4
 
 
-def _convolved(
+def convolved(
     op: Conv,
     x: Node,
     weights: Operand,
@@ -51,7 +52,11 @@ def _convolved(
 ) -> Node:
     """`axes` are the weights' taps, inputs and outputs. Integers give their sums in int32."""
     given, is_integer = dense(weights, "a kernel is dense"), x.dtype in BYTE_DTYPES
-    dtype = given.dtype if is_integer else x.dtype
+    if op.is_dense_layer and not is_integer:
+        op = dataclasses.replace(
+            op, stored=_stored_type(given, x, count(op.window.size) * count(options["batch"]))
+        )
+    dtype = given.dtype if is_integer else op.stored or x.dtype
 
     def arranged(kernel: Any) -> jax.Array:
         return lax.transpose(kernel, axes).astype(dtype).reshape(op.kernel.shape)
@@ -70,38 +75,45 @@ def _convolved(
     return staged(sums, x, kernel, *rest, dtype=np.dtype("int32"), **options)
 
 
-def _is_integer(node: Node) -> bool:
+def _stored_type(weights: Node, x: Node, rows: int) -> np.dtype | None:
+    """Narrow weights stay so, unless many rows would lose the products of bf16 by that."""
+    if rows > FEW_ROWS and (x.dtype != jnp.float32 or weights.dtype in KERNEL_DTYPES):
+        return None
+    dtype = {"int4": "int8", "uint4": "uint8"}.get(weights.dtype.name, weights.dtype)
+    is_narrow = jnp.dtype(dtype).itemsize < 4 and (is_known(weights) or dtype not in KERNEL_DTYPES)
+    return jnp.dtype(dtype) if is_narrow else None
+
+
+def has_integers(node: Node) -> bool:
     """Whether it multiplies 8-bit integers, and int32 holds what it keeps of the sums."""
     is_narrow = jnp.issubdtype(node.dtype, jnp.integer) and node.dtype.itemsize <= 4
     return is_narrow and all(x.dtype in BYTE_DTYPES for x in node.inputs[:2])
 
 
-def _keeps_options(node: Node, x: Node) -> bool:
+def keeps_options(node: Node, x: Node) -> bool:
     """Whether a kernel that reads `x` gives what a product's precision and `out_sharding` ask."""
     return not names_algorithm(node) and not reshards(node, x)
 
 
-def _few_rows(node: Node, x: Node, weights: Operand, axes: Sequence[int]) -> Node | None:
-    """A dense layer with constant weights or of integers, such as a classifier."""
-    (*leading, inputs), outputs = x.shape, node.inputs[1].shape[axes[-1]]
-    rows = math.prod(leading)
-    is_small = isinstance(rows, int) and 0 < rows <= _FEW_ROWS
-    is_integer = x.dtype in BYTE_DTYPES  # XLA is slow at those, whatever the weights.
-    if not (
-        is_small
-        and (is_integer or is_known(node.inputs[1]))
-        and _keeps_options(node, node.inputs[0])
-    ):
+def few_rows(node: Node, x: Node, weights: Operand, side: int, axes: Sequence[int]) -> Node | None:
+    """A dense layer on the last axis of a dense array, with constant weights or of integers."""
+    (*leading, inputs), given = x.shape, node.inputs[side]
+    rows, outputs = math.prod(leading), math.prod(given.shape) // inputs
+    is_small = isinstance(rows, int) and 0 < rows <= FEW_ROWS
+    # XLA is slow at integers, whatever the weights.
+    gains = given.dtype in SMALL_INTEGERS or (
+        is_known(given) and (node.name != "dot_general" or is_large(inputs * outputs))
+    )
+    if not (is_small and gains and keeps_options(node, node.inputs[1 - side])):
         return None
-    op = Conv(Window.pointwise((1,)), inputs, outputs, 1, not is_integer, node.params["precision"])
+    op = Conv(Window.pointwise((1,)), inputs, outputs, 1, False, node.params["precision"])
     op = dataclasses.replace(op, is_dense_layer=node.name == "dot_general")
-
-    def as_pixels(data: jax.Array) -> jax.Array:
-        data = data.reshape(rows, 1, inputs)
-        return block(data, op.source) if is_integer else data[:, None]
-
-    x = call(as_pixels, [x], (rows, *op.operands[0].shape))
-    y, shape = _convolved(op, x, weights, axes, batch=[rows]), (*leading, outputs)
+    x = call(
+        lambda data: block(data.reshape(rows, 1, inputs), op.source),
+        [x],
+        (rows, *op.operands[0].shape),
+    )
+    y, shape = convolved(op, x, weights, axes, batch=[rows]), (*leading, outputs)
     return converted(
         call(lambda data: unblock(data, op.result).reshape(shape), [y], shape), node.dtype
     )
@@ -134,7 +146,7 @@ def _why_no_kernel(node: Node) -> str | None:
         return "no kernel takes batch_group_count"
     if x.dtype not in (*KERNEL_DTYPES, *BYTE_DTYPES):
         return f"no kernel takes {x.dtype}"
-    if not (_is_integer(node) if x.dtype in BYTE_DTYPES else node.dtype in (x.dtype, jnp.float32)):
+    if not (has_integers(node) if x.dtype in BYTE_DTYPES else node.dtype in (x.dtype, jnp.float32)):
         return f"no kernel sums {x.dtype} in {node.dtype}"
     if names_algorithm(node):
         return "its precision names an algorithm"
@@ -189,7 +201,7 @@ def _conv_of(node: Node, operand: Operand, weights: Operand, zero_point: Node | 
     if is_dense_layer and is_integer and outputs < LANES // 2 and not is_pixel:
         return Stays("as a dense layer it gains less than the reorders around it cost")
     if is_dense_layer and not is_integer:
-        if is_pixel and (y := _few_rows(node, converted(dense(x), node.dtype), weights, order)):
+        if is_pixel and (y := few_rows(node, converted(dense(x), node.dtype), weights, 1, order)):
             return call(lambda data: data.transpose(back), [y], node.shape)
         if is_pixel or window.rank == 1 or outputs < LANES:
             return Stays("as a dense layer it gains less than the reorders around it cost")
@@ -209,38 +221,5 @@ def _conv_of(node: Node, operand: Operand, weights: Operand, zero_point: Node | 
         image if is_integer else converted(image, node.dtype),
         ("pad",) if inner else (),
     )
-    y = _convolved(op, image, weights, order, zero_point, batch=[batch], absorbed=absorbed)
+    y = convolved(op, image, weights, order, zero_point, batch=[batch], absorbed=absorbed)
     return Value.whole(y).transposed(back)
-
-
-@rule("dot_general")
-def _dot(node: Node, *operands: Operand) -> Any:
-    contracted, batch = node.params["dimension_numbers"]
-    if any(batch) or len(contracted[0]) != 1:
-        return None
-    for side in 0, 1:
-        x, weights = image_of(operands[side], (*KERNEL_DTYPES, *BYTE_DTYPES)), node.inputs[1 - side]
-        is_floating = node.inputs[side].dtype == node.dtype and node.dtype in KERNEL_DTYPES
-        if not (weights.dtype in (node.dtype, *_WIDENED) if is_floating else _is_integer(node)):
-            continue
-        [axis], [inner] = contracted[side], contracted[1 - side]
-        if len(weights.shape) != 2 or not all(isinstance(n, int) and n for n in weights.shape):
-            continue
-        axes, outputs = (inner, 1 - inner), weights.shape[1 - inner]
-        is_last = side == 0 and axis == len(node.inputs[0].shape) - 1
-        if is_last and not blocked(operands[0]):
-            if y := _few_rows(node, dense(operands[0]), operands[1], axes):
-                return y
-        elif x and x.view.source_axis(axis, x.source.shape) == len(x.source.shape) - 1:
-            if not _keeps_options(node, node.inputs[side]):
-                continue
-            form, precision = x.source.form, node.params["precision"]
-            window = Window.pointwise(one_image(form).shape[:-1])
-            op = Conv(window, form.shape[-1], outputs, 1, False, precision, is_dense_layer=True)
-            y = _convolved(op, x.source, operands[1 - side], axes, batch=batch_of(form))
-            position = 0 if side else len(node.shape) - 1
-            return Value(
-                converted(y, node.dtype),
-                x.view.exchanged(axis, position, Digit(form.ndim - 1, 1, outputs)),
-            )
-    return None

@@ -1,15 +1,17 @@
-"""The convolutions that our kernels take, but would run slower or in more memory than lax's."""
+"""The products that our kernels take, but would run slower or in more memory than lax's."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jax_blocked._nn.convolutions import Conv
-from jax_blocked._nn.image import LANES
+from jax_blocked._nn.image import LANES, SMALL_INTEGERS
+from jax_blocked._rewrite.graph.facts import is_known, is_parameter
 from jax_blocked._rewrite.graph.graph import Node
-from jax_blocked._rewrite.graph.jaxprs import holds_images
+from jax_blocked._rewrite.graph.jaxprs import holds_images, holds_layers
+from jax_blocked._rewrite.rules.elementwise import ELEMENTWISE
 
 # Less than these is lost in a call's overhead.
 _NOTICED_PRODUCTS = 1 << 22
@@ -21,6 +23,25 @@ _WIDE = 64
 _LONG_FILTER = 256
 # A sum pool's weights, which are ones, would outgrow the cache with more.
 MOST_POOL_TAPS = 256
+# With no more rows, a dense layer's time is that of reading its weights, which packing shortens.
+FEW_ROWS = 32
+_LEAST_WEIGHTS = 1 << 16  # XLA multiplies a few rows by fewer before a call has started.
+# The multiplications for each element that a dense layer reads or writes, which pay for a reorder.
+_LEAST_REUSE = 32
+# With less, starting threads or packing the weights takes most of its time.
+_LEAST_PRODUCTS, _LEAST_ROWS = 1 << 21, 16
+# These keep an array blocked.
+_KEEPING = {
+    "activation",
+    "layer_norm",
+    "square",
+    "reshape",
+    "transpose",
+    "split",
+    "result",
+    "slice",
+}
+_KEEPING |= {"concatenate", "broadcast_in_dim", "quantize", "squeeze", *ELEMENTWISE}
 
 
 def why_lax_wins(
@@ -28,8 +49,8 @@ def why_lax_wins(
 ) -> str | None:
     """`op` is `node` as a kernel, and `is_blocked` says how its input is stored now."""
     window = op.window
-    taps, before, after = map(_count, (window.shape, window.size, window.result_size))
-    examples, lanes = _count([batch]), _padded(op.outputs)
+    taps, before, after = map(count, (window.shape, window.size, window.result_size))
+    examples, lanes = count([batch]), _padded(op.outputs)
 
     stored = before * (op.inputs if op.dense_input else _padded(op.inputs))
     needed = (stored if is_blocked else before * op.inputs) + after * op.outputs
@@ -43,19 +64,44 @@ def why_lax_wins(
     ):
         return None
     # Each result pixel takes all taps, and so does each input pixel in the gradient.
-    waste = taps / max(min(_count(window.spread_size), after * _count(window.strides)), 1)
+    waste = taps / max(min(count(window.spread_size), after * count(window.strides)), 1)
     is_narrow = min(op.inputs, op.outputs) < _WIDE or (before == 1 and not is_blocked)
     if waste > (2 if is_narrow else _WIDE):
         return "its window is larger than its input or its result"
     if op.inputs == op.outputs == 1 and window.shape[-1] >= _LONG_FILTER:
         return f"a long filter of one channel would use one lane of {LANES}"
-    is_light = taps == 1 or taps < _count(window.strides) or op.outputs < LANES // 2 <= op.inputs
-    if is_light and not is_blocked and not _feeds_a_layer(node):
+    is_light = taps == 1 or taps < count(window.strides) or op.outputs < LANES // 2 <= op.inputs
+    if is_light and not is_blocked and not _reaches(node, _is_image_layer):
         return "alone it gains less than the reorders around it cost"
     return None
 
 
-def _count(shape: Iterable[Any]) -> int:
+def is_large(weights: int) -> bool:
+    return weights >= _LEAST_WEIGHTS
+
+
+def gains_by_blocking(node: Node, side: int, rows: int, inputs: int, outputs: int) -> bool:
+    """Whether a dense layer should reorder its activation, which is on that side."""
+    weights = node.inputs[1 - side]
+    if weights.dtype in SMALL_INTEGERS:  # XLA is slow at those.
+        return min(inputs, outputs) >= LANES // 2
+    # Projections of one input share its reorder.
+    shared = sum(
+        count(y.shape) // rows for y in node.inputs[side].users if y and y.name == "dot_general"
+    )
+    if inputs * shared < _LEAST_REUSE * (inputs + shared) or not is_parameter(weights):
+        return False
+    if rows <= FEW_ROWS and is_known(weights):
+        return is_large(inputs * outputs)
+    if rows * inputs * shared < _LEAST_PRODUCTS or rows < _LEAST_ROWS:
+        return False
+    # Alone, a large product is as fast in XLA.
+    return _reaches(
+        node, lambda x: x.name == "attention" or holds_layers(x), lambda x: x.name in _KEEPING
+    )
+
+
+def count(shape: Iterable[Any]) -> int:
     return math.prod(size if isinstance(size, int) else _SYMBOLIC_SIZE for size in shape)
 
 
@@ -63,17 +109,19 @@ def _padded(channels: int) -> int:
     return channels + -channels % LANES
 
 
-def _is_small_pool(node: Node) -> bool:
+def _is_image_layer(node: Node) -> bool:
     window = node.params.get("window_dimensions")
-    return window is not None and _count(window) <= MOST_POOL_TAPS
+    return holds_images(node) or (window is not None and count(window) <= MOST_POOL_TAPS)
 
 
-def _feeds_a_layer(node: Node) -> bool:
+def _reaches(
+    node: Node, is_goal: Callable[[Node], bool], passes: Callable[[Node], bool] = lambda _: True
+) -> bool:
     waiting, seen = [node], {node}
     while waiting:
         users = {user for user in waiting.pop().users if user and user not in seen}
-        if any(holds_images(user) or _is_small_pool(user) for user in users):
+        if any(map(is_goal, users)):
             return True
         seen |= users
-        waiting += users
+        waiting += filter(passes, users)
     return False

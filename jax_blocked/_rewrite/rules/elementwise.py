@@ -44,7 +44,6 @@ from jax_blocked._rewrite.values.nodes import (
     unwidened,
 )
 from jax_blocked._rewrite.values.value import Operand, Value, blocked, image_of
-from jax_blocked._rewrite.values.view import View
 from jax_blocked._xla.blocking import block
 from jax_blocked._xla.sharding import partitions, vary_together
 
@@ -121,8 +120,7 @@ def aligned(operand: Operand, leader: Value) -> Value:
     if (value.view, value.source.shape) == (leader.view, leader.source.shape):
         return Value.whole(value.source)
     value = value.unviewed(leader.view, leader.source.shape)
-    kept = (digits if any(d.axis is not None for d in digits) else () for digits in value.view.axes)
-    return value.viewed(View(tuple(kept)))
+    return value.viewed(value.view.fitted((1,) * len(value.shape)))
 
 
 def _image(operand: Value, form: Form, name: str) -> Node:
@@ -213,7 +211,9 @@ def _as_post_op(node: Node, operands: Sequence[Operand]) -> Value | None:
 
 def _has_inverse(node: Node) -> bool:
     """Whether 1 / `node` is known not to leave the range of f32 where `node` is within it."""
-    while node.name in ("broadcast_in_dim", "reshape", "transpose"):
+    while node.name in ("broadcast_in_dim", "reshape", "transpose") or (
+        node.name == "convert_element_type" and node.inputs[0].dtype in KERNEL_DTYPES
+    ):
         node = node.inputs[0]
     return node.name == "sqrt" or 1e-30 < abs(float(constant(node) or 0)) < 1e30
 

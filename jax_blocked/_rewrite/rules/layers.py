@@ -25,7 +25,7 @@ from jax_blocked._rewrite.values.nodes import (
     staged,
     summed,
 )
-from jax_blocked._rewrite.values.value import Operand, Value, dense, image_of
+from jax_blocked._rewrite.values.value import Operand, Value, image_of
 from jax_blocked._rewrite.values.view import Digit
 
 
@@ -84,11 +84,6 @@ def _layer_norm(node: Node, operand: Operand) -> Value | None:
         return None
     op = LayerNorm(one_image(x.source.form), params["epsilon"], params["centered"])
     return Value(staged(op, x.source, batch=batch_of(x.source.form)), x.view)
-
-
-@rule("tokens")
-def _tokens(_: Node, operand: Operand) -> Node:
-    return dense(operand, "a transformer follows")
 
 
 @rule("resample")

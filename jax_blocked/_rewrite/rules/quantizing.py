@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jax_blocked._layout.form import Form
-from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._moves.scaling import Dequantize, Quantize
 from jax_blocked._nn.image import BYTE_DTYPES
 from jax_blocked._nn.post_ops import BIAS, ROUND, Arithmetic, By, PostOp, PostOps
@@ -18,7 +16,7 @@ from jax_blocked._rewrite.graph.facts import is_known
 from jax_blocked._rewrite.graph.graph import Node, Stored
 from jax_blocked._rewrite.rules.elementwise import aligned, scalar_operand, vector_operand
 from jax_blocked._rewrite.rules.table import rule
-from jax_blocked._rewrite.values.nodes import unwidened
+from jax_blocked._rewrite.values.nodes import known_array, unwidened
 from jax_blocked._rewrite.values.value import Operand, Value, image_of
 
 # Between these, neither a quotient nor a product of two scales and a sum leaves the normal floats.
@@ -51,10 +49,6 @@ def _small_operand(operand: Operand, x: Value) -> tuple[By, Node] | None:
 def _rounded(x: Value, dtype: Any, ops: Sequence[PostOp], operands: Sequence[Node]) -> Value:
     aval, params = Stored(x.source.form, dtype), {"post_ops": PostOps(ops)}
     return Value(Node("rounded", [unwidened(x.source), *operands], aval, params), x.view)
-
-
-def known_array(value: np.ndarray) -> Node:
-    return Node("constant", [], Stored(Form(ROW_MAJOR, value.shape), value.dtype), {"value": value})
 
 
 def _known_tables(tables: Sequence[Node]) -> list[np.ndarray] | None:

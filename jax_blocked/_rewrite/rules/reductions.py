@@ -11,11 +11,13 @@ from jax_blocked._rewrite.values.value import Operand, Value, blocked
 
 
 @rule("reduce_sum", "reduce_max", "reduce_min")
-def _reduce(node: Node, operand: Operand) -> Node | None:
+def _reduce(node: Node, operand: Operand) -> Value | Node | None:
     x = blocked(operand)
     if x is None or not jnp.issubdtype(node.dtype, jnp.floating):
         return None
     source, form, axes = x.source, x.source.form, node.params["axes"]
+    if all(x.shape[axis] == 1 for axis in axes):  # `einsum` drops axes so.
+        return x.reshaped(node.shape)
     kept = {d.axis for axis, digits in enumerate(x.view.axes) if axis not in axes for d in digits}
     whole = [axis for axis in range(form.ndim) if axis not in kept]
     partial = any(d.axis in kept for axis in axes for d in x.view.axes[axis])

@@ -50,6 +50,10 @@ def call(
     return Node("call", inputs, Stored(form, dtype or inputs[0].dtype), function=function)
 
 
+def known_array(value: np.ndarray) -> Node:
+    return Node("constant", [], Stored(Form(ROW_MAJOR, value.shape), value.dtype), {"value": value})
+
+
 def converted(x: Node, dtype: Any) -> Node:
     return x if x.dtype == dtype else call(lambda data: data.astype(dtype), [x], x.form, dtype)
 

@@ -69,6 +69,14 @@ class View:
     def repeats(self) -> bool:
         return any(digit.axis is None for digit in self.digits)
 
+    def varies(self, axis: int) -> bool:
+        return any(digit.axis is not None for digit in self.axes[axis])
+
+    def fitted(self, shape: Shape) -> View:
+        """With these sizes for the axes along which it only repeats."""
+        repeats = (merged([Digit(None, 0, size)]) for size in shape)
+        return View(tuple(self.axes[a] if self.varies(a) else d for a, d in enumerate(repeats)))
+
     def transposed(self, permutation: Sequence[int]) -> View:
         return View(tuple(self.axes[axis] for axis in permutation))
 
