@@ -1,4 +1,4 @@
-"""Runs the published GPT-2 under `jb.optimize`, and compares its logits and its time with stock JAX's.
+"""Runs the published GPT-2 under `jb.optimize`, beside stock JAX.
 
 It needs huggingface_hub and safetensors. The weights are those published as openai-community/gpt2.
 """
@@ -56,12 +56,10 @@ def main() -> None:
     stock = jax.jit(lambda tokens: gpt2(weights, tokens))
     fast = jax.jit(jb.optimize(lambda tokens: gpt2(weights, tokens)))
     expected, found = stock(TOKENS), fast(TOKENS)
-    print(
-        f"The logits differ by {abs(found - expected).max() / abs(expected).max():.1e} of the largest."
-    )
-    print(
-        f"The next word agrees at {(found.argmax(-1) == expected.argmax(-1)).sum()} of {TOKENS.size} places."
-    )
+    error = abs(found - expected).max() / abs(expected).max()
+    agreeing = (found.argmax(-1) == expected.argmax(-1)).sum()
+    print(f"The logits differ by {error:.1e} of the largest.")
+    print(f"The next word agrees at {agreeing} of {TOKENS.size} places.")
     turns = [(seconds(stock), seconds(fast)) for _ in range(7)]
     for name, times in zip(("stock JAX", "jb.optimize"), zip(*turns)):
         print(f"{name:12}{statistics.median(times) * 1e3:7.1f} ms")

@@ -17,7 +17,7 @@ def test_the_copy_builds_and_copies(on_cpu):
 
 def check_models(folder, peers, expected):
     """The benchmark itself fails if a rival's results differ from ours."""
-    options = "tiny", "--batch", 2, "--turns", 1, "--output", folder, "--peers", *peers
+    options = "^tiny", "--batch", 2, "--turns", 1, "--output", folder, "--peers", *peers
     output = run_python(ROOT / "tests" / "programs" / "tiny_benchmark.py", *options)
     rows = json.loads((folder / "models.json").read_text())
     assert [list(row["rivals"]) for row in rows] == [["optimize", *names] for names in expected]

@@ -53,7 +53,9 @@ class Binder {
   }
 
   // Each of its axes may have a size of 1 instead.
-  ScoreOperand TakeOperand(ElementType type, const Attention& a) {
+  ScoreOperand TakeOperand(bool compares, const Attention& a) {
+    const bool is_bool = compares && call_.OperandType(types_.size()) == kBool;
+    const ElementType type = is_bool ? kBool : compares ? kS32 : kF32;
     const Buffer buffer = call_.Operand(type);
     types_.push_back(type);
     const int64_t* const own = Checked(buffer.shape).end() - kOwnAxes;
@@ -63,7 +65,7 @@ class Binder {
     int64_t steps[kOwnAxes], size = 1;
     for (int i = kOwnAxes - 1; i >= 0; size *= shape[i--]) steps[i] = shape[i] > 1 ? size : 0;
     const float* const values = reinterpret_cast<float*>(buffer.data);
-    return {values, examples_, size, steps[0], steps[1], steps[2], steps[3] != 0};
+    return {values, examples_, size, steps[0], steps[1], steps[2], steps[3] != 0, is_bool};
   }
 
  private:
@@ -103,17 +105,19 @@ void RunAttention(Call& call, const Record& record) {
           "score_ops has ", ops.size, " entries, not 2 for each of up to ", kMostPostOps);
   for (a.softmax = -1; ops.size > 0;) {
     const Ints field = ops.Take(kScoreOpFields);
-    Require(Within(field[0], ScoreOp::kKinds), "a score op's kind is ", field[0], ", outside 0..5");
+    Require(Within(field[0], ScoreOp::kKinds), "a score op's kind is ", field[0], ", outside 0..7");
     ScoreOp& op = a.ops.emplace_back(ScoreOp{ScoreOp::Kind(field[0]), FloatOfBits(field[1])});
     if (op.kind == ScoreOp::kSoftmax) {
       Require(std::exchange(a.softmax, a.ops.size() - 1) < 0, "score_ops has two softmaxes");
       continue;
     }
-    Require(a.softmax < 0 || (op.kind != ScoreOp::kAdd && op.fill == 0), "the score op ", field,
-            " follows the softmax, and is not linear");
+    Require(
+        a.softmax < 0 || (op.kind != ScoreOp::kAdd && op.kind < ScoreOp::kSoftmax && op.fill == 0),
+        "the score op ", field, " follows the softmax, and is not linear");
+    if (op.kind > ScoreOp::kSoftmax) continue;
     const bool compares = op.kind >= ScoreOp::kAtLeast;
-    op.a = binder.TakeOperand(compares ? kS32 : kF32, a);
-    if (compares) op.b = binder.TakeOperand(kS32, a);
+    op.a = binder.TakeOperand(compares, a);
+    if (compares) op.b = binder.TakeOperand(true, a);
   }
   Require(a.softmax >= 0, "score_ops has no softmax");
 

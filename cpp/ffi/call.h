@@ -15,7 +15,7 @@
 namespace jb {
 
 // XLA's numbers for element types.
-enum ElementType : int { kS8 = 2, kS32 = 4, kU8 = 6, kF16 = 10, kF32 = 11, kBf16 = 16 };
+enum ElementType : int { kBool = 1, kS8 = 2, kS32 = 4, kU8 = 6, kF16 = 10, kF32 = 11, kBf16 = 16 };
 // Refuses a type that no kernel knows.
 Number NumberOf(int64_t type);
 

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import ROW_MAJOR
-from jax_blocked._layout.shapes import Dim, Shape
+from jax_blocked._layout.shapes import Dim
 from jax_blocked._nn.image import Held, Slot, image_form
 from jax_blocked._nn.operation import Apply, Flags, Kind, Operation, pulled_back
 from jax_blocked._nn.post_ops import float_bits
@@ -30,7 +29,9 @@ _SCORE_OPS: dict[str, Any] = {
     "add": operator.add,
     "at_least": operator.ge,
     "above": operator.gt,
-    "softmax": None,
+    "softmax": jax.nn.softmax,
+    "bfloat16": lambda x: x.astype(jnp.bfloat16).astype(x.dtype),
+    "float16": lambda x: x.astype(jnp.float16).astype(x.dtype),
 }
 MOST_SCORE_OPS = 16
 
@@ -63,7 +64,7 @@ class Heads(NamedTuple):
     def by_head(self, stored: jax.Array) -> jax.Array:
         if self.order == Order.BY_HEAD:
             return stored
-        return unblock(stored, self.form).reshape(len(stored), *self[1:]).swapaxes(1, 2)
+        return unblock(stored, self.form).reshape(stored.shape[0], *self[1:]).swapaxes(1, 2)
 
     def stored(self, x: jax.Array) -> jax.Array:
         x = x if self.order == Order.BY_HEAD else x.swapaxes(1, 2)
@@ -71,29 +72,17 @@ class Heads(NamedTuple):
 
 
 class ScoreOp(NamedTuple):
-    """A mask compares two operands of int32, and gives `fill` where that fails."""
+    """A mask compares two operands of int32 or bool, and gives `fill` where that fails."""
 
     name: str
-    # For each operand, its examples, heads, queries and keys. The first is None if it has them.
-    shapes: tuple[Shape, ...] = ()
+    slots: tuple[Slot, ...] = ()  # Of examples, heads, queries and keys, or with 1 for some.
     fill: float = 0.0
 
-    @property
-    def is_mask(self) -> bool:
-        return len(self.shapes) == 2
-
-    @property
-    def slots(self) -> list[Slot]:
-        held = np.dtype("int32") if self.is_mask else Held.WIDE
-        return [Slot(s[s[0] is None :], s[0] is None, held=held) for s in self.shapes]
-
     def __call__(self, x: jax.Array, *operands: jax.Array) -> jax.Array:
-        if not operands:
-            return jax.nn.softmax(x)
         function = _SCORE_OPS[self.name]
-        return (
-            jnp.where(function(*operands), x, self.fill) if self.is_mask else function(x, *operands)
-        )
+        if len(operands) < 2:
+            return function(x, *operands)
+        return jnp.where(function(*(side.astype(jnp.int32) for side in operands)), x, self.fill)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +121,7 @@ class Attention(Operation):
         k, v = (jnp.repeat(x, self.q.heads // self.k.heads, 1) for x in (k, v))
         scores, rest = jnp.einsum("nhtd,nhsd->nhts", q, k), iter(operands[3:])
         for op in self.ops:
-            scores = op(scores, *(next(rest) for _ in op.shapes))
+            scores = op(scores, *(next(rest) for _ in op.slots))
         return [self.y.stored(scores @ v)]
 
     def pullback(self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: Flags) -> Any:

@@ -7,7 +7,7 @@ import jax
 from jax.ad_checkpoint import Recompute
 from jax.extend.core import Var
 
-from jax_blocked._nn.convolutions import Conv
+from jax_blocked._nn.convolutions import Conv, InputGradient
 from jax_blocked._nn.stages import leading_shape
 
 
@@ -29,7 +29,11 @@ def split_by_policy(
 
 def _as_lax(equation: Any) -> Any:
     stages, x = equation.params["stages"], equation.invars[0].aval
-    conv = next((stage.op for stage in reversed(stages) if isinstance(stage.op, Conv)), None)
+    ops = (
+        op.of if isinstance(op := stage.op, InputGradient) and op.of.is_dense_layer else op
+        for stage in stages
+    )
+    conv = next((op for op in reversed(list(ops)) if isinstance(op, Conv)), None)
     if conv is None:
         return equation
     return jax.make_jaxpr(lambda: conv.on_zeros(leading_shape(stages, x), x.dtype))().eqns[-1]

@@ -41,7 +41,7 @@ def lower(site: Site, operands: Arrays, stages: Stages, batch_ndim: int) -> Arra
         site.native
         and (operands[0].dtype in KERNEL_DTYPES or isinstance(stages[0].op, IntegerConv))
         and all(
-            x.dtype in (*KERNEL_DTYPES, *BYTE_DTYPES, jnp.int32) and 0 not in x.shape
+            x.dtype in (*KERNEL_DTYPES, *BYTE_DTYPES, jnp.int32, bool) and 0 not in x.shape
             for x in operands
         )
         and not (stages[0].ragged and stages[0].ragged.writes_all)

@@ -20,7 +20,15 @@ from jax_blocked._xla.extension import _native
 from jax_blocked._xla.primitive import Arrays
 
 # As XLA numbers them.
-_TYPES = {"int8": 2, "int32": 4, "uint8": 6, "float16": 10, "float32": 11, "bfloat16": 16}
+_TYPES = {
+    "bool": 1,
+    "int8": 2,
+    "int32": 4,
+    "uint8": 6,
+    "float16": 10,
+    "float32": 11,
+    "bfloat16": 16,
+}
 # In the order of their keys in docs/format.md.
 _FIELDS = (
     *("types", "rank", "channels", "window", "post_ops", "winograd", "packed", "epsilon"),

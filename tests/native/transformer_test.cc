@@ -82,7 +82,9 @@ TestScoreOp RandomScoreOp(Random& random, const Shape& scores, bool is_late) {
     for (int axis = 0; axis < 4; ++axis)
       shape[axis] = (is_banded ? axis == 2 + which : random.OneIn(2)) ? shape[axis] : 1;
     Values& values = op.operands.emplace_back(Filled(Values(shape), random));
+    const bool is_bool = is_mask && random.OneIn(2);
     for (int64_t i = 0; i < values.size(); ++i) {
+      if (is_bool) values[i] = values[i] > 0;
       if (is_banded) values[i] = sign * (i + shift * !which);
       if (kind < ScoreOp::kAdd) values[i] = std::ldexp(sign, (values[i] + 2) * (kind ? 1 : -1));
     }
@@ -164,7 +166,9 @@ void CheckAttention(Workers& workers, Random& random) {
       for (const TestScoreOp& op : *ops) {
         codes.insert(codes.end(), {op.kind, BitsOf(op.fill)});
         for (const Values& x : op.operands) {
-          const ElementType own = op.kind >= ScoreOp::kAtLeast ? kS32 : kF32;
+          const bool is_bool =
+              std::all_of(x.all.begin(), x.all.end(), [](double v) { return v == 0 || v == 1; });
+          const ElementType own = op.kind < ScoreOp::kAtLeast ? kF32 : is_bool ? kBool : kS32;
           call.operands.push_back(arrays.emplace_back(x.shape, own, x.all).Buffer());
         }
       }

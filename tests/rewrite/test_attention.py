@@ -50,6 +50,10 @@ def causal():
     return jnp.tril(jnp.ones((T, S)), 3)
 
 
+def distance():
+    return jnp.arange(T)[:, None] - jnp.arange(S)
+
+
 attend = jax.nn.dot_product_attention
 SPELLINGS = {
     "jax": attend,
@@ -90,6 +94,20 @@ SPELLINGS = {
     ),
     "segments": changed(lambda s: jnp.where(jnp.asarray(ROWS % 3) == COLS % 3, s, LEAST)),
     "a scale for each head": changed(lambda s: s * normal(H, 1, 1)),
+    "a distance is subtracted": changed(lambda s: s - normal(H, 1, 1) * jnp.abs(ROWS - COLS) / 9),
+    "a bias from a call": changed(lambda s: s + jax.nn.softplus(jnp.asarray(normal(S)))),
+    "a mask from a split": changed(lambda s: jnp.where(jnp.split(normal(2, S), 2)[1] > 0, s, -1e9)),
+    "a computed fill": changed(lambda s: jnp.where(causal(), s, -9e15 * jnp.ones_like(s))),
+    "a band": changed(lambda s: jnp.where(abs(distance()) <= 5, s, LEAST)),
+    "outside a band": changed(lambda s: jnp.where(abs(distance()) < 3, LEAST, s)),
+    "a sliding window": changed(
+        lambda s: jnp.where((distance() < 4) & (distance() >= -30), s, LEAST)
+    ),
+    "heads that share keys and a bias": lambda q, k, v: jnp.einsum(
+        "bhts,bsd->bhtd",
+        jax.nn.softmax(jnp.einsum("bhtd,bsd->bhts", q.swapaxes(1, 2), k[:, :, 0]) + normal(T, S)),
+        v[:, :, 0],
+    ),
     "dropout": functools.partial(written, after=lambda p: jnp.where(SCATTERED, p / 0.5, 0)),
 }
 
@@ -249,6 +267,62 @@ def test_narrow_types_are_as_near_as_stock(name, dtype, isa):
     ours, stock = (jax.jit(f)(*narrow) for f in (jb.optimize(function), function))
     assert ours.dtype == dtype
     assert np.linalg.norm(ours.astype("f4") - exact) <= np.linalg.norm(stock.astype("f4") - exact)
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [(jnp.float16, -6e4), (jnp.bfloat16, -1e4)])
+def test_a_narrow_bias_absorbs_the_scores_of_a_row_that_it_masks_whole(dtype, fill, isa):
+    function = changed(lambda s: s + np.where(ROWS + 0 * COLS == 2, fill, 0).astype(dtype))
+    q, k, v = (x.astype(dtype) for x in (Q, K, V))
+    assert "attention" in custom_calls(jb.optimize(function), q, k, v)
+    found = jax.jit(jb.optimize(function))(q, k, v)[:, 2]
+    np.testing.assert_allclose(found.astype("f4"), V.mean(1), atol=5e-3)
+
+
+def test_a_fill_that_its_type_cannot_hold_is_infinite():
+    def function(q, k, v):
+        scores = jnp.where(ROWS != 2, q[0, :, 0] @ k[0, :, 0].T, LEAST).astype(jnp.bfloat16)
+        return jax.nn.softmax(scores) @ v[0, :, 0].astype(jnp.bfloat16)
+
+    assert "attention" in custom_calls(jb.optimize(function), Q, K, V)
+    assert (jnp.isnan(jax.jit(jb.optimize(function))(Q, K, V)) == (ROWS == 2)).all()
+
+
+def test_a_derivative_exports_with_a_symbolic_batch():
+    def function(transform):
+        return jax.jit(lambda q: jax.jvp(transform(lambda q: attend(q, q, q)), [q], [q]))
+
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"b, {T}, {H}, {D}"), "float32")
+    exported = jax.export.export(function(jb.optimize), disabled_checks=jb.export_checks())(shape)
+    assert_close(exported.call(Q), function(jax.jit)(Q), 1e-4)
+
+
+def temporaries(function, *shapes, dtypes=()):
+    arrays = map(jax.ShapeDtypeStruct, shapes, [*dtypes, *["float32"] * len(shapes)])
+    return jax.jit(function).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
+
+
+LONG = 1, 2048, 1, 16
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_window_never_becomes_a_matrix(x64):
+    def function(x):
+        steps = jnp.arange(2048)
+        return attend(x, x, x, mask=(abs(steps[:, None] - steps) < 9)[None], is_causal=True)
+
+    with jax.enable_x64(x64):
+        assert temporaries(jb.optimize(function), LONG) < 1 << 20
+
+
+def test_large_operands_are_read_where_they_lie():
+    def given(mask, x):
+        return attend(x, x, x, mask=mask)
+
+    def turned(q, k, v):
+        return jax.nn.softmax(q @ k) @ v
+
+    assert temporaries(jb.optimize(given), (1, 1, 2048, 2048), LONG, dtypes=[bool]) < 1 << 20
+    assert temporaries(jb.optimize(turned), (8, 1, 64), (8, 64, 4096), (8, 4096, 64)) < 1 << 20
 
 
 def test_other_derivatives_and_transformations():

@@ -149,6 +149,57 @@ def test_a_few_rows_read_narrow_weights(dtype, result, isa):
     )
 
 
+def test_weights_with_their_outputs_first_are_read_where_they_lie():
+    def function(x, first, second):
+        return jax.vmap(jax.vmap(lambda x: x + second @ jax.nn.silu(x @ first.T + 1)))(x)
+
+    arguments = X, weights(80, 96), weights(96, 80)
+    fast = with_gradients(jb.optimize(function))
+    assert custom_calls(jb.optimize(function), *arguments).count("conv_input_grad") == 2
+    assert_close(fast(*arguments), with_gradients(function)(*arguments), 2e-5)
+
+
+def test_few_outputs_of_int8_weights():
+    function, kernel = jb.optimize(lambda x, w: x @ w.astype("f4")), np.ones((96, 2), "i1")
+    assert custom_calls(function, X[0], kernel) == ["conv"]
+    assert_close(jax.jit(function)(X[0], kernel), X[0] @ kernel.astype("f4"))
+
+
+def test_logits_are_not_stored_twice():
+    def function(x, hidden, table):
+        return jax.nn.relu(jax.nn.relu(x @ hidden) @ hidden) @ table.T
+
+    arrays = [jax.ShapeDtypeStruct(s, "float32") for s in [(4, 256, 128), (128, 128), (9000, 128)]]
+    assert "conv" in custom_calls(jb.optimize(function), *arrays)
+    compiled = jax.jit(jb.optimize(function)).lower(*arrays).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 << 20
+
+
+@pytest.mark.parametrize(("stored", "used"), [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_an_embedding_converts_only_its_rows_and_sums_its_gradient_in_f32(stored, used):
+    def function(table):
+        eye = np.eye(64, dtype=used)
+        return (table.astype(used)[np.zeros((2, 200), int)] @ eye @ eye).astype("f4").sum()
+
+    table = jnp.ones((20000, 64), stored)
+    assert jax.jit(jax.grad(jb.optimize(function)))(table)[0, 0] == 400
+    is_whole = "tensor<20000x64xbf16>" in lowered_for("cpu", jb.optimize(function), table)
+    assert is_whole == (stored == "bfloat16")
+
+
+def test_a_batch_that_is_sharded_along_a_later_axis_keeps_its_sharding():
+    def function(x):
+        return then_dense(x.swapaxes(0, 1) @ weights(96, 80)).swapaxes(0, 1)
+
+    mesh = jax.make_mesh(
+        (2,), ("batch",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2]
+    )
+    with jax.set_mesh(mesh):
+        y = jax.jit(jb.optimize(function))(jax.device_put(X, jax.P("batch")))
+    assert y.sharding.spec[0] == "batch"
+    assert_close(y, function(X))
+
+
 def small(gives, stem, tokens):
     return networks.build(lambda: transformers.Transformer(stem(), tokens, 64, 2, 1, gives))
 
@@ -180,5 +231,8 @@ def test_a_vision_transformer_trains_blocked_and_sharded(sharding):
     with jax.set_mesh(mesh):
         state, images = jax.device_put(state, jax.P()), jax.device_put(images, jax.P("batch"))
         text = fast.lower(state, images).compile().as_text()
-        assert "all-gather" not in text and "attention_grad" in custom_calls(fast, state, images)
+        assert "all-gather" not in text
+        # An automatic mesh may shard the heads or the weights.
+        is_explicit = sharding == jax.sharding.AxisType.Explicit
+        assert ("attention_grad" in custom_calls(fast, state, images)) == is_explicit
         assert_close(fast(state, images), expected, 1e-4)

@@ -44,10 +44,14 @@ def test_no_reorder_between_stem_and_head(name):
     network = NETWORKS[name]
     model = nnx.eval_shape(network.define)
     model.eval()
-    found = steps(
-        lambda model, x: model(x), model, jax.ShapeDtypeStruct((2, *network.example), np.float32)
-    )
-    assert any(step.startswith("conv") for step in found) if network.is_convolutional else not found
+    shape = 1 if network.kind == "transformer" else 2, *network.example
+    x = jax.ShapeDtypeStruct(shape, np.int32 if network.words else np.float32)
+    found = steps(lambda model, x: model(x), model, x)
+    if network.kind == "transformer":
+        assert found.count("attention") == len(model.blocks)
+        found = found[found.index("attention") + 1 : -found[::-1].index("attention") - 1]
+    else:
+        assert any(step.startswith("conv") for step in found) == (network.kind == "convolutional")
     assert not {"reorder", "reshape"} & set(found[1:-1])
 
 

@@ -530,12 +530,23 @@ struct ScoreOperand {
   const float* values;
   int64_t examples, problem_step, example_step, head_step, query_step;
   bool by_key;
+  bool is_bool;  // Otherwise each value has four bytes.
 };
 
-// A mask compares two operands of int32, and gives `fill` where that fails.
+// A mask compares two operands of int32 or bool, and gives `fill` where that fails.
 struct ScoreOp {
   // In the order of their codes in docs/format.md.
-  enum Kind { kMultiply, kDivide, kAdd, kAtLeast, kAbove, kSoftmax, kKinds };
+  enum Kind {
+    kMultiply,
+    kDivide,
+    kAdd,
+    kAtLeast,
+    kAbove,
+    kSoftmax,
+    kRoundToBf16,
+    kRoundToF16,
+    kKinds
+  };
 
   Kind kind;
   float fill;

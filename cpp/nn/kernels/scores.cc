@@ -14,33 +14,39 @@ constexpr float kHidingFill = -1000;
 class OperandRow {
  public:
   JB_INLINE OperandRow(const ScoreOperand& o, const Scores& s, int64_t query)
-      : values_(o.values + s.example / o.examples * o.problem_step +
-                s.example % o.examples * o.example_step + s.head * o.head_step),
-        step_(o.query_step),
+      : width_(o.is_bool ? 1 : 4),
+        step_(o.query_step * width_),
         end_(s.keys.end),
         by_key_(o.by_key) {
-    values_ += query * step_;
+    const int64_t example =
+        s.example / o.examples * o.problem_step + s.example % o.examples * o.example_step;
+    values_ = reinterpret_cast<const char*>(o.values) + (example + s.head * o.head_step) * width_ +
+              query * step_;
   }
 
   JB_INLINE void Next() { values_ += step_; }
 
   // The bits, which may be an integer's.
   JB_INLINE Mask At(int64_t key) const {
-    Mask bits = {};
     if (!by_key_) {
-      int32_t word;
-      __builtin_memcpy(&word, values_, sizeof word);
-      return bits + word;
+      int32_t word = uint8_t(*values_);
+      if (width_ == 4) __builtin_memcpy(&word, values_, sizeof word);
+      return Mask{} + word;
     }
-    if (__builtin_expect(key + kVectorFloats <= end_, true)) return Mask(Load(values_ + key));
-    __builtin_memcpy(&bits, values_ + key, (end_ - key) * sizeof(float));
-    return bits;
+    if (__builtin_expect(key + kVectorFloats <= end_, true)) return Read(values_ + key * width_);
+    char last[kVectorBytes] = {};
+    __builtin_memcpy(last, values_ + key * width_, (end_ - key) * width_);
+    return Read(last);
   }
 
  private:
-  const float* values_;
-  const int64_t step_, end_;
+  JB_INLINE Mask Read(const char* at) const {
+    return width_ == 4 ? Mask(Load(at)) : Mask(LoadWidened<uint8_t>(at));
+  }
+
+  const int64_t width_, step_, end_;
   const bool by_key_;
+  const char* values_;
 };
 
 // Replaces each vector with change(it, its first key).
@@ -50,15 +56,30 @@ JB_INLINE void Replace(float* row, Range keys, Change change) {
     Store(row + key, change(Load(row + key), key));
 }
 
-JB_INLINE bool IsMask(const ScoreOp& op) { return op.kind >= ScoreOp::kAtLeast; }
+JB_INLINE bool IsMask(const ScoreOp& op) {
+  return op.kind == ScoreOp::kAtLeast || op.kind == ScoreOp::kAbove;
+}
 
 JB_INLINE Mask Kept(const ScoreOp& op, const OperandRow& a, const OperandRow& b, int64_t key) {
   return op.kind == ScoreOp::kAbove ? a.At(key) > b.At(key) : a.At(key) >= b.At(key);
 }
 
-// For a gradient, an addition changes nothing, and what a mask hides gets 0.
+template <Number kType>
+void Round(const Scores& s, float* row) {
+  for (int64_t i = 0; i < s.queries.size(); ++i, row += s.line) {
+    Replace(row, s.keys, [](Floats x, int64_t) JB_INLINE_LAMBDA {
+      float narrow[kVectorFloats];
+      StoreFloats<kType>(narrow, 0, x, false);
+      return LoadFloats<kType>(narrow, 0);
+    });
+  }
+}
+
+// For a gradient, adding and rounding change nothing, and what a mask hides gets 0.
 void Apply(const ScoreOp op, const Scores s, float* row, bool is_gradient) {
-  if (is_gradient && op.kind == ScoreOp::kAdd) return;
+  if (is_gradient && (op.kind == ScoreOp::kAdd || op.kind > ScoreOp::kSoftmax)) return;
+  if (op.kind == ScoreOp::kRoundToBf16) return Round<Number::kBf16>(s, row);
+  if (op.kind == ScoreOp::kRoundToF16) return Round<Number::kF16>(s, row);
   OperandRow a(op.a, s, s.queries.begin), b(IsMask(op) ? op.b : op.a, s, s.queries.begin);
   const Floats fill = Splat(is_gradient ? 0 : op.fill);
   for (int64_t i = 0; i < s.queries.size(); ++i, row += s.line, a.Next(), b.Next()) {

@@ -13,7 +13,13 @@ from jax_blocked._xla.sharding import partitions
 
 # These give a value that is the same everywhere, if their operands are.
 _UNIFORM = {"broadcast_in_dim", "reshape", "transpose", "pvary", "convert_element_type"}
-_FOLDED = {"add": operator.add, "sub": operator.sub, "gt": operator.gt}
+_FOLDED: dict[str, Any] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "gt": operator.gt,
+    "mul": operator.mul,
+    "neg": operator.neg,
+}
 
 
 def constant(node: Node, depth: int = 6) -> Any:
@@ -24,7 +30,7 @@ def constant(node: Node, depth: int = 6) -> Any:
         value = node.params["value"]
         known = node.shape == () and not isinstance(value, jax.core.Tracer)
         return np.asarray(value, node.aval.dtype)[()] if known else None
-    if node.name not in _UNIFORM and (node.name not in _FOLDED or node.shape != ()):
+    if node.name not in _UNIFORM and node.name not in _FOLDED:
         return None
     values = [constant(operand, depth - 1) for operand in node.inputs]
     if any(value is None for value in values):
@@ -58,7 +64,7 @@ def is_known(node: Node) -> bool:
 
 def is_parameter(node: Node) -> bool:
     """Whether only moves and conversions lie between it and an input or a constant."""
-    while node.name in ("reshape", "transpose", "convert_element_type", "squeeze", "slice"):
+    while node.name in (*_UNIFORM, "squeeze", "slice", "dynamic_slice", "stop_gradient"):
         node = node.inputs[0]
     return not node.inputs
 

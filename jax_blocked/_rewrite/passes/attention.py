@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jax_blocked._nn.attention import MOST_SCORE_OPS
+from jax_blocked._nn.image import NARROW_DTYPES
 from jax_blocked._nn.lowering import KERNEL_DTYPES
 from jax_blocked._rewrite.graph.facts import constant
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.graph.match import Pattern, Rewrite
-from jax_blocked._rewrite.passes.masks import compact, conditions, moved_view, spread
+from jax_blocked._rewrite.passes.masks import compact, conditions, is_view, moved_view, spread
 from jax_blocked._rewrite.passes.softmax import followed
 from jax_blocked._rewrite.rules.attention import Formula, Step, free_axes, is_worth_a_kernel
+from jax_blocked._rewrite.rules.costs import count
+from jax_blocked._rewrite.values.nodes import call
+from jax_blocked._rewrite.values.value import Value
 from jax_blocked._rewrite.values.view import View, merged, whole
 
 _MOST_NODES = 32  # Between the two products.
-_ARITHMETIC = {"mul": "multiply", "div": "divide", "add": "add"}
+_FEW_QUERIES, _SMALL_CACHE = 8, 1 << 16
+_ARITHMETIC = {"mul": "multiply", "div": "divide", "add": "add", "sub": "add"}
 
 
 def _paths(node: Node, length: int = _MOST_NODES) -> Iterator[list[Node]]:
@@ -65,7 +71,7 @@ def _steps(node: Node, scores: Node, view: View) -> list[Step] | None:
     if node.name not in _ARITHMETIC:
         return None
     moves, bias = list[Node](), others[0]
-    while len(bias.inputs) == 1 and moved_view(bias, View.identity(bias.inputs[0].shape)):
+    while is_view(bias):
         moves, bias = [bias, *moves], bias.inputs[0]
     if node.name == "add" and _hiding(bias):
         cond = bias.inputs[0]
@@ -74,7 +80,38 @@ def _steps(node: Node, scores: Node, view: View) -> list[Step] | None:
                 inputs=[cond], aval=move.aval.update(dtype=np.dtype(bool), weak_type=False)
             )
         return _masks(cond, constant(bias.inputs[2]) == 0, -np.inf, view)
-    return [Step(_ARITHMETIC[node.name], view, [spread(compact(others[0]), view.shape)])]
+    x = compact(others[0])
+    if node.name == "sub":
+        x = Value(call(jnp.negative, [x.source], x.source.shape), x.view)
+    return [Step(_ARITHMETIC[node.name], view, [spread(x, view.shape)])]
+
+
+def _rounded(steps: list[Step], node: Node, view: View) -> list[Step]:
+    """In a narrow type, a large bias absorbs a row's scores, and a fill may become infinite."""
+    is_early = all(step.name != "softmax" for step in steps)
+    if not (
+        is_early
+        and node.dtype in NARROW_DTYPES
+        and node.name in ("add", "sub", "convert_element_type")
+    ):
+        return steps
+    with np.errstate(over="ignore"):
+        steps = [
+            step._replace(fill=float(np.float32(step.fill).astype(node.dtype))) for step in steps
+        ]
+    return steps + [Step(node.dtype.name, view)] * bool(steps and steps[-1].name == "add")
+
+
+def _is_read_in_place(x: Node, widths: Sequence[int]) -> bool:
+    """For a few queries, a copy of a cache would take longer than all the rest."""
+    moves: list[Node] = []
+    while is_view(x):
+        moves, x = [x, *moves], x.inputs[0]
+    view = followed(moves, View.identity(x.shape))
+    digits = [digit for axis in widths for digit in view.axes[axis]] if view else []
+    is_last = digits and digits[-1][:2] == (len(x.shape) - 1, 1)
+    is_copied = x.name in ("slice", "dynamic_slice", "result", "gather", "convert_element_type")
+    return count(x.shape) <= _SMALL_CACHE or bool(is_last and not is_copied)
 
 
 def _has_plain_precision(product: Node) -> bool:
@@ -110,7 +147,7 @@ def _formula(node: Node, side: int, path: list[Node]) -> Node | None:
         elif moved := moved_view(step, view):
             view = moved
         elif step.shape == scores.shape and (more := _steps(step, scores, view)) is not None:
-            steps += more
+            steps = _rounded(steps + more, step, view)
         else:
             return None
     at = next(i for i, step in enumerate(steps) if step.name == "softmax")
@@ -122,22 +159,23 @@ def _formula(node: Node, side: int, path: list[Node]) -> Node | None:
         inner_last = sorted(digits, key=lambda digit: (digit.axis, -digit.weight))
         return merged(inner_last) == merged(whole(axis, first.shape) for axis in axes)
 
-    count, [summed, paired] = (
-        len(first.params["dimension_numbers"][1][0]),
-        node.params["dimension_numbers"],
-    )
-    end = count + len(free_axes(first, 0))
-    for keys, axes in enumerate([range(count, end), range(end, len(first.shape))]):
+    (widths, batch), (summed, paired) = (x.params["dimension_numbers"] for x in (first, node))
+    start = len(batch[0])
+    end = start + len(free_axes(first, 0))
+    for keys, axes in enumerate([range(start, end), range(end, len(first.shape))]):
         fits = has_just(steps[at].view.digits, axes) and steps[at].view.digits
         if (
             fits
             and has_just([d for axis in summed[side] for d in view.axes[axis]], axes)
-            and has_just([d for axis in paired[side] for d in view.axes[axis]], range(count))
+            and has_just([d for axis in paired[side] for d in view.axes[axis]], range(start))
         ):
             formula = Formula(first, 1 - keys, node, side, view, steps)
             inputs = [first.inputs[1 - keys], first.inputs[keys], node.inputs[1 - side]]
             inputs += [x.source for step in steps for x in step.operands]
-            if is_worth_a_kernel(formula):
+            queries = count(first.shape[start:]) // count(first.shape[a] for a in axes)
+            caches = zip(inputs[1:], (widths[keys], free_axes(node, 1 - side)))
+            is_cheap = queries > _FEW_QUERIES or all(itertools.starmap(_is_read_in_place, caches))
+            if is_cheap and is_worth_a_kernel(formula):
                 return node.but(name="attention", inputs=inputs, params={"formula": formula})
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_blocked._rewrite.graph.facts import constant
+from jax_blocked._rewrite.graph.facts import constant, is_known
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.rules.elementwise import ELEMENTWISE
 from jax_blocked._rewrite.values.nodes import call, converted, known_array
@@ -41,6 +42,11 @@ def moved_view(node: Node, view: View) -> View | None:
     return view.reshaped(node.shape) if is_reshape else None
 
 
+def is_view(node: Node) -> bool:
+    shape = getattr(node.inputs[0].aval, "shape", None) if node.inputs else None
+    return shape is not None and moved_view(node, View.identity(shape)) is not None
+
+
 def spread(x: Value, shape: Any) -> Value:
     """As an elementwise operation broadcasts it."""
     return x.viewed(x.view.broadcast(shape, range(len(x.shape))))
@@ -52,27 +58,20 @@ def compact(node: Node, depth: int = _DEPTH) -> Value:
         size = node.shape[axis := node.params["dimension"]]
         steps = call(lambda: lax.iota(node.dtype, size), [], (size,), node.dtype)
         return Value(steps, View.identity((size,)).broadcast(node.shape, [axis]))
-    if depth and len(node.inputs) == 1 and moved_view(node, View.identity(node.inputs[0].shape)):
+    if depth and is_view(node):
         x = compact(node.inputs[0], depth - 1)
         if view := moved_view(node, x.view):
             return x.viewed(view)
-    elif depth and (node.name in ELEMENTWISE or node.name == "cumsum") and node.name != "pvary":
-        # Each level may double the paths.
-        parts = (
-            [
-                spread(compact(x, depth // len(node.inputs) - 1 if depth > 1 else 0), node.shape)
-                for x in node.inputs
-            ]
-            if depth >= len(node.inputs)
-            else []
-        )
+    elif node.name in (*ELEMENTWISE, "cumsum") and depth >= len(node.inputs):
+        each = depth // len(node.inputs) - 1  # Each level may multiply the paths.
+        parts = [spread(compact(x, each), node.shape) for x in node.inputs]
         shape = tuple(
             size
             if axis == node.params.get("axis") or any(x.view.varies(axis) for x in parts)
             else 1
             for axis, size in enumerate(node.shape)
         )
-        if parts and shape != node.shape:
+        if shape != node.shape:
             inputs = [x.viewed(x.view.fitted(shape)).by_lax() for x in parts]
             return spread(Value.whole(call(node.function, inputs, shape, node.dtype)), node.shape)
     return Value.whole(node)
@@ -85,37 +84,28 @@ def conditions(node: Node, holds: bool, depth: int = _DEPTH) -> list[Condition]:
     if depth > 0 and (found := _taken_apart(node, holds, depth - 1)) is not None:
         return [c._replace(sides=[spread(x, node.shape) for x in c.sides]) for c in found]
     x = compact(node)
-    is_kept = call(
-        lambda data: (data.astype(bool) == holds).astype("int32"),
-        [x.source],
-        x.source.shape,
-        np.dtype("int32"),
-    )
-    one = Value.whole(known_array(np.ones((), "int32")))
-    return [Condition(False, [Value(is_kept, x.view), spread(one, node.shape)])]
+    flags = Value(converted(x.source, np.dtype(bool)), x.view)
+    false = spread(Value.whole(known_array(np.zeros((), "int32"))), node.shape)
+    return [Condition(True, [flags, false]) if holds else Condition(False, [false, flags])]
 
 
 def _is_flag(node: Node) -> bool:
     """Whether it is 0 or 1 everywhere."""
-    is_move = node.name in (
-        "convert_element_type",
-        "broadcast_in_dim",
-        "reshape",
-        "transpose",
-        "slice",
-    )
+    is_move = is_view(node) or node.name in ("convert_element_type", "slice", "pvary")
     return node.dtype == bool or constant(node) in (0, 1) or (is_move and _is_flag(node.inputs[0]))
 
 
 def _taken_apart(node: Node, holds: bool, depth: int) -> list[Condition] | None:
     name, inputs, parts = node.name, node.inputs, functools.partial(conditions, depth=depth)
-    if len(inputs) == 1 and moved_view(node, View.identity(inputs[0].shape)):
+    if is_view(node):
         found = parts(inputs[0], holds)
         views: Any = [[moved_view(node, x.view) for x in c.sides] for c in found]
         if not all(map(all, views)):
             return None
         return [c._replace(sides=list(map(Value.viewed, c.sides, v))) for c, v in zip(found, views)]
-    if name == "convert_element_type" and (node.dtype == bool or _is_flag(inputs[0])):
+    if name == "pvary" or (
+        name == "convert_element_type" and (node.dtype == bool or _is_flag(inputs[0]))
+    ):
         return parts(inputs[0], holds)
     if name == "not" and node.dtype == bool:
         return parts(inputs[0], not holds)
@@ -131,14 +121,56 @@ def _taken_apart(node: Node, holds: bool, depth: int) -> list[Condition] | None:
         and (name != "gt" or _is_flag(inputs[0]))
     ):
         return parts(inputs[0], holds != (name == "eq"))
-    if name not in (*_ORDERINGS, "eq" if holds else "ne") or not _fits_int32(inputs[0]):
+    if name not in (*_ORDERINGS, "eq" if holds else "ne") or not all(map(_fits_int32, inputs)):
         return None
-    sides = [Value(converted(x.source, np.dtype("int32")), x.view) for x in map(compact, inputs)]
     if name not in _ORDERINGS:
-        return [Condition(False, sides), Condition(False, sides[::-1])]
+        return _ordered(False, *inputs) + _ordered(False, *inputs[::-1])
     is_strict, swaps = _ORDERINGS[name]
-    return [Condition(is_strict == holds, sides[:: -1 if swaps == holds else 1])]
+    return _ordered(is_strict == holds, *inputs[:: -1 if swaps == holds else 1])
+
+
+def _ordered(is_strict: bool, high: Node, low: Node) -> list[Condition]:
+    """A window compares a number with a difference of positions, or with its size."""
+
+    def side(node: Node, shift: Any = 0) -> Value:
+        x = compact(node)
+        shifted = call(
+            lambda data: data.astype("int32") + np.int32(shift),
+            [x.source],
+            x.source.shape,
+            np.dtype("int32"),
+        )
+        return Value(shifted, x.view)
+
+    for sign, (x, bound) in (1, (high, low)), (-1, (low, high)):
+        difference = x.inputs[0] if x.name == "abs" and sign < 0 else x
+        number = constant(bound)
+        if (
+            difference.name == "sub"
+            and number is not None
+            and _largest(difference) + abs(int(number)) < 2**31
+        ):
+            pairs = [difference.inputs[::sign], difference.inputs[::-sign]][
+                : 1 + (x is not difference)
+            ]
+            return [Condition(is_strict, [side(a), side(b, sign * int(number))]) for a, b in pairs]
+    return [Condition(is_strict, [side(high), side(low)])]
+
+
+def _largest(node: Node, depth: int = _DEPTH) -> float:
+    """The magnitude that an array of signed integers is known not to exceed."""
+    if not jnp.issubdtype(node.dtype, jnp.signedinteger) or node.dtype.itemsize < 4 or depth == 0:
+        return math.inf
+    if node.name == "iota":
+        size = node.shape[node.params["dimension"]]
+        return size if isinstance(size, int) else math.inf
+    if is_known(node):
+        return float(np.abs(np.asarray(node.params["value"], np.float64)).max(initial=0))
+    if is_view(node) or node.name in ("add", "sub", "abs", "convert_element_type", "pvary"):
+        return sum(_largest(x, depth - 1) for x in node.inputs)
+    return math.inf
 
 
 def _fits_int32(node: Node) -> bool:
-    return jnp.issubdtype(node.dtype, jnp.integer) and np.can_cast(node.dtype, np.int32)
+    is_narrow = jnp.issubdtype(node.dtype, jnp.integer) and np.can_cast(node.dtype, np.int32)
+    return is_narrow or _largest(node) < 2**31

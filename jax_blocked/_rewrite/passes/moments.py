@@ -125,10 +125,18 @@ def _two_passes(center_of: Callable[[Any], Any], form: Form, depth: int, x: jax.
     fixed = lax.stop_gradient(center_of(total)).astype(total.dtype)
     x, sums, squares = _moments(form, depth, x, fixed)
     count = math.prod(x.shape[depth : x.ndim - len(form.stored_shape)] + form.shape[:-1])
-    sums = jnp.where(jnp.isfinite(sums), sums, 0)
+    finite = jnp.where(jnp.isfinite(sums), sums, 0)
 
     def around(center: jax.Array) -> jax.Array:
         shift = jnp.where(jnp.isfinite(fixed), center.astype(total.dtype) - fixed, 0)
-        return squares - shift * (2 * sums - jnp.asarray(count, total.dtype) * shift)
+        return squares - shift * (2 * finite - jnp.asarray(count, total.dtype) * shift)
 
-    return x, total + (sums - lax.stop_gradient(sums)), around
+    return x, _changing_as(total, sums), around
+
+
+@jax.custom_jvp
+def _changing_as(value: jax.Array, other: jax.Array) -> jax.Array:
+    return value
+
+
+_changing_as.defjvp(lambda primals, tangents: (_changing_as(*primals), tangents[1]))

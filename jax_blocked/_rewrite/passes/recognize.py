@@ -7,6 +7,7 @@ import itertools
 import math
 from typing import Any
 
+import numpy as np
 from jax import lax
 
 from jax_blocked._nn.image import SMALL_INTEGERS
@@ -60,12 +61,10 @@ def _unconverted_weights(node: Node) -> Node | None:
 
 
 def _gather_first(node: Node, whole: Node) -> Node | None:
-    """XLA would convert all of an embedding's table in each call."""
+    """XLA would convert all of an embedding's table in each call. Its gradient then sums in f32."""
     [table] = whole.inputs
     is_plain = (
-        table.dtype in KERNEL_DTYPES
-        and whole.dtype in KERNEL_DTYPES
-        and not whole.params["sharding"]
+        table.dtype == np.float32 and whole.dtype in KERNEL_DTYPES and not whole.params["sharding"]
     )
     if not is_plain or count(node.shape) >= count(table.shape) or node.aval.weak_type:
         return None

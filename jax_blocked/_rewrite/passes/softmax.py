@@ -26,24 +26,25 @@ def followed(moves: Sequence[Node], view: View) -> View | None:
     return view
 
 
-def _traced(node: Node, *, of_maximum: bool = False) -> tuple[Node, list[Node]]:
-    """What it holds the elements of, and the moves from there. A maximum needs no derivative."""
+def _traced(node: Node, through: Sequence[str] = ()) -> tuple[Node, list[Node]]:
+    """What it holds the elements of, and the moves from there."""
     others = [x for x in node.inputs if node.name != "max" or constant(x) != -np.inf]
-    passes = (*_MOVES, "convert_element_type", *("stop_gradient", "max") * of_maximum)
-    if node.name not in passes or len(others) != 1 or others[0].dtype not in KERNEL_DTYPES:
+    is_widening = node.name == "convert_element_type" and node.dtype == np.float32
+    passes = is_widening or node.name in (*_MOVES, *through)
+    if not passes or len(others) != 1 or others[0].dtype not in KERNEL_DTYPES:
         return node, []
-    root, moves = _traced(others[0], of_maximum=of_maximum)
+    root, moves = _traced(others[0], through)
     return root, moves + [node] * (node.name in _MOVES)
 
 
 def _reduced_axes(node: Node, name: str) -> tuple[int, ...] | None:
     """Where the second operand is that reduction of the first, and each result meets its terms."""
-    (root, moves), (reduction, later) = (
-        _traced(x, of_maximum=x is node.inputs[1] and name == "reduce_max") for x in node.inputs
-    )
+    idle = ("stop_gradient", "max") * (name == "reduce_max")  # Its derivative cancels.
+    root, moves = _traced(node.inputs[0])
+    reduction, later = _traced(node.inputs[1], ("convert_element_type", *idle))
     if reduction.name != name or node.inputs[0].shape != node.shape:
         return None
-    source, earlier = _traced(reduction.inputs[0])
+    source, earlier = _traced(reduction.inputs[0], idle[:1])
     view, terms = (
         followed(steps, View.identity(root.shape)) if source is root else None
         for steps in (moves, earlier)

@@ -13,11 +13,11 @@ import numpy as np
 from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._layout.shapes import Shape
 from jax_blocked._nn.attention import Attention, Heads, Order, ScoreOp
-from jax_blocked._nn.image import LANES, LAYOUTS, image_form
+from jax_blocked._nn.image import LANES, LAYOUTS, Held, Slot, image_form
 from jax_blocked._nn.primitive import run
 from jax_blocked._nn.stages import Stage
 from jax_blocked._rewrite.graph.graph import Node
-from jax_blocked._rewrite.rules.costs import count
+from jax_blocked._rewrite.rules.costs import count, is_split_by_xla
 from jax_blocked._rewrite.rules.table import rule
 from jax_blocked._rewrite.values.nodes import call, converted
 from jax_blocked._rewrite.values.value import Operand, Value, dense, image_of
@@ -70,6 +70,7 @@ def is_worth_a_kernel(formula: Formula) -> bool:
     is_sharded = any(any(partitions(x.aval)) for x in (first, second))
     return (
         all(isinstance(size, int) for size in fixed)
+        and not is_split_by_xla(q)
         and count(first.shape[len(paired) :]) >= _LEAST_SCORES
         and count(first.shape) >= _LEAST_IN_ALL
         and (
@@ -78,8 +79,11 @@ def is_worth_a_kernel(formula: Formula) -> bool:
     )
 
 
-def _roles(q: Operand, product: Node, side: int) -> list[list[int]]:
-    """The queries' axes that are examples, heads of keys, heads that share one, and tokens."""
+def _roles(q: Operand, product: Node, side: int, sharing: Sequence[int]) -> list[list[int]]:
+    """The queries' axes that are examples, heads of keys, heads that share one, and tokens.
+
+    As tokens, the axes `sharing` a mask or a bias would each need a copy of it.
+    """
     shape, image = product.inputs[side].shape, image_of(q)
     paired, free = list(product.params["dimension_numbers"][1][side]), free_axes(product, side)
     channel = image and len(image.source.shape) - 1
@@ -89,7 +93,9 @@ def _roles(q: Operand, product: Node, side: int) -> list[list[int]]:
         else []
     )
     heads = [a for a in paired if a in inner] or [a for a in paired if a]
-    groups = [a for a in free if (a in inner or a - 1 in heads) and isinstance(shape[a], int)]
+    groups = [
+        a for a in free if (a in (*inner, *sharing) or a - 1 in heads) and isinstance(shape[a], int)
+    ]
     if _size(product.inputs[side], [a for a in free if a not in groups]) == 1:
         groups = []  # As tokens, they share each pass over the keys.
     return [
@@ -142,15 +148,27 @@ def _viewing(x: Value, view: View) -> Value:
 def _attention(node: Node, *operands: Operand) -> Value:
     first, side, *_, steps = formula = node.params["formula"]
     (summed, paired), rank = first.params["dimension_numbers"], len(first.shape)
-    examples, heads, groups, tokens = _roles(operands[0], first, side)
     q, k, v = (Value.of(x).left_to_lax for x in operands[:3])
+    rest = iter(operands[3:])
+    given = [
+        [Value(dense(next(rest)), x.view).unviewed(step.view, first.shape) for x in step.operands]
+        for step in steps
+    ]
 
     # Where the first product has each axis of the queries, and those of the keys.
     own, others = free_axes(first, side), free_axes(first, 1 - side)
     place = {a: i for i, a in enumerate(paired[side])}
     place |= {a: i for i, a in enumerate(own, len(place) + side * len(others))}
-    n, h, g, t = ([place[a] for a in axes] for axes in (examples, heads, groups, tokens))
     s = [axis for axis in range(rank) if axis not in place.values()]
+    matrices = [
+        x.view
+        for xs in given
+        for x in xs
+        if any(map(x.view.varies, s)) and any(x.view.varies(place[a]) for a in own)
+    ]
+    sharing = [a for a in own if matrices and not any(x.varies(place[a]) for x in matrices)]
+    examples, heads, groups, tokens = roles = _roles(operands[0], first, side, sharing)
+    n, h, g, t = ([place[a] for a in axes] for axes in roles)
 
     q = _grouped(q, examples, tokens, heads + groups, summed[side])
     k = _grouped(
@@ -165,15 +183,10 @@ def _attention(node: Node, *operands: Operand) -> Value:
     dtype = np.dtype(jnp.result_type(*(x.dtype for x in (node, *node.inputs[:3]))))
     (q_heads, k_heads, v_heads), inputs = zip(*(_stored(x, dtype) for x in (q, k, v)))
 
-    rest, ops, nodes = iter(operands[3:]), [], list(inputs)
-    for step in steps:
-        given = [Value(dense(next(rest)), x.view) for x in step.operands]
-        found = [
-            _score_operand(_grouped(x.unviewed(step.view, first.shape), n, h + g, t, s))
-            for x in given
-        ]
-        shapes = tuple((1 if x.shape[0] == 1 else None, *x.shape[1:]) for x in found)
-        ops.append(ScoreOp(step.name, shapes, step.fill))
+    ops, nodes = [], list(inputs)
+    for step, sides in zip(steps, given):
+        found = [_score_operand(_grouped(x, n, h + g, t, s)) for x in sides]
+        ops.append(ScoreOp(step.name, tuple(map(_slot_of, found)), step.fill))
         nodes += found
     stays_blocked = q_heads.order == Order.BLOCKED and v_heads.width % LANES == 0
     order = q_heads.order if stays_blocked or q_heads.order else Order.BY_TOKEN
@@ -208,6 +221,12 @@ def _values(v: Value, formula: Formula, queries: Sequence[int]) -> tuple[Value, 
 def _score_operand(x: Value) -> Node:
     shape = tuple(size if x.view.varies(axis) else 1 for axis, size in enumerate(x.shape))
     return x.viewed(x.view.fitted(shape)).by_lax()
+
+
+def _slot_of(x: Node) -> Slot:
+    by_example = x.shape[0] != 1
+    held = Held.WIDE if jnp.issubdtype(x.dtype, jnp.floating) else np.dtype(x.dtype)
+    return Slot(x.shape[by_example:], by_example, held=held)
 
 
 def _result(op: Attention, inputs: Sequence[Node], examples: Any, dtype: Any) -> Value:

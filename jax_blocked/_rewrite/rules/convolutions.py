@@ -15,7 +15,7 @@ from jax import lax
 from jax_blocked._layout.indexing import Range
 from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._moves.slice import Slice
-from jax_blocked._nn.convolutions import Conv, reads_dense
+from jax_blocked._nn.convolutions import Conv, InputGradient, reads_dense
 from jax_blocked._nn.image import BYTE_DTYPES, LANES, LAYOUTS, SMALL_INTEGERS
 from jax_blocked._nn.integer_conv import IntegerConv, ZeroPoint
 from jax_blocked._nn.lowering import KERNEL_DTYPES
@@ -32,10 +32,12 @@ from jax_blocked._rewrite.values.nodes import (
     call,
     converted,
     giving,
+    is_move,
     known_array,
     staged,
 )
 from jax_blocked._rewrite.values.value import Operand, Value, dense
+from jax_blocked._rewrite.values.view import View, merged
 from jax_blocked._xla.blocking import block, unblock
 from jax_blocked._xla.sharding import partitions
 
@@ -52,10 +54,11 @@ def convolved(
 ) -> Node:
     """`axes` are the weights' taps, inputs and outputs. Integers give their sums in int32."""
     given, is_integer = dense(weights, "a kernel is dense"), x.dtype in BYTE_DTYPES
-    if op.is_dense_layer and not is_integer:
-        op = dataclasses.replace(
-            op, stored=_stored_type(given, x, count(op.window.size) * count(options["batch"]))
-        )
+    if op.is_dense_layer and not is_integer and op.outputs >= LANES // 2:  # Fewer are not packed.
+        rows = count(op.window.size) * count(options["batch"])
+        op = dataclasses.replace(op, stored=_stored_type(given, x, rows))
+        if not op.stored and (turned := _outputs_first(op, x, weights, axes, **options)):
+            return turned
     dtype = given.dtype if is_integer else op.stored or x.dtype
 
     def arranged(kernel: Any) -> jax.Array:
@@ -73,6 +76,27 @@ def convolved(
         rest = [call(lambda data: data.reshape(shape), [zero_point], shape)]
     sums = IntegerConv(op, np.dtype(x.dtype), np.dtype(dtype), which)
     return staged(sums, x, kernel, *rest, dtype=np.dtype("int32"), **options)
+
+
+def _outputs_first(
+    op: Conv, x: Node, weights: Operand, axes: Sequence[int], **options: Any
+) -> Node | None:
+    """Such weights are read in place, as those of the adjoint. Constants are packed instead."""
+    value = Value.of(weights).transposed(axes)
+    swapped = value.view.reshaped((op.inputs, op.outputs))
+    source = value.source
+    if not swapped or not source.form.is_row_major or is_known(source) or is_move(source):
+        return None
+    if merged(swapped.transposed([1, 0]).digits) != View.identity(source.shape).digits:
+        return None
+    adjoint = dataclasses.replace(op, inputs=op.outputs, outputs=op.inputs)
+    kernel = call(
+        lambda data: data.astype(x.dtype).reshape(adjoint.kernel.shape),
+        [source],
+        adjoint.kernel,
+        x.dtype,
+    )
+    return staged(InputGradient(adjoint), x, kernel, **options)
 
 
 def _stored_type(weights: Node, x: Node, rows: int) -> np.dtype | None:

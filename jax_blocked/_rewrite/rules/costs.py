@@ -8,7 +8,7 @@ from typing import Any
 
 from jax_blocked._nn.convolutions import Conv
 from jax_blocked._nn.image import LANES, SMALL_INTEGERS
-from jax_blocked._rewrite.graph.facts import is_known, is_parameter
+from jax_blocked._rewrite.graph.facts import is_known
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.graph.jaxprs import holds_images, holds_layers
 from jax_blocked._rewrite.rules.elementwise import ELEMENTWISE
@@ -80,22 +80,37 @@ def is_large(weights: int) -> bool:
     return weights >= _LEAST_WEIGHTS
 
 
+def is_split_by_xla(x: Node) -> bool:
+    """Whether a mesh may shard it along any axis, which its type does not tell."""
+    mesh = x.aval.sharding.mesh
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
+def widens_for_xla(node: Node, rows: int, inputs: int, outputs: int) -> bool:
+    """Whether a dense layer's result is large and leaves the blocks, as logits do. It would then
+    be stored twice."""
+    return outputs > inputs and rows * outputs > _NOTICED_FLOATS and not _feeds_a_layer(node)
+
+
 def gains_by_blocking(node: Node, side: int, rows: int, inputs: int, outputs: int) -> bool:
     """Whether a dense layer should reorder its activation, which is on that side."""
-    weights = node.inputs[1 - side]
+    x, weights = node.inputs[side], node.inputs[1 - side]
     if weights.dtype in SMALL_INTEGERS:  # XLA is slow at those.
-        return min(inputs, outputs) >= LANES // 2
+        return min(inputs, outputs) >= LANES
     # Projections of one input share its reorder.
-    shared = sum(
-        count(y.shape) // rows for y in node.inputs[side].users if y and y.name == "dot_general"
-    )
-    if inputs * shared < _LEAST_REUSE * (inputs + shared) or not is_parameter(weights):
+    shared = sum(count(y.shape) // rows for y in x.users if y and y.name == "dot_general")
+    narrows = inputs > shared and rows * inputs > _NOTICED_FLOATS
+    if narrows or inputs * shared < _LEAST_REUSE * (inputs + shared):
         return False
     if rows <= FEW_ROWS and is_known(weights):
         return is_large(inputs * outputs)
-    if rows * inputs * shared < _LEAST_PRODUCTS or rows < _LEAST_ROWS:
-        return False
     # Alone, a large product is as fast in XLA.
+    return (
+        rows * inputs * shared >= _LEAST_PRODUCTS and rows >= _LEAST_ROWS and _feeds_a_layer(node)
+    )
+
+
+def _feeds_a_layer(node: Node) -> bool:
     return _reaches(
         node, lambda x: x.name == "attention" or holds_layers(x), lambda x: x.name in _KEEPING
     )

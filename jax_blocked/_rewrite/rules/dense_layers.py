@@ -21,7 +21,13 @@ from jax_blocked._rewrite.graph.facts import is_known, is_parameter
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.rules.attention import free_axes
 from jax_blocked._rewrite.rules.convolutions import convolved, few_rows, has_integers, keeps_options
-from jax_blocked._rewrite.rules.costs import FEW_ROWS, count, gains_by_blocking
+from jax_blocked._rewrite.rules.costs import (
+    FEW_ROWS,
+    count,
+    gains_by_blocking,
+    is_split_by_xla,
+    widens_for_xla,
+)
 from jax_blocked._rewrite.rules.table import rule
 from jax_blocked._rewrite.values.nodes import batch_of, converted, one_image
 from jax_blocked._rewrite.values.value import Operand, Value, blocked, image_of
@@ -47,11 +53,20 @@ def _dot(node: Node, *operands: Operand) -> Any:
     )
     if not fits or not all(isinstance(n, int) and n for n in weights.shape) or 0 in x.shape:
         return None
-    if not keeps_options(node, x) or any(partitions(x.aval)[a] for a in summed[side]):
-        return None
     own, outer = free_axes(node, side), free_axes(node, 1 - side)
+    if not keeps_options(node, x) or any(
+        p for a, p in enumerate(partitions(x.aval)) if a not in own[:1]
+    ):
+        return None
     rows, outputs = (tuple(y.shape[a] for a in axes) for y, axes in [(x, own), (weights, outer)])
     image = image_of(operands[side], (*KERNEL_DTYPES, *BYTE_DTYPES))
+    terms = math.prod(x.shape[a] for a in summed[side])
+    if any(map(is_split_by_xla, node.inputs)) and not (
+        image and (is_known(weights) or len(x.shape) > 3)
+    ):
+        return None
+    if is_floating and widens_for_xla(node, count(rows), terms, math.prod(outputs)):
+        return None
     pairs = list(zip(summed[side], summed[1 - side]))
     if image:  # The program may list the digits of the channels in any order.
         pairs.sort(key=lambda pair: -max((d.weight for d in image.view.axes[pair[0]]), default=0))
@@ -73,7 +88,6 @@ def _dot(node: Node, *operands: Operand) -> Any:
         channels: Any = View((merged([Digit(source.form.ndim - 1, 1, math.prod(outputs))]),))
         y = Value(source, View(value.view.axes[: len(own)] + channels.reshaped(outputs).axes))
     else:
-        terms = math.prod(x.shape[a] for a in inner)
         if not image and count(rows) <= FEW_ROWS and math.prod(rows[1:]) < _LEAST_TOKENS:
             flat = value.reshaped((*rows, terms)).stored(ROW_MAJOR)
             flat = converted(flat, node.dtype) if is_floating else flat
@@ -94,7 +108,16 @@ def _activation_side(node: Node, operands: Sequence[Operand]) -> int:
 
     def likeness(side: int) -> Any:
         x = node.inputs[side]
-        return not is_known(x), bool(blocked(operands[side])), not is_parameter(x), -side
+        is_sequence = (
+            len(x.shape) > 2 and len(x.shape) - 1 in node.params["dimension_numbers"][0][side]
+        )
+        return (
+            not is_known(x),
+            bool(blocked(operands[side])),
+            is_sequence,
+            not is_parameter(x),
+            -side,
+        )
 
     return max((0, 1), key=likeness)
 
@@ -110,9 +133,5 @@ def _sequences(rows: Shape, x: Node) -> Shape:
     first, tokens = (*rows, 1)[0], math.prod(rows[1:])
     if count([tokens]) >= _LEAST_TOKENS or not isinstance(first, int):
         return first, tokens
-    examples = math.gcd(first, max(jax.device_count(), _mesh_size(x)))
+    examples = math.gcd(first, max(jax.device_count(), x.aval.sharding.mesh.size))
     return examples, first // examples * tokens
-
-
-def _mesh_size(x: Node) -> int:
-    return x.aval.sharding.mesh.size if isinstance(x.aval, jax.core.ShapedArray) else 1

@@ -16,7 +16,10 @@ def _reduce(node: Node, operand: Operand) -> Value | Node | None:
     if x is None or not jnp.issubdtype(node.dtype, jnp.floating):
         return None
     source, form, axes = x.source, x.source.form, node.params["axes"]
-    if all(x.shape[axis] == 1 for axis in axes):  # `einsum` drops axes so.
+    # `einsum` drops an axis of size 1 so.
+    if node.inputs[0].name in ("reshape", "broadcast_in_dim") and all(
+        x.shape[axis] == 1 for axis in axes
+    ):
         return x.reshaped(node.shape)
     kept = {d.axis for axis, digits in enumerate(x.view.axes) if axis not in axes for d in digits}
     whole = [axis for axis in range(form.ndim) if axis not in kept]
