@@ -21,15 +21,6 @@ struct Exponential {
     return Of(rounded, FusedMultiplyAdd(kRounder - rounded, Splat(kLn2), -x), 1);
   }
 
-  // The same as one float, for a user that does not divide.
-  JB_INLINE static Floats DecayOf(Floats x) {
-    const Floats rounded = x * -kLog2E.high + kRounder;
-    const Floats rest = FusedMultiplyAdd(kRounder - rounded, Splat(kLn2), -x);
-    return Polynomial(rest, 1.f, 1.f, 0.49999994f, 0.166665211f, 0.041668389f, 0.00836873613f,
-                      0.0013814558f) *
-           Floats(Vector<uint32_t>(rounded) << 23);
-  }
-
   // 2^(a * b + small). The product is never rounded, since that would cost an ulp for each unit of
   // its size.
   JB_INLINE static Exponential PowerOfTwo(Floats a, Floats b, Floats small) {

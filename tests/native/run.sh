@@ -30,7 +30,7 @@ case $mode in
   sanitize)
     compile clang++ "$sanitizers" -DJAX_BLOCKED_PLANNER_FLAGS=-O1 \
       -DJAX_BLOCKED_SUITE_FLAGS="-O1;-fno-sanitize=all"
-    check 30
+    check 20
     ;;
   thread)
     compile clang++ "$instrumented -fsanitize=thread"
@@ -43,12 +43,12 @@ case $mode in
     ;;
   emulated)
     compile clang++ "-O1 -DJB_SANITIZED" -DJAX_BLOCKED_EMULATE=ON
-    check 25
+    check 20
     ;;
   aarch64)
     compile aarch64-linux-gnu-g++ -O1 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
       -DCMAKE_EXE_LINKER_FLAGS=-static
-    check 25 qemu-aarch64
+    check 15 qemu-aarch64
     ;;
   fuzz)
     compile clang++ "$sanitizers -fsanitize=fuzzer-no-link" -DJAX_BLOCKED_FUZZ=ON

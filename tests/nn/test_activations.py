@@ -14,7 +14,7 @@ from jax_blocked._nn.post_ops import Activation, PostOps
 from jax_blocked._nn.primitive import run as run_stages
 from jax_blocked._nn.stages import Stage
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.any_jax, pytest.mark.usefixtures("on_cpu")]
 
 SLOPE = float(np.float32(-2.3))
 

@@ -12,7 +12,7 @@ from rewrite_support import run_rewritten
 
 import jax_blocked as jb
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.any_jax, pytest.mark.usefixtures("on_cpu")]
 
 # An image's shape, the outputs and the dilation.
 SHAPES = [

@@ -12,7 +12,7 @@ from support import custom_calls, dirty, each_integer_microkernel, tuned
 
 import jax_blocked as jb
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.any_jax, pytest.mark.usefixtures("on_cpu")]
 
 
 TAGS = {3: "aCb16c", 4: "aDbc16d", 5: "aEbcd16e"}

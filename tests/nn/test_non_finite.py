@@ -16,7 +16,7 @@ import jax_blocked as jb
 import jax_blocked.nnx as jbx
 from jax_blocked import nn
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.any_jax, pytest.mark.usefixtures("on_cpu")]
 
 
 def poisoned(x, rng, count=2):

@@ -9,7 +9,7 @@ from support import tuned
 
 import jax_blocked as jb
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.any_jax, pytest.mark.usefixtures("on_cpu")]
 
 
 @pytest.fixture(autouse=True)

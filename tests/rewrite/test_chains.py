@@ -11,7 +11,7 @@ from support import EAGER_CHAINS, custom_calls, tuned
 
 import jax_blocked as jb
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.any_jax, pytest.mark.usefixtures("on_cpu")]
 
 X, KERNEL = normal(2, 19, 10, 3), normal(20, 36) / 4
 

@@ -12,7 +12,7 @@ from support import optimized_jit
 
 import jax_blocked as jb
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.any_jax, pytest.mark.usefixtures("on_cpu")]
 
 CHANNELS = 20
 # Each ends in a kernel that takes an epilogue.

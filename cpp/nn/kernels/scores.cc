@@ -191,8 +191,9 @@ bool SoftenScores(const Scores& given, bool is_gradient) {
     const Floats largest = MaximumOfRow(row, s.keys);
     is_above &= largest[0] - fill > kNegligible;
     const Floats share = 1 / SumOfRow(s.keys, [&](int64_t key) JB_INLINE_LAMBDA {
-                           const Floats power =
-                               Exponential::DecayOf(AtMost(largest - Load(row + key), Splat(88)));
+                           const auto [above, below] =
+                               Exponential::Decay(AtMost(largest - Load(row + key), Splat(88)));
+                           const Floats power = above / below;
                            return Store(row + key, power), power;
                          });
     if (s.paired && !has_rest) {
