@@ -1,10 +1,12 @@
 """Times work on run-time sizes against the same work on fixed shapes."""
 
 import argparse
+import collections
 import functools
-import os
+import itertools
 import statistics
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,14 +15,13 @@ import numpy as np
 from flax import nnx
 
 import jax_blocked as jb
-import jax_blocked.nnx as jbx
-from benchmarks.models.networks import build, mobilenet_v2
-from benchmarks.models.twins import with_our_layers
+from benchmarks.models.networks import NETWORKS, build
+from benchmarks.models.rivals import THREADS
 from benchmarks.timing import blocking, steady_turn
 
-BATCH, LONGEST, WIDTH = 32, 512, 512
-LARGEST = 448
-MIXED = (448, 448), (96, 128), (224, 224), (320, 160), (64, 400), (224, 300), (128, 128), (384, 288)
+BATCH, LONGEST, WIDTH = 32, 512, 512  # Of the rows.
+LARGEST, TOKENS, WORDS, REQUESTS = 448, 128, 30000, 200
+NAMES = "MobileNetV2", "ResNet-18", "BERT"
 
 
 def require_close(found: Any, expected: Any) -> None:
@@ -76,52 +77,122 @@ def time_rows(hidden: int, rounds: int) -> None:
             report(title, (ours, *arguments), rounds, padded=(padded, *arguments))
 
 
-def time_images(rounds: int) -> None:
-    stock, network = build(mobilenet_v2), build(lambda: with_our_layers(mobilenet_v2()))
-    stock.eval()
-    network.eval()
-    for _, layer in list(nnx.iter_graph(network)):
-        match layer:
-            case nnx.Sequential(layers=[jbx.Conv() as conv, jbx.BatchNorm() as norm]):
-                layer.layers = nnx.List([jbx.fold_batch_norm(conv, norm)])
-    fixed, optimized = jax.jit(lambda x: network(x)), jax.jit(jb.optimize(lambda x: stock(x)))
-    traces = []
+@functools.cache
+def network(name: str) -> nnx.Module:
+    model = build(NETWORKS[name].define)
+    model.eval()
+    return model
 
-    @jax.jit
-    def bounded(x: jax.Array, sizes: jax.Array) -> jax.Array:
-        traces.append(len(x))
-        return network(jb.with_sizes(x, {1: sizes[:, 0], 2: sizes[:, 1]}))
 
-    def one_by_one(function: Callable[..., Any], *crops: jax.Array) -> np.ndarray:
-        return np.concatenate([function(crop) for crop in crops])
+@functools.cache
+def compiled_once(name: str) -> Callable[..., Any]:
+    """Of a padded batch, and a row of sizes for each example."""
+    model = network(name)
 
+    def run(x: jax.Array, sizes: jax.Array) -> Any:
+        xb = jb.with_sizes(x, {1 + axis: sizes[:, axis] for axis in range(sizes.shape[1])})
+        return jb.to_dense(jb.apply(lambda x: model(x), xb))
+
+    return jax.jit(run)
+
+
+def time_images(name: str, rounds: int) -> None:
+    optimized = jax.jit(jb.optimize(lambda x: network(name)(x)))
     images = np.random.default_rng(0).standard_normal((8, LARGEST, LARGEST, 3), np.float32)
-    for batch in 1, 8:
-        x = jax.device_put(images[:batch])
-        for size in 224, LARGEST:
-            crop, sizes = x[:, :size, :size], jnp.full((batch, 2), size, jnp.int32)
-            rivals = {"fixed": (fixed, crop), "optimize": (optimized, crop)}
-            report(f"MobileNetV2, batch {batch} of {size}", (bounded, x, sizes), rounds, **rivals)
-    crops = [x[i : i + 1, :height, :width] for i, (height, width) in enumerate(MIXED)]
-    ours, parts = (bounded, x, jnp.array(MIXED)), (one_by_one, fixed, *crops)
-    report("MobileNetV2, 8 mixed sizes", ours, rounds, parts=parts)
-    print(f"It was compiled once for each of the batch sizes {traces}.")
+    for batch, size in itertools.product((1, 8), (224, LARGEST)):
+        x, sizes = jax.device_put(images[:batch]), jnp.full((batch, 2), size, jnp.int32)
+        ours, fixed = (compiled_once(name), x, sizes), (optimized, x[:, :size, :size])
+        report(f"{name}, batch {batch} of {size}", ours, rounds, optimize=fixed)
+
+
+def time_tokens(rounds: int) -> None:
+    def padded(transform: Any, words: jax.Array) -> jax.Array:
+        y = transform(lambda words: network("BERT")(words))(words)
+        return jnp.where(jnp.repeat(words > 0, y.shape[1] // TOKENS, 1), y, 0)
+
+    rng = np.random.default_rng(0)
+    rivals = {"optimize": jb.optimize, "stock": lambda function: function}
+    rivals = {name: jax.jit(functools.partial(padded, each)) for name, each in rivals.items()}
+    quarter = rng.permutation(np.linspace(1, TOKENS // 2 - 1, 8).round())
+    for fill, lengths in ("a quarter full", quarter), ("full", np.full(8, TOKENS)):
+        sizes = lengths.astype(np.int32)[:, None]
+        words = jax.device_put(
+            rng.integers(1, WORDS, (8, TOKENS), np.int32) * (np.arange(TOKENS) < sizes)
+        )
+        ours = compiled_once("BERT"), words, jax.device_put(sizes)
+        report(f"BERT, {fill}", ours, rounds, **{name: (f, words) for name, f in rivals.items()})
+
+
+def padded_batch(requests: Sequence[np.ndarray], room: np.ndarray) -> np.ndarray:
+    for request, row in zip(requests, room):
+        row[tuple(map(slice, request.shape))] = request
+    return room
+
+
+def time_requests(name: str, rounds: int) -> None:
+    """Ours copies each request into a buffer. ONNX Runtime gets its inputs ready to run."""
+    from benchmarks.models import peers
+
+    rng, is_text = np.random.default_rng(0), name == "BERT"
+    if is_text:
+        largest, dynamic = (TOKENS,), [0, 1]
+        requests = [
+            rng.integers(1, WORDS, n, np.int32) for n in rng.integers(4, TOKENS + 1, REQUESTS)
+        ]
+    else:
+        largest, dynamic = (LARGEST, LARGEST, 3), [0, 2, 3]
+        sizes = rng.integers(64, LARGEST + 1, (REQUESTS, 2))
+        requests = [rng.standard_normal((*size, 3), np.float32) for size in sizes]
+    model = peers.onnx_model(network(name), requests[0][None], dynamic=dynamic)
+    session = peers.onnx_session(model, THREADS)
+    for count in 1, 8:
+        batches = [requests[first : first + count] for first in range(0, REQUESTS, count)]
+        room = np.zeros((count, *largest), requests[0].dtype)
+        rooms = (np.zeros((count, *np.max([x.shape for x in xs], 0)), room.dtype) for xs in batches)
+        inputs = [peers.channels_first(padded_batch(*each)) for each in zip(batches, rooms)]
+
+        def ours(batch: Sequence[np.ndarray], room: np.ndarray = room) -> np.ndarray:
+            sizes = np.array([x.shape[:2] for x in batch], np.int32)
+            return np.asarray(compiled_once(name)(padded_batch(batch, room), sizes))
+
+        def theirs(x: np.ndarray) -> np.ndarray:
+            return session.run(None, {"images": x})[0]
+
+        # In a batch, ONNX Runtime counts an image's padding, so it is asked for each alone.
+        for found, request in zip(ours(batches[0]), requests):
+            [expected] = theirs(peers.channels_first(request[None]))
+            require_close(found[: len(expected)], expected)
+        times: list[list[float]] = [[], []]
+        for _ in range(rounds):
+            for seconds, call, given in zip(times, (ours, theirs), (batches, inputs)):
+                start = time.perf_counter()
+                collections.deque(map(call, given), 0)
+                seconds.append(time.perf_counter() - start)
+        own, other = map(statistics.median, times)
+        title = f"{name}, requests in batches of {count}"
+        print(
+            f"{title:44}{own / REQUESTS * 1e3:9.1f} ms   {own / other:.2f} of ONNX Runtime",
+            flush=True,
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["rows", "images"])
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--only", choices=["rows", "images", "tokens", "requests"])
+    parser.add_argument("--turns", type=int, default=7, help="the requests take a third as many")
     options = parser.parse_args()
     if options.turns < 1:
         parser.error("--turns must be positive")
-    threads = len(os.sched_getaffinity(0))
-    print(f"jax {jax.__version__}, {jb.isa()}, {threads} threads, f32; medians")
-    if options.only != "images":
-        for hidden in 512, 2048:
-            time_rows(hidden, options.turns)
-    if options.only != "rows":
-        time_images(options.turns)
+    print(f"jax {jax.__version__}, {jb.isa()}, {THREADS} threads, f32; medians")
+    sections = {
+        "rows": [functools.partial(time_rows, hidden) for hidden in (512, 2048)],
+        "images": [functools.partial(time_images, name) for name in NAMES[:2]],
+        "tokens": [time_tokens],
+        "requests": [functools.partial(time_requests, name) for name in NAMES],
+    }
+    for name in [options.only] if options.only else sections:
+        for section in sections[name]:
+            section(-(-options.turns // 3) if name == "requests" else options.turns)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from jax_blocked._rewrite.rules import costs
 # For benchmarks/ and examples/. It comes last, so that an installed wheel is what gets tested.
 sys.path.append(str(Path(__file__).parent.parent))
 pytest.register_assert_rewrite(
-    "oracle", "support", "bounded_support", "nn_support", "rewrite_support"
+    "oracle", "support", "bounded_support", "nn_support", "rewrite_support", "sizes_support"
 )
 # LLVM's optimizer would take half the tests' time. Those that it could change use `optimized_jit`.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")

@@ -115,6 +115,8 @@ def custom_calls(fun, *args):
     for target, rest in re.findall(
         r"custom_call @jax_blocked_(\w+?)_v\d(.*)", lowered_for("cpu", fun, *args)
     ):
+        if target == "sized":
+            target = "sized stages" if "stages = " in rest else "sized move"
         text = "".join(re.findall(r"stages = dense<(.*?)>", rest))
         is_hex = text.startswith('"0x')
         numbers = (

@@ -5,7 +5,7 @@ import os
 import tempfile
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -166,7 +166,7 @@ def _for_inference(model: nn.Module) -> nn.Module:
     return model
 
 
-def _channels_first(images: np.ndarray) -> np.ndarray:
+def channels_first(images: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.moveaxis(images, -1, 1))
 
 
@@ -175,7 +175,7 @@ def torch_call(
 ) -> Callable[[], Any]:
     """Inference that gives the result, or a training step that gives the loss."""
     torch.set_num_threads(threads)
-    model, inputs = translated(network, images.ndim - 2), torch.tensor(_channels_first(images))
+    model, inputs = translated(network, images.ndim - 2), torch.tensor(channels_first(images))
     if channels_last and images.ndim > 3:
         layout = torch.channels_last if images.ndim == 4 else torch.channels_last_3d
         model, inputs = model.to(memory_format=layout), inputs.contiguous(memory_format=layout)
@@ -194,14 +194,21 @@ def torch_call(
     return step
 
 
-def onnx_model(network: nnx.Module, images: np.ndarray, *, in_int8: bool = False) -> bytes:
+def onnx_model(
+    network: nnx.Module, images: np.ndarray, *, in_int8: bool = False, dynamic: Sequence[int] = ()
+) -> bytes:
+    """`dynamic` are the axes of its input whose sizes stay open."""
     model, file = _for_inference(translated(network, images.ndim - 2)), io.BytesIO()
+    for module in model.modules():
+        module.is_dynamic = bool(dynamic)
+    options = {
+        "input_names": ["images"],
+        "dynamic_axes": {"images": list(dynamic)} if dynamic else None,
+    }
     with warnings.catch_warnings(action="ignore"):
-        inputs = (torch.tensor(_channels_first(images)),)
-        torch.onnx.export(
-            model, inputs, file, input_names=["images"], opset_version=20, dynamo=False
-        )
-    return _quantized(file.getvalue(), _channels_first(images)) if in_int8 else file.getvalue()
+        inputs = (torch.tensor(channels_first(images)),)
+        torch.onnx.export(model, inputs, file, opset_version=20, dynamo=False, **options)
+    return _quantized(file.getvalue(), channels_first(images)) if in_int8 else file.getvalue()
 
 
 def _quantized(model: bytes, images: np.ndarray) -> bytes:
@@ -217,18 +224,20 @@ def _quantized(model: bytes, images: np.ndarray) -> bytes:
         return path.read_bytes()
 
 
-def onnx_call(
-    network: nnx.Module, images: np.ndarray, threads: int, *, in_int8: bool = False
-) -> Callable[[], Any]:
+def onnx_session(model: bytes, threads: int) -> onnxruntime.InferenceSession:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Its threads still spin within a run, but not on into a rival's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(
-        onnx_model(network, images, in_int8=in_int8), options, ["CPUExecutionProvider"]
-    )
-    inputs = {"images": _channels_first(images)}
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def onnx_call(
+    network: nnx.Module, images: np.ndarray, threads: int, *, in_int8: bool = False
+) -> Callable[[], Any]:
+    session = onnx_session(onnx_model(network, images, in_int8=in_int8), threads)
+    inputs = {"images": channels_first(images)}
     return lambda: np.moveaxis(session.run(None, inputs)[0], 1, -1)
 
 
@@ -251,7 +260,7 @@ def openvino_call(
     model = core.compile_model(
         core.read_model(onnx_model(network, images, in_int8=in_int8)), "CPU", options
     )
-    request, inputs = model.create_infer_request(), [_channels_first(images)]
+    request, inputs = model.create_infer_request(), [channels_first(images)]
     return lambda: np.moveaxis(
         request.infer(inputs, share_inputs=True, share_outputs=True)[0], 1, -1
     )

@@ -28,6 +28,8 @@ def _norm(layer: Any) -> nn.LayerNorm:
 
 
 class Block(nn.Module):
+    is_dynamic = False  # Whether an export leaves the batch and the tokens open.
+
     def __init__(self, block: transformers.Block) -> None:
         super().__init__()
         self.heads = block.query.out_features
@@ -38,7 +40,7 @@ class Block(nn.Module):
         self.cache = nn.ParameterList(_parameter(x[...].swapaxes(1, 2)) for x in block.cache)
 
     def attend(self, x: torch.Tensor, **masks: Any) -> torch.Tensor:
-        shape = [int(size) for size in x.shape]
+        shape = x.shape if self.is_dynamic else [int(size) for size in x.shape]
         q, k, v = (
             each(x).view(*shape[:2], *self.heads).transpose(1, 2) for each in self.projections
         )
@@ -62,7 +64,8 @@ class Transformer(nn.Module):
         x = x.flatten(2).transpose(1, 2) if inputs.is_floating_point() else x
         if self.gives == "classes":
             x = torch.cat([self.first.expand(int(x.shape[0]), 1, -1), x], 1)
-        x = self.norm(x + self.positions) if self.is_bert else x + self.positions
+        x = x + (self.positions[: x.shape[1]] if self.blocks[0].is_dynamic else self.positions)
+        x = self.norm(x) if self.is_bert else x
         masks: dict[str, Any] = {"is_causal": self.gives == "word" and int(x.shape[1]) > 1}
         if self.is_bert:  # A boolean one would be exported with a test of all scores for NaN.
             masks["attn_mask"] = (inputs == 0)[:, None, None] * torch.finfo(x.dtype).min

@@ -74,7 +74,7 @@ class Transformer(nnx.Module):
         x = x.reshape(len(x), -1, x.shape[-1])
         if self.gives == "classes":
             x = jnp.concatenate([jnp.tile(self.first[...].astype(x.dtype), (len(x), 1, 1)), x], 1)
-        x += self.positions[...].astype(x.dtype)
+        x += self.positions[...][: x.shape[1]].astype(x.dtype)
         x = self.norm(x) if self.is_bert else x
         for block in self.blocks:
             attend = functools.partial(

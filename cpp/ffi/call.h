@@ -54,6 +54,8 @@ class Call {
   int64_t Scalar(std::string_view name);
   int64_t ScalarOr0(std::string_view name) { return frame_.Scalar(name) ? Scalar(name) : 0; }
   Ints Array(std::string_view name);
+  // For a call that passes them on.
+  const Frame& TakeOtherAttributes() { return attributes_taken_ = frame_.attribute_count, frame_; }
 
   // Without a type, any that all such buffers share.
   Buffer Operand(std::optional<ElementType> type = std::nullopt);

@@ -8,14 +8,15 @@ namespace {
 using namespace nn;
 
 constexpr const char* kKeyNames[Record::kKeys] = {
-    "types",  "rank",       "channels", "window", "post_ops", "winograd",
-    "packed", "epsilon",    "centered", "counts", "sources",  "weights",
-    "dense",  "zero_point", "widened",  "heads",  "orders",   "score_ops"};
+    "types",   "rank",     "channels", "window",    "post_ops", "winograd", "packed",
+    "epsilon", "centered", "counts",   "sources",   "weights",  "dense",    "zero_point",
+    "widened", "heads",    "orders",   "score_ops", "matrices"};
 constexpr int kWindowFields = 6, kPostOpFields = 3, kUsualRecord = 32;
 // The taps times the blocks of inputs. Offsets into their copies then fit 32 bits.
 constexpr int64_t kMostByteCells = 1 << 18;
 
 bool Uses(Stage::Kind kind, int64_t key) {
+  if (key == Record::kMatrices) return kind == Stage::kResample;
   if (kind >= Stage::kAttention || key >= Record::kHeads)
     return kind >= Stage::kAttention && (key == Record::kTypes || key >= Record::kHeads);
   if (key == Record::kWindow) return Stage::HasWindow(kind);

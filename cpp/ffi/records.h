@@ -13,7 +13,19 @@ inline constexpr size_t kMostStages = 64;
 // A buffer of a stage. The input and the output are those of the forward pass.
 struct Slot {
   // The examples share those from the kernel on.
-  enum Shape { kInput, kOutput, kPerExample, kPerPixel, kScalars, kKernel, kVector, kScalar };
+  enum Shape {
+    kInput,
+    kOutput,
+    kPerExample,
+    kPerPixel,
+    kScalars,
+    kKernel,
+    kVector,
+    kScalar,
+    kDepthMatrix,
+    kHeightMatrix,
+    kWidthMatrix
+  };
 
   const char* name;
   Shape shape;
@@ -46,6 +58,7 @@ struct Record {
     kHeads,
     kOrders,
     kScoreOps,
+    kMatrices,
     kKeys
   };
 

@@ -24,6 +24,12 @@ constexpr Slot kWeighted = {"the weighted sums", Slot::kVector, &Stage::weighted
 constexpr Slot kZeroPoints[] = {{"the zero point", Slot::kScalar, &Stage::zero_point},
                                 {"the zero points", Slot::kScalars, &Stage::zero_point}};
 
+constexpr Slot kMatrices[kAxes] = {{"a matrix", Slot::kDepthMatrix, &Stage::depth_matrix},
+                                   {"a matrix", Slot::kHeightMatrix, &Stage::height_matrix},
+                                   {"a matrix", Slot::kWidthMatrix, &Stage::width_matrix}};
+// What the field `matrices` says of an axis.
+enum Sampling { kListed, kUnchanged, kByMatrix, kSamplings };
+
 Number NumberOrSums(ElementType type) { return type == kS32 ? Number::kS32 : NumberOf(type); }
 
 struct Kind {
@@ -72,6 +78,8 @@ Shape ShapeOf(const Conv& conv, Slot::Shape slot) {
     return shape;
   };
   const int64_t examples = conv.examples, blocks = Blocks(conv.outputs), rows = conv.GroupInputs();
+  if (const int axis = slot - Slot::kDepthMatrix; axis >= 0)
+    return {conv.window[axis].out, conv.window[axis].in};
   if (slot == Slot::kVector) return {conv.outputs};
   if (slot == Slot::kPerExample) return {examples, conv.outputs};
   if (slot == Slot::kScalar) return {};
@@ -103,13 +111,22 @@ void SetSamples(Stage& stage, const Record& record, Ints size) {
        weights = record.fields[Record::kWeights];
   Require(sources.size == weights.size, "there are ", sources.size, " sources and ", weights.size,
           " weights");
+  Ints samplings = record.fields[Record::kMatrices];
+  Require(samplings.size == 0 || samplings.size == size.size, "matrices has ", samplings.size,
+          " entries");
   stage.samples.resize(kAxes - size.size);
   for (int64_t extent : size) {
     WindowAxis& axis = stage.conv.window.axes[stage.samples.size()];
     Require(axis.in > 0 && extent > 0, "an image has a spatial axis of size 0");
+    const int64_t sampling = samplings.size ? samplings.Take(1)[0] : int64_t{kListed};
+    Require(Within(sampling, kSamplings) && (sampling != kUnchanged || extent == axis.in),
+            "matrices has ", sampling, " for an axis from ", axis.in, " to ", extent);
+    axis.out = extent;
+    stage.samples.push_back({{}, {}, {}});
+    if (sampling != kListed) continue;
     Require(extent <= counts.size, "counts has too few entries for the result");
-    SampledAxis& samples = stage.samples.emplace_back(SampledAxis{{0}, {}, {}});
-    for (int64_t count : counts.Take(axis.out = extent)) {
+    SampledAxis& samples = stage.samples.back() = {{0}, {}, {}};
+    for (int64_t count : counts.Take(extent)) {
       Require(Within(count, sources.size + 1), "a count of ", count, " does not fit the sources");
       samples.starts.push_back(samples.starts.back() + count);
       for (int64_t source : sources.Take(count)) {
@@ -239,6 +256,10 @@ class Problems {
       const bool is_turned = is_adjoint && stage.conv.packed && i > 0;
       Bind(is_turned ? stage.conv.Adjoint() : stage.conv, signature.operands[i], types,
            is_first || i > 0);
+    }
+    for (int i = 0; i < record.fields[Record::kMatrices].size; ++i) {
+      if (record.fields[Record::kMatrices][i] == kByMatrix)
+        Bind(stage.conv, kMatrices[kAxes - rank_ + i], types, true);
     }
     if (const int64_t which = record.Scalar(Record::kZeroPoint, 3)) {
       Bind(stage.conv, kZeroPoints[which - 1], types, true);

@@ -1,5 +1,6 @@
 // The targets and their handlers. A move's shapes are checked as they are bound to descriptors.
 #include "ffi/records.h"
+#include "ffi/sized.h"
 #include "layout/sizes.h"
 #include "move/convert.h"
 #include "move/permute.h"
@@ -119,6 +120,7 @@ const std::vector<CallTarget>& CallTargets() {
         {"pixel_shuffle", 1, "pixel shuffle", HandlePixelShuffle},
         {"check", 1, "size check", HandleCheck},
         {"stages", 3, "stages", HandleStages},
+        {"sized", 1, "call with run-time sizes", HandleSized},
     };
     AddReleasedTargets(*all);
     return all;

@@ -5,7 +5,7 @@
 namespace jb {
 namespace {
 
-enum CheckKind { kAxisSize, kElementCount, kMergedExample, kOperandSize, kZeroPoint };
+enum CheckKind { kAxisSize, kElementCount, kMergedExample, kOperandSize, kZeroPoint, kFactor };
 
 int32_t* Int32s(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buffer.data); }
 
@@ -20,6 +20,8 @@ int32_t* Int32s(const Buffer& buffer) { return reinterpret_cast<int32_t*>(buffer
   const bool in_range = low <= value && value <= high;
   Require(divisor != 0 || (!in_range && kind == kAxisSize), "the check of the run-time size ",
           value, " along axis ", axis, " failed for another example");
+  Require(kind != kFactor, "size ", value, " of axis ", axis, " is no multiple of ", divisor,
+          ", which the function needs");
   if (kind == kElementCount) {
     Require(in_range, "the ", value, " elements present are outside the ", low, "..", high,
             " that the target shape holds");
@@ -110,7 +112,7 @@ int64_t Sizes::ElementsOfExample(const View& whole, int64_t example) const {
 
 void CheckSizes(int64_t kind, int64_t axis, const Buffer& value, const Buffer& low,
                 const Buffer& high, const Buffer& divisor, const Buffer& quotient) {
-  Require(kind >= kAxisSize && kind <= kZeroPoint, "kind ", kind, " is outside 0..4");
+  Require(kind >= kAxisSize && kind <= kFactor, "kind ", kind, " is outside 0..5");
   for (const Buffer* other : {&low, &high, &divisor, &quotient}) {
     Require(other->shape == value.shape, "the shapes ", value.shape, " and ", other->shape,
             " differ");

@@ -2,9 +2,30 @@
 #include "nn/writer.h"
 
 namespace jb::nn {
+namespace {
+
+// The terms whose weights are not 0. Without a matrix, those of the identity.
+SampledAxis SamplesOf(const WindowAxis& axis, const float* matrix) {
+  SampledAxis samples = {{0}, {}, {}};
+  for (int64_t target = 0; target < axis.out; ++target) {
+    for (int64_t source = matrix ? 0 : target; source < (matrix ? axis.in : target + 1); ++source) {
+      const float weight = matrix ? matrix[target * axis.in + source] : 1;
+      if (weight != 0) samples.sources.push_back(source), samples.weights.push_back(weight);
+    }
+    samples.starts.push_back(samples.sources.size());
+  }
+  return samples;
+}
+
+}  // namespace
 
 void Resample(Workers& workers, Stage& stage) {
   const Conv& conv = stage.conv;
+  const float* const matrices[] = {stage.depth_matrix, stage.height_matrix, stage.width_matrix};
+  for (int axis = 0; axis < kAxes; ++axis) {
+    if (stage.samples[axis].starts.empty())
+      stage.samples[axis] = SamplesOf(conv.window[axis], matrices[axis]);
+  }
   const WindowAxis &height = conv.window[kHeight], &width = conv.window[kWidth];
   const SampledAxis &depths = stage.samples[kDepth], &rows = stage.samples[kHeight],
                     &cols = stage.samples[kWidth];

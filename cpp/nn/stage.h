@@ -9,7 +9,8 @@
 
 namespace jb::nn {
 
-// As in Samples. It begins as an axis of one element, which stays as it is.
+// As in Samples. It begins as an axis of one element, which stays as it is. Without `starts`, the
+// axis has a matrix, or else is unchanged.
 struct SampledAxis {
   std::vector<int64_t> starts = {0, 1}, sources = {0};
   std::vector<float> weights = {1};
@@ -49,6 +50,8 @@ struct Stage {
   bool centered = false;  // Otherwise a layer norm takes the mean as 0.
   bool ragged = false;
   std::vector<SampledAxis> samples = {};  // For all three axes, in resampling.
+  // In place of an axis's samples: a weight for each position of y and each of x.
+  float *depth_matrix{}, *height_matrix{}, *width_matrix{};
   // Null where it has none. Vectors have a value for each channel, and no padding.
   float *x{}, *y{}, *kernel{}, *dx{}, *dy{}, *dresidual{}, *center{}, *scale{};
   // Of an integer convolution, in the type of x. With a step, each example has its own.

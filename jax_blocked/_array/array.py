@@ -181,7 +181,7 @@ class BlockedArray:
     def _refuse_comparison(self, *_: object) -> NoReturn:
         raise TypeError(
             "A BlockedArray has no comparisons or truth value. Use jax_blocked.apply(fn, x), "
-            "or .to_dense() first. With run-time sizes, use .map(fn)."
+            "or .to_dense() first."
         )
 
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = _refuse_comparison

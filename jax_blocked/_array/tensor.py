@@ -11,14 +11,11 @@ from jax_blocked._layout.errors import ShapeError
 from jax_blocked._layout.form import Form
 
 _WITH_A_MASK = (
-    "The methods sum, mean, max and min do, and jax_blocked.map_rows(fn, x) for a function of "
-    "each row. Or compute on x.to_dense(), and keep its zeros out by x.mask(), as with where=."
+    "Code for ordinary arrays does through jax_blocked.apply(fn, x), and so do the methods sum, "
+    "mean, max and min. Or compute on x.to_dense(), and keep its zeros out by x.mask()."
 )
 
-AT_OWN_ENDS = (
-    "Each example ends at its own x.sizes[axis]. Index x.to_dense() by those, as with "
-    "jnp.take_along_axis, and give the result its sizes by with_sizes."
-)
+AT_OWN_ENDS = "Each example ends at its own size. Index it within jax_blocked.apply(fn, x)."
 
 
 class Tensor(NamedTuple):

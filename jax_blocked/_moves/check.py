@@ -26,6 +26,7 @@ class Checked(enum.IntEnum):
     SHARED_SIZE = 2
     OPERAND_SIZE = 3
     ZERO_POINT = 4
+    FACTOR = 5
 
 
 # As the handler words them. They take the value, its least and greatest, and the divisor.
@@ -40,6 +41,7 @@ _MESSAGES = {
     "agree",
     Checked.ZERO_POINT: "the zero point {0} is no value of the dtype to quantize to; clip it, or "
     "choose a wider dtype",
+    Checked.FACTOR: "size {0} of axis AXIS is no multiple of {3}, which the function needs",
 }
 
 

@@ -182,14 +182,14 @@ class Copy(Movement):
     def lower(self, site: Site, xs: Arrays, sizes: Arrays) -> Arrays:
         if self.passes == 0:
             return [lax.reshape(xs[0], self.results(xs[0])[0].shape)]
-        if site.native and self._has_kernels(xs[0].dtype):
+        if site.native and has_whole_bytes(xs[0].dtype) and self.has_descriptors:
             return self.native(xs, sizes)
         return keeping_bits(lambda xs: self.portable(xs, sizes), xs, site.on_cpu)
 
-    def _has_kernels(self, dtype: Any) -> bool:
-        """The handlers take whole bytes."""
-        opaque = jnp.issubdtype(dtype, jax.dtypes.extended) or is_under_a_byte(dtype)
-        return not opaque and self.has_descriptors
+
+def has_whole_bytes(dtype: Any) -> bool:
+    """The handlers take no other."""
+    return not jnp.issubdtype(dtype, jax.dtypes.extended) and not is_under_a_byte(dtype)
 
 
 def is_view(source: Form, target: Form) -> bool:

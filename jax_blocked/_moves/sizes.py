@@ -1,5 +1,6 @@
 """Run-time sizes: attaching them, and carrying them to another batch shape."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ from jax_blocked._moves.padding import clear_padding, is_debugging
 from jax_blocked._xla.assertion import is_at_hand
 from jax_blocked._xla.blocking import has_bad_size, presence
 from jax_blocked._xla.sharding import align, partitions
+
+# By the id of each traced leaf that `with_sizes` has made, whether its examples may differ.
+_DIFFERING: dict[int, bool] = {}
 
 
 def with_sizes(
@@ -81,10 +85,12 @@ def with_sizes(
     require_owned_axes(form, "with_sizes")
 
     columns = {axis: size_along(tensor, axis, form.batch_shape) for axis in old.bounded}
+    differs = False
     for axis, size in given.items():
         # An axis that is bounded already may only shrink: the rest is padding.
         low, high = form.shape[axis].min, columns.get(axis, old.extents[axis])
         size = _as_size(size, axis, form)
+        differs |= _may_differ(size)
         if clean_mode == "raise":
             _refuse_past_int32(size, axis, low, old.extents[axis])
         size = _as_int32(size)
@@ -96,10 +102,30 @@ def with_sizes(
             size = check(Checked.SIZE, axis, size, low, high)
         columns[axis] = broadcast_sizes(size, form.batch_shape)
     leaf = stack_sizes([columns[axis] for axis in form.bounded], tensor.data)
+    if isinstance(leaf, jax.core.Tracer) and (differs or not old.bounded):
+        _DIFFERING[id(leaf)] = differs
+        weakref.finalize(leaf, _DIFFERING.pop, id(leaf))
     # `jax_debug_nans` looks at all of each result, so it would find what is absent.
     return pack(
         clear_padding(tensor.data, form, leaf) if is_debugging() else tensor.data, form, leaf
     )
+
+
+def _may_differ(size: Any) -> bool:
+    """Along the first axis."""
+    if size.shape[:1] in ((), (0,), (1,)):
+        return False
+    return not is_at_hand(size) or bool(np.ptp(jax.device_get(size), 0).any())
+
+
+def is_ragged(leaf: jax.Array) -> bool:
+    """Whether these sizes differ along the first axis, or were given as a traced one for each."""
+    return _may_differ(leaf) if is_at_hand(leaf) else _DIFFERING.get(id(leaf), False)
+
+
+def is_shared(leaf: jax.Array) -> bool:
+    """Whether they are known not to differ. Neither holds for a traced argument."""
+    return not (_may_differ(leaf) if is_at_hand(leaf) else _DIFFERING.get(id(leaf), True))
 
 
 def require_owned_axes(form: Form, operation: str) -> None:

@@ -32,6 +32,7 @@ from jax_blocked._moves.sizes import with_axes
 from jax_blocked._xla.blocking import block, unblock, with_zeros, zero_padding
 from jax_blocked._xla.custom_call import custom_call, descriptor
 from jax_blocked._xla.primitive import Arrays
+from jax_blocked._xla.symbols import is_attribute
 
 _WHOLE_AXIS = -1
 
@@ -58,7 +59,7 @@ def pad(x: Any, widths: Any) -> Any:
         [[0, 0, 1, 2], [3, 0, 0, 0]]
     """
     tensor = unpack(x, "pad")
-    require_static(tensor.form, "pad", "Pad x.to_dense(), and give it its new sizes by with_sizes.")
+    require_static(tensor.form, "pad", "Use jnp.pad within jax_blocked.apply(fn, x).")
     source = tensor.form
     pairs = _as_widths(widths, source.ndim)
     target = Form(source.layout, tuple(n + sum(pair) for n, pair in zip(source.shape, pairs)))
@@ -179,7 +180,7 @@ class Slice(SameRank, Copy):
     @property
     def has_descriptors(self) -> bool:
         cuts = (number for axis in self.cut_axes for number in self.ranges[axis])
-        return super().has_descriptors and all(isinstance(number, int) for number in cuts)
+        return super().has_descriptors and all(map(is_attribute, cuts))
 
     def transposed(self) -> Slice:
         return Slice(self.target, self.source, tuple(r.swapped() for r in self.ranges))
@@ -189,7 +190,7 @@ class Slice(SameRank, Copy):
 
     def native(self, xs: Arrays, sizes: Arrays) -> Arrays:
         whole = [
-            a in self.source.bounded or not isinstance(r.length, int)
+            a in self.source.bounded or not is_attribute(r.length)
             for a, r in enumerate(self.ranges)
         ]
         ranges = (Range(_WHOLE_AXIS) if flag else r for flag, r in zip(whole, self.ranges))

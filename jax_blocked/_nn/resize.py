@@ -43,11 +43,34 @@ class Samples:
 
 
 @dataclasses.dataclass(frozen=True)
+class Matrix:
+    """For run-time sizes: the weights are an operand of `(size, source_size)`, mostly zeros."""
+
+    source_size: Dim
+    size: Dim
+    is_identity: bool = False  # It then needs no operand.
+
+    @property
+    def adjoint(self) -> Matrix:
+        return Matrix(self.size, self.source_size, self.is_identity)
+
+
+def unchanged(size: Dim) -> Samples | Matrix:
+    if not isinstance(size, int):
+        return Matrix(size, size, is_identity=True)
+    return Samples.of(size, size, np.arange(size), np.arange(size), np.ones(size))
+
+
+def takes_operand(axis: Samples | Matrix) -> bool:
+    return isinstance(axis, Matrix) and not axis.is_identity
+
+
+@dataclasses.dataclass(frozen=True)
 class Resample(Operation):
     kind = Kind.resize
     linear_in = (0,)
 
-    axes: tuple[Samples, ...]
+    axes: tuple[Samples | Matrix, ...]
     channels: Dim
 
     @property
@@ -60,33 +83,45 @@ class Resample(Operation):
 
     @property
     def operands(self) -> tuple[Slot, ...]:
-        return (image_slot(self.source),)
+        matrices = (
+            Slot((axis.size, axis.source_size)) for axis in self.axes if takes_operand(axis)
+        )
+        return image_slot(self.source), *matrices
 
     @property
     def fields(self) -> dict[str, Sequence[Any]]:
-        counts = (
-            np.bincount(np.array(axis.targets, int), minlength=axis.size) for axis in self.axes
-        )
-        weights = np.array([weight for axis in self.axes for weight in axis.weights], np.float32)
+        listed = [axis for axis in self.axes if isinstance(axis, Samples)]
+        counts = (np.bincount(np.array(axis.targets, int), minlength=axis.size) for axis in listed)
+        weights = np.array([weight for axis in listed for weight in axis.weights], np.float32)
+        matrices = [isinstance(axis, Matrix) + takes_operand(axis) for axis in self.axes]
         return {
             "rank": [len(self.axes)],
             "channels": [self.channels, self.channels, 1],
-            "counts": np.concatenate(list(counts)).tolist(),
-            "sources": [source for axis in self.axes for source in axis.sources],
+            "counts": [count for each in counts for count in each.tolist()],
+            "sources": [source for axis in listed for source in axis.sources],
             "weights": weights.view(np.uint32).tolist(),
+            **({"matrices": matrices} if any(matrices) else {}),
         }
 
     def reference(self, *operands: Any) -> Arrays:
-        [x] = operands
+        x, matrices = operands[0], iter(operands[1:])
         y = zero_padding(x, self.source).astype(accumulator(x.dtype))
         for axis, samples in enumerate(self.axes, 2):
-            targets, sources = (np.array(at, np.int32) for at in (samples.targets, samples.sources))
-            weights = np.array(samples.weights, y.dtype).reshape(-1, *[1] * (y.ndim - 1))
-            terms = jnp.moveaxis(y, axis, 0)[sources] * weights
-            y = jnp.moveaxis(jax.ops.segment_sum(terms, targets, samples.size, True), 0, axis)
+            y = jnp.moveaxis(y, axis, 0)
+            if isinstance(samples, Samples):
+                targets, sources = (
+                    np.array(at, np.int32) for at in (samples.targets, samples.sources)
+                )
+                weights = np.array(samples.weights, y.dtype).reshape(-1, *[1] * (y.ndim - 1))
+                y = jax.ops.segment_sum(y[sources] * weights, targets, samples.size, True)
+            elif takes_operand(samples):
+                matrix = jnp.expand_dims(next(matrices), range(2, y.ndim + 1))
+                y = (matrix * jnp.where(matrix != 0, y[None], 0)).sum(1)
+            y = jnp.moveaxis(y, 0, axis)
         return [y.astype(x.dtype)]
 
     def pullback(self, apply: Apply, saved: Arrays, cotangents: Arrays, wanted: Flags) -> Any:
-        return apply(
-            Resample(tuple(axis.adjoint for axis in self.axes), self.channels), *cotangents
-        )
+        if any(wanted[1:]):
+            return None
+        adjoint = Resample(tuple(axis.adjoint for axis in self.axes), self.channels)
+        return *apply(adjoint, *cotangents, *(matrix.T for matrix in saved[1:])), *saved[1:]

@@ -18,6 +18,7 @@ from jax_blocked._nn.post_ops import NO_POST_OPS, PostOps
 from jax_blocked._nn.ragged import Ragged
 from jax_blocked._xla.extension import _native
 from jax_blocked._xla.primitive import Arrays
+from jax_blocked._xla.symbols import at_bounds, has_run_time, is_attribute, is_run_time
 
 # As XLA numbers them.
 _TYPES = {
@@ -33,7 +34,7 @@ _TYPES = {
 _FIELDS = (
     *("types", "rank", "channels", "window", "post_ops", "winograd", "packed", "epsilon"),
     *("centered", "counts", "sources", "weights", "dense", "zero_point", "widened"),
-    *("heads", "orders", "score_ops"),
+    *("heads", "orders", "score_ops", "matrices"),
 )
 
 
@@ -76,8 +77,9 @@ class Stage:
 
     @cached_property
     def record(self) -> tuple[int, ...] | None:
-        """For what does not depend on the images' type."""
-        return self.record_for(jnp.bfloat16 if getattr(self.op, "paired", False) else jnp.float32)
+        """For what depends neither on the images' type nor on run-time sizes."""
+        found = self.record_for(jnp.bfloat16 if getattr(self.op, "paired", False) else jnp.float32)
+        return found and tuple(map(at_bounds, found))
 
     def record_for(self, dtype: Any) -> tuple[int, ...] | None:
         """None if no kernel takes it, as for an empty image or a symbolic number of channels."""
@@ -89,9 +91,9 @@ class Stage:
         numbers: list[Any] = [self.op.kind]
         for name, values in fields.items():
             numbers += _FIELDS.index(name), len(values), *values
-        if any(0 in slot.shape for slot in slots) or not all(isinstance(n, int) for n in numbers):
+        if any(0 in slot.shape for slot in slots) or not all(map(is_attribute, numbers)):
             return None
-        return len(numbers) + 1, *map(int, numbers)
+        return len(numbers) + 1, *(n if is_run_time(n) else int(n) for n in numbers)
 
     @property
     def written(self) -> tuple[Slot, ...]:
@@ -152,17 +154,28 @@ def shared_out(
     return ((group, [next(rest) for _ in operand_slots(group)[1:]]) for group in groups)
 
 
+def _may_join(stage: Stage) -> bool:
+    """A chain has no empty image, so its padding must not make pixels of one that may be."""
+    window = getattr(stage.op, "window", None) or getattr(
+        getattr(stage.op, "of", None), "window", None
+    )
+    if window and has_run_time(window.size):
+        sides = zip(window.reach, map(sum, window.padding))
+        return bool(stage.record) and all(
+            is_run_time(both) or both < reach for reach, both in sides
+        )
+    return bool(stage.record)
+
+
 def calls(stages: Stages) -> list[Stages]:
     """Cuts them into chains, whose inner images stay in the cache. The kernels say where."""
     found = []
     while stages:
-        records, image = [stage.record for stage in stages], stages[0].operands[0].form
-        known = list(itertools.takewhile(bool, records))
-        count = 1
-        if len(known) > 1 and image and all(isinstance(size, int) for size in image.shape):
-            count = _native.chain_length(
-                [n for record in known for n in record or ()], image.shape[:-1]
-            )
+        image = stages[0].operands[0].form
+        known, count = list(itertools.takewhile(_may_join, stages)), 1
+        if len(known) > 1 and image and all(map(is_attribute, image.shape)):
+            records = [n for stage in known for n in stage.record or ()]
+            count = _native.chain_length(records, tuple(map(at_bounds, image.shape[:-1])))
         found.append(stages[:count])
         stages = stages[count:]
     return found

@@ -5,16 +5,17 @@ Every array that the program reads is an operand, so the cache holds none of the
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from jax_blocked._rewrite.calls.arguments import Flat
 from jax_blocked._rewrite.program import likely_platform, run_optimized
+from jax_blocked._rewrite.sizes.sizing import Sizing
 from jax_blocked._xla.program import Program, as_program
 
 _CACHED_PROGRAMS = 256
@@ -26,19 +27,27 @@ def is_tracing() -> bool:
     return _TRACING.get()
 
 
-def call(flat: Flat, arrays: Sequence[Any], *, is_staged: bool) -> list[Any]:
-    """The results of the rewritten `flat`. It `is_staged` within another eager call."""
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
     token = _TRACING.set(True)
     try:
-        traced = jax.make_jaxpr(flat)(*arrays)
+        yield
     finally:
         _TRACING.reset(token)
+
+
+def call(
+    traced: Any, arrays: Sequence[Any], sizing: Sizing | None, *, is_staged: bool
+) -> list[Any]:
+    """The results of the rewritten jaxpr. It `is_staged` within another eager call."""
     is_transformed = any(isinstance(x, jax.core.Tracer) for x in (*arrays, *traced.consts))
+    sizes, arrays = arrays[: bool(sizing)], arrays[bool(sizing) :]
     program, operands = as_program(traced, arrays, keeps_rules=is_transformed)
+    operands = [*sizes, *operands]
     platform = None if is_staged else likely_platform(operands)
     if program.key and not jax.config.values["jax_disable_jit"]:
-        return _compiled(program, platform)(*operands)
-    run = functools.partial(_run, program, platform)
+        return _compiled(program, platform, sizing)(*operands)
+    run = functools.partial(_run, program, platform, sizing)
     if jax.debug_nans.value:  # Step by step, it would see what the padding holds.
         return jax.jit(run)(*operands)
     # Step by step, as the plain function runs. JAX keeps each step's compilation.
@@ -47,9 +56,16 @@ def call(flat: Flat, arrays: Sequence[Any], *, is_staged: bool) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=_CACHED_PROGRAMS)
-def _compiled(program: Program, platform: str | None) -> Callable[..., list[Any]]:
-    return jax.jit(functools.partial(_run, program, platform), inline=True)
+def _compiled(
+    program: Program, platform: str | None, sizing: Sizing | None
+) -> Callable[..., list[Any]]:
+    return jax.jit(functools.partial(_run, program, platform, sizing), inline=True)
 
 
-def _run(program: Program, platform: str | None, *operands: Any) -> list[Any]:
-    return run_optimized(jax.make_jaxpr(lambda *xs: program(*xs))(*operands), operands, platform)
+def _run(
+    program: Program, platform: str | None, sizing: Sizing | None, *operands: Any
+) -> list[Any]:
+    given = sizing.types(operands[1:]) if sizing else operands
+    return run_optimized(
+        jax.make_jaxpr(lambda *xs: program(*xs))(*given), operands, platform, sizing
+    )

@@ -2,11 +2,8 @@
 
 import dataclasses
 import math
-import os
 import re
-import sysconfig
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -27,12 +24,9 @@ from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.graph.jaxprs import graph_of
 from jax_blocked._rewrite.passes.emit import REASON_PREFIX
 from jax_blocked._rewrite.program import EXPLAINING
-from jax_blocked._xla.jaxprs import programs_in
+from jax_blocked._xla.jaxprs import programs_in, source_line
+from jax_blocked._xla.symbols import is_run_time, span
 
-_PACKAGE, _INSTALLED = Path(__file__).parents[1], Path(jax.__file__).parents[1]
-_LIBRARIES = tuple(
-    f"{path}{os.sep}" for path in (_PACKAGE, _INSTALLED, sysconfig.get_path("stdlib"))
-)
 _POST_OP_NAMES: dict[PostOp, str] = {
     CENTER: "center",
     SCALE: "scale",
@@ -102,6 +96,8 @@ class _Walk:
     ) -> list[_Origins]:
         scopes = re.split("[/()]", str(node.origin.name_stack))
         reasons = [s.removeprefix(REASON_PREFIX) for s in scopes if s.startswith(REASON_PREFIX)]
+        if node.name == "blocked_sized":
+            node, inputs = _with_examples(node), inputs[1:]
         reason, move = reasons[-1] if reasons else None, node.params.get("move")
         origins, count, stays = _NONE.union(*inputs), len(node.equation.outvars), reason or stays
         if node.name == "conv_general_dilated" and stays:
@@ -145,12 +141,30 @@ class _Walk:
         return origins
 
     def _add(self, row: Row, inputs: _Origins, source_info: Any, **fields: Any) -> _Origins:
-        frames = source_info.traceback.frames if source_info.traceback else ()
-        # The innermost outside Python's own library and the installed packages.
-        frame = next((f for f in frames if not f.file_name.startswith(_LIBRARIES)), None)
-        fields |= {"id": len(self.rows), "source": frame and f"{frame.file_name}:{frame.line_num}"}
+        fields |= {"id": len(self.rows), "source": source_line(source_info)}
         self.rows.append(dataclasses.replace(row, input_ids=tuple(sorted(inputs)), **fields))
         return frozenset([fields["id"]])
+
+
+def _with_examples(node: Node) -> Node:
+    """The operation that it gives run-time sizes, on the whole batch."""
+    inner, depth = node.params["inner"], len(node.params["levels"])
+    batch, shape = node.equation.outvars[0].aval.shape[:depth], inner.shapes[0]
+    params = dict(inner.params)
+    own = (
+        params["move"].sources[0].stored_shape
+        if "move" in params
+        else params["stages"][0].operands[0].shape
+    )
+    is_alone = depth and len(shape) > len(own) and shape[0] == 1  # As a batch of one.
+    x = node.inputs[1].but(
+        aval=jax.core.ShapedArray(batch + shape[bool(is_alone) :], node.inputs[1].dtype)
+    )
+    return node.but(name=inner.primitive.name, params=params, inputs=[x])
+
+
+def _bounded(form: Form) -> Form:
+    return Form(form.layout, tuple(span(dim) if is_run_time(dim) else dim for dim in form.shape))
 
 
 def _stage_row(stage: Stage, kind: str, leading: Shape, dtype: Any) -> Row:
@@ -171,6 +185,7 @@ def _plain(op: PostOp) -> PostOp:
 
 
 def _row(name: str, kind: str, inputs: list[Form], outputs: list[Form], old: Any, new: Any) -> Row:
+    inputs, outputs = list(map(_bounded, inputs)), list(map(_bounded, outputs))
     stored = sum(math.prod(form.stored_shape) for form in outputs)
     written = stored * new.itemsize * (kind not in ("view", "chained"))
     return Row(name, str(new), inputs, outputs, kind, written, _padding_share(outputs), 1, str(old))
@@ -188,8 +203,10 @@ def _move_row(move: Movement, operand: Any) -> Row:
         [Form(f.layout, batch + f.shape) for f in side] for side in (move.sources, move.targets)
     )
     row = _row(move.name, "copy" if move.passes else "view", inputs, outputs, operand.dtype, dtype)
-    scratch = sum(form.count for form in outputs) * dtype.itemsize * (move.passes == 2)
+    scratch = sum(form.count for form in row.outputs) * dtype.itemsize * (move.passes == 2)
     # The batch cancels, so the share is a number even where the batch is symbolic.
     return dataclasses.replace(
-        row, bytes_moved=row.bytes_moved + scratch, padding_share=_padding_share(move.targets)
+        row,
+        bytes_moved=row.bytes_moved + scratch,
+        padding_share=_padding_share(list(map(_bounded, move.targets))),
     )

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import jet
 from jax.interpreters import partial_eval
 
 from jax_blocked._array.array import BlockedArray
-from jax_blocked._array.tensor import unpack_static
-from jax_blocked._moves.reorder import to_blocked, to_dense
+from jax_blocked._array.tensor import pack, unpack
+from jax_blocked._layout.layout import ROW_MAJOR
+from jax_blocked._moves.reorder import reorder, to_blocked, to_dense
 from jax_blocked._rewrite import eager
-from jax_blocked._rewrite.calls.arguments import Flat, as_argument, call_flat
+from jax_blocked._rewrite.calls.arguments import Described, Flat, as_argument, call_flat, is_numeric
 from jax_blocked._rewrite.calls.state import KERAS_RECIPE, is_keras_layer
 from jax_blocked._rewrite.program import run_optimized
+from jax_blocked._rewrite.sizes.tracing import traced
+from jax_blocked._xla.symbols import is_run_time
 
 # These methods of a Keras model loop over batches on the host.
 _KERAS_LOOPS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
@@ -76,6 +81,10 @@ def apply(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
     It is rewritten as by `optimize`, so they leave their layouts only for what has no rule.
 
+    With run-time sizes, one compilation serves all, and nothing absent is counted. If the batch
+    shares its sizes, the result is that of the cropped batch. If it is ragged, each example's is
+    that of the cropped example, as a batch of one.
+
     Args:
         fn: A function that `jax.jit` accepts, or a module.
         args: Its arguments.
@@ -83,18 +92,26 @@ def apply(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
     Returns:
         The results of `fn`. Each array of the first blocked argument's rank comes in that one's
-        layout, and the others are dense.
+        layout, and the others are dense. An array with an axis of run-time size is a
+        `BlockedArray` with those sizes. A row-major one with sizes gives no layout to the results.
 
     Raises:
         TypeError: If `fn` is not callable, or is a Keras model's `fit`, `predict` or the like.
-        ShapeError: If an argument has run-time sizes.
+        ShapeError: If `fn` works across a ragged batch, branches in Python on a run-time size, or
+            has an operation without a rule for one. The message names the line.
+        jax.errors.JaxRuntimeError: If sizes that `fn` needs to be equal, or to have a factor, are
+            not so.
 
     Example:
         >>> import jax, jax.numpy as jnp, jax_blocked as jb
         >>> jb.apply(jax.nn.softmax, jb.to_blocked(jnp.ones((2, 4, 4, 20)), jb.nn.LAYOUT))
         BlockedArray(float32[2,4,4,20], aDbc16d: axis 3 in blocks of 16)
+        >>> jb.apply(lambda x: x[:, -1], jb.with_sizes(jnp.arange(6).reshape(2, 3), {1: [3, 1]}))
+        Array([2, 3], dtype=int32)
     """
     _require_callable(fn, "apply")
+    if any(unpack(x, "apply").form.bounded for x in _blocked_in((args, kwargs))):
+        return _on_sizes(as_argument(fn), args, kwargs)
     return call_flat(_run, _on_dense, as_argument(fn), args, kwargs)
 
 
@@ -114,37 +131,86 @@ def _is_blocked(x: Any) -> bool:
     return isinstance(x, BlockedArray)
 
 
-def _on_dense(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _blocked_in(tree: Any) -> list[BlockedArray]:
+    return list(filter(_is_blocked, jax.tree.leaves(tree, is_leaf=_is_blocked)))
+
+
+def _replaced(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Only what is blocked or a container is looked into, since mapping would copy a module."""
+
     def is_leaf(x: Any) -> bool:
-        """Mapping over a module would copy it."""
-        return (
-            not isinstance(x, tuple | list | dict)
-            and not any(map(_is_blocked, jax.tree.leaves(x, is_leaf=_is_blocked)))
-        ) or _is_blocked(x)
+        return _is_blocked(x) or not (isinstance(x, tuple | list | dict) or _blocked_in(x))
 
-    forms = [
-        unpack_static(x, "apply").form
-        for x in jax.tree.leaves((args, kwargs), is_leaf=_is_blocked)
-        if _is_blocked(x)
-    ]
-    args, kwargs = jax.tree.map(
-        lambda x: to_dense(x) if _is_blocked(x) else x, (args, kwargs), is_leaf=is_leaf
-    )
+    return jax.tree.map(function, tree, is_leaf=is_leaf)
 
+
+def _dense(x: Any) -> Any:
+    return to_dense(x) if _is_blocked(x) else x
+
+
+def _stored_like(first: BlockedArray | None, results: Any) -> Any:
     def stored(y: Any) -> Any:
-        if forms and isinstance(y, jax.Array | BlockedArray) and y.ndim == forms[0].ndim:
-            return to_blocked(y, forms[0].layout)
+        if first is not None and isinstance(y, jax.Array | BlockedArray) and y.ndim == first.ndim:
+            return to_blocked(y, first.layout)
         return y
 
-    return jax.tree.map(stored, fn(*args, **kwargs), is_leaf=_is_blocked)
+    return jax.tree.map(stored, results, is_leaf=_is_blocked)
+
+
+def _on_dense(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    first = next(iter(_blocked_in((args, kwargs))), None)
+    args, kwargs = _replaced(_dense, (args, kwargs))
+    return _stored_like(first, fn(*args, **kwargs))
+
+
+def _on_sizes(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def described(x: Any) -> Any:
+        if not isinstance(x, BlockedArray | jax.Array) and not is_numeric(x):
+            return x
+        tensor = unpack(x, "apply")
+        return Described(tensor if tensor.form.is_row_major else reorder(tensor, ROW_MAJOR))
+
+    def argument(x: Any) -> Any:
+        """Of plain arrays, only one that stands alone or beside a bounded one may be a batch."""
+        return _replaced(described, x) if _blocked_in(x) else described(x)
+
+    def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        results = _replaced(_dense, fn(*args, **kwargs))
+        return _replaced(lambda y: jnp.asarray(y) if is_run_time(y) else y, results)
+
+    first = next((x for x in _blocked_in((args, kwargs)) if x.layout != ROW_MAJOR), None)
+    args, kwargs = list(map(argument, args)), {name: argument(x) for name, x in kwargs.items()}
+    return _stored_like(first, call_flat(_run_on_sizes, call, fn, args, kwargs))
+
+
+def _staging() -> tuple[Any, bool]:
+    """The kind of the trace, and whether it is one whose constants never change."""
+    # An operation without operands passes through `grad` and `vmap`, to what lies around them.
+    kind = type(jax.lax.iota(np.int32, 1))
+    return kind, kind is partial_eval.DynamicJaxprTracer and not eager.is_tracing()
 
 
 def _run(flat: Flat, arrays: list[Any]) -> list[Any]:
-    # An operation without operands passes through `grad` and `vmap`, to what lies around them.
-    probe = jax.lax.iota(np.int32, 1)
-    if isinstance(probe, jet.JetTracer):
+    kind, is_frozen = _staging()
+    if kind is jet.JetTracer:
         return flat(*arrays)
-    is_staged = isinstance(probe, partial_eval.DynamicJaxprTracer)
-    if is_staged and not eager.is_tracing():
+    if is_frozen:
         return run_optimized(jax.make_jaxpr(flat)(*arrays), arrays)
-    return eager.call(flat, arrays, is_staged=is_staged)
+    with eager.tracing():
+        jaxpr = jax.make_jaxpr(flat)(*arrays)
+    return eager.call(jaxpr, arrays, None, is_staged=kind is partial_eval.DynamicJaxprTracer)
+
+
+def _run_on_sizes(flat: Flat, arrays: list[Any]) -> list[Any]:
+    kind, is_frozen = _staging()
+    with contextlib.nullcontext() if is_frozen else eager.tracing():
+        jaxpr, sizing, operands = traced(flat, arrays)
+    if is_frozen:
+        found = run_optimized(jaxpr, operands, sizing=sizing)
+    else:
+        found = eager.call(
+            jaxpr, operands, sizing, is_staged=kind is partial_eval.DynamicJaxprTracer
+        )
+    forms = sizing.forms(jaxpr, operands[0])
+    sizes = iter(found[len(forms) :])
+    return [pack(y, form, next(sizes)) if form.bounded else y for y, form in zip(found, forms)]

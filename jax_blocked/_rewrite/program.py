@@ -15,14 +15,16 @@ from jax import lax
 from jax.experimental import jet
 from jax.extend.core import jaxpr_as_fun, primitives
 
+from jax_blocked._moves.padding import is_debugging
 from jax_blocked._nn.image import BYTE_DTYPES
 from jax_blocked._nn.primitive import stages_p
 from jax_blocked._rewrite.graph.facts import is_concrete
 from jax_blocked._rewrite.graph.graph import Node
-from jax_blocked._rewrite.graph.jaxprs import graph_of, is_ours, makes_images
+from jax_blocked._rewrite.graph.jaxprs import graph_of, is_ours, makes_images, unwrapped
 from jax_blocked._rewrite.passes.emit import because, emit
 from jax_blocked._rewrite.passes.microbatches import in_microbatches
 from jax_blocked._rewrite.passes.pipeline import rewrite
+from jax_blocked._rewrite.sizes.sizing import Sizing
 from jax_blocked._xla.embedded import embedded
 from jax_blocked._xla.jaxprs import equations, opened
 from jax_blocked._xla.portable import is_portable
@@ -37,11 +39,16 @@ _EMBEDDED_BYTES = 1 << 18
 _EFFECTS_OF_BRANCHES = {"NamedAxisEffect", "ErrorEffect", "DebugEffect", "OrderedDebugEffect"}
 
 
-def run_optimized(original: Any, arrays: Sequence[Any], platform: str | None = None) -> list[Any]:
+def run_optimized(
+    original: Any, arrays: Sequence[Any], platform: str | None = None, sizing: Sizing | None = None
+) -> list[Any]:
     """The jaxpr's results. Without a `platform`, the choice of program is left to the lowering.
 
-    Concrete arrays, among its constants and its operands, are taken never to change.
+    Concrete arrays, among its constants and its operands, are taken never to change. With a
+    `sizing`, the operands and the results are those of its `run`.
     """
+    traced = original
+    original = _on_sizes(traced, sizing, arrays, native=False) if sizing else original
     steps, plain = _all_equations(original), jaxpr_as_fun(original)
     if EXPLAINING.value:
         platform = "cpu"
@@ -50,7 +57,9 @@ def run_optimized(original: Any, arrays: Sequence[Any], platform: str | None = N
     if platform not in (None, "cpu"):
         return plain(*arrays)
     obstacle = _obstacle(original, steps)
-    blocked = None if obstacle else _blocked(original, arrays)
+    if sizing and is_debugging():
+        obstacle = "JAX looks for NaN in what kernels leave unwritten"
+    blocked = None if obstacle else _blocked(traced, arrays, sizing, original)
     if blocked is None:
         with because((obstacle or "the rewrite failed") if EXPLAINING.value else None):
             return plain(*arrays)
@@ -112,19 +121,25 @@ def _gains(before: Sequence[Any], after: Sequence[Any]) -> bool:
     if any(map(makes_images, before)) or all(e.primitive.name != "dot_general" for e in before):
         return EXPLAINING.value or any(map(is_ours, (*before, *after)))
     # XLA folds moves into the products that it keeps.
-    return any(e.primitive is stages_p for e in after)
+    return any(unwrapped(e)[0] is stages_p for e in after)
 
 
-def _blocked(original: Any, arrays: Sequence[Any]) -> Any:
-    """The rewritten jaxpr, or None if the rewrite fails."""
+def _on_sizes(jaxpr: Any, sizing: Sizing, arrays: Sequence[Any], *, native: bool) -> Any:
+    return jax.make_jaxpr(functools.partial(sizing.run, jaxpr, native))(*arrays)
 
-    def run(*traced: Any) -> list[Any]:
-        results = rewrite(original, [x if is_concrete(x) else None for x in arrays])(*traced)
-        return list(map(_typed_as, results, original.out_avals))
+
+def _blocked(traced: Any, arrays: Sequence[Any], sizing: Sizing | None, original: Any) -> Any:
+    """The rewritten jaxpr, or None if the rewrite fails. It has the types of `original`."""
+    given = sizing.types(arrays[1:]) if sizing else arrays
+
+    def run(*operands: Any) -> list[Any]:
+        results = rewrite(traced, [x if is_concrete(x) else None for x in given])(*operands)
+        return list(map(_typed_as, results, traced.out_avals))
 
     try:
         with jax.transfer_guard("allow"):  # Constants are computed in the host's memory.
-            blocked = jax.make_jaxpr(run)(*arrays)
+            blocked = jax.make_jaxpr(run)(*given)
+            blocked = _on_sizes(blocked, sizing, arrays, native=True) if sizing else blocked
             blocked = blocked if EXPLAINING.value else in_microbatches(blocked, arrays)
         if _result_types(blocked) != _result_types(original):
             raise TypeError(f"it gives {blocked.out_avals} for {original.out_avals}")

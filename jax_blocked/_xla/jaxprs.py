@@ -1,11 +1,20 @@
 """What jaxprs hold, on every version of JAX."""
 
 import itertools
-from collections.abc import Iterator
+import os
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 from jax.extend.core import jaxprs_in_params
+
+_PACKAGE, _INSTALLED = Path(__file__).parents[1], Path(jax.__file__).parents[1]
+_LIBRARIES = tuple(
+    f"{path}{os.sep}" for path in (_PACKAGE, _INSTALLED, sysconfig.get_path("stdlib"))
+)
 
 
 def opened(jaxpr: Any) -> Any:
@@ -39,3 +48,19 @@ def count_unsliced(outer: Any, inner: Any) -> int:
     """Of a scan's variables, given with its body's. What is stacked has one more axis outside."""
     pairs = zip(outer, inner)
     return sum(getattr(a.aval, "shape", None) == getattr(b.aval, "shape", None) for a, b in pairs)
+
+
+def _first_outside_libraries(lines: Iterable[tuple[str, Any]]) -> str | None:
+    return next((f"{file}:{line}" for file, line in lines if not file.startswith(_LIBRARIES)), None)
+
+
+def source_line(source_info: Any) -> str | None:
+    """The innermost outside Python's own library and the installed packages."""
+    frames = source_info.traceback.frames if source_info and source_info.traceback else ()
+    return _first_outside_libraries((frame.file_name, frame.line_num) for frame in frames)
+
+
+def users_line(error: BaseException) -> str | None:
+    """The same for where an error was raised."""
+    frames = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
+    return _first_outside_libraries((frame.filename, frame.lineno) for frame in reversed(frames))

@@ -49,7 +49,10 @@ def equation_key(equation: Any) -> Hashable:
     params = equation.params
     if rule := pure_rule(equation):
         params = {**params, "jvp_jaxpr_fun": rule}
-    is_ours = equation.primitive.name.startswith("blocked_") and {"move", "stages"} & params.keys()
+    is_ours = (
+        equation.primitive.name.startswith("blocked_")
+        and {"move", "stages", "inner"} & params.keys()
+    )
     return equation.primitive, equation.ctx, tuple(params.items()) if is_ours else value_key(params)
 
 

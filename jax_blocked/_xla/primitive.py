@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh
 from jax_blocked._layout.limits import MAX_SIZE
 
 Arrays = Sequence[jax.Array]
+LOWERINGS: dict[Primitive, Callable[..., Arrays]] = {}  # Each one's `lower`.
 
 
 class Site(NamedTuple):
@@ -45,7 +46,7 @@ def define_primitive(
             operand. No cotangent that it gets is a symbolic zero.
     """
     primitive = Primitive(name)
-    primitive.multiple_results = multiple_results
+    primitive.multiple_results, LOWERINGS[primitive] = multiple_results, lower
 
     def packed(results: Sequence[Any]) -> Any:
         return results if multiple_results else results[0]

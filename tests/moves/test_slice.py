@@ -125,7 +125,7 @@ def test_derivatives_of_every_order(lowering):
         (lambda xb: xb[:"1"], TypeError, "must be an integer, got str"),
         (lambda xb: jax.jit(lambda i: xb[i])(0), TypeError, "traced"),
         (lambda xb: jax.jit(lambda i: xb[i:])(0), TypeError, "traced"),
-        (lambda xb: jb.with_sizes(xb, {1: 2})[:, 0], jb.ShapeError, "run-time sizes.*to_dense"),
+        (lambda xb: jb.with_sizes(xb, {1: 2})[:, 0], jb.ShapeError, "run-time sizes.*apply"),
         (lambda xb: jb.pad(jb.with_sizes(xb, {1: 2}), 1), jb.ShapeError, "run-time sizes"),
         (lambda xb: jb.pad(xb, (1, -1)), jb.ShapeError, "negative"),
         (lambda xb: jb.pad(xb, [(1, 1)] * 3), jb.ShapeError, "each of the 4 axes"),

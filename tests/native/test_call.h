@@ -19,10 +19,10 @@ struct TestCall final : Frame {
 
   // Turns the attributes that have the names of fields into a record at the end of `stages`.
   void EndStage(int64_t kind) {
-    const char* const names[] = {"types",    "rank",    "channels", "window",     "post_ops",
-                                 "winograd", "packed",  "epsilon",  "centered",   "counts",
-                                 "sources",  "weights", "dense",    "zero_point", "widened",
-                                 "heads",    "orders",  "score_ops"};
+    const char* const names[] = {"types",    "rank",    "channels",  "window",     "post_ops",
+                                 "winograd", "packed",  "epsilon",   "centered",   "counts",
+                                 "sources",  "weights", "dense",     "zero_point", "widened",
+                                 "heads",    "orders",  "score_ops", "matrices"};
     std::vector<int64_t> record = {0, kind};
     for (size_t key = 0; key < std::size(names); ++key) {
       if (const auto scalar = scalars.extract(names[key])) arrays[names[key]] = {scalar.mapped()};

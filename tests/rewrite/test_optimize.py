@@ -409,11 +409,6 @@ def test_apply_keeps_the_first_layout_and_ignores_padding():
     assert isinstance(jb.apply(jnp.sin, x), jax.Array)
 
 
-def test_apply_refuses_run_time_sizes():
-    with pytest.raises(jb.ShapeError, match="apply: cannot honour the run-time sizes"):
-        jb.apply(jnp.sin, jb.with_sizes(X, {1: 3}))
-
-
 @pytest.mark.parametrize(
     "misuse",
     [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_blocked._array.tensor import Tensor
 from jax_blocked._rewrite.calls.modules import has_modules, refusing_lost_updates, with_updates
 from jax_blocked._rewrite.calls.state import is_initializing, with_writes
 
@@ -17,10 +19,19 @@ Flat = Callable[..., list[Any]]
 Run = Callable[[Flat, list[Any]], list[Any]]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Described:
+    """An array that reaches a `Run` with its form and its sizes."""
+
+    tensor: Tensor
+
+
+def is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSU"
+
+
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | jax.Ref) or (
-        isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSU"
-    )
+    return isinstance(leaf, jax.Array | jax.Ref | Described) or is_numeric(leaf)
 
 
 def _parted(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:

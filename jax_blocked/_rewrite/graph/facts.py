@@ -17,6 +17,7 @@ _FOLDED: dict[str, Any] = {
     "add": operator.add,
     "sub": operator.sub,
     "gt": operator.gt,
+    "lt": operator.lt,
     "mul": operator.mul,
     "neg": operator.neg,
 }

@@ -100,8 +100,16 @@ def _classic(equation: Any) -> tuple[str, dict[str, Any]]:
     return name, {**inner.params, "call_jaxpr": body, "jaxpr": body, "differentiated": False}
 
 
+def unwrapped(equation: Any) -> tuple[Any, dict[str, Any]]:
+    """Its primitive and parameters, or those of the one that it gives run-time sizes."""
+    if equation.primitive.name != "blocked_sized":
+        return equation.primitive, equation.params
+    return equation.params["inner"].primitive, dict(equation.params["inner"].params)
+
+
 def is_ours(equation: Any) -> bool:
-    return isinstance(equation.params.get("move"), Movement) or equation.primitive is stages_p
+    primitive, params = unwrapped(equation)
+    return isinstance(params.get("move"), Movement) or primitive is stages_p
 
 
 def makes_images(equation: Any) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_blocked._moves.scaling import Dequantize
@@ -17,6 +18,8 @@ from jax_blocked._rewrite.graph.facts import is_known
 from jax_blocked._rewrite.graph.graph import Graph, Node, Stored, ordered
 from jax_blocked._rewrite.graph.match import ANY, Pattern, rewritten
 from jax_blocked._rewrite.rules.elementwise import ELEMENTWISE
+from jax_blocked._rewrite.sizes.evaluation import Evaluation, dims_in
+from jax_blocked._xla.symbols import has_run_time, is_run_time, room_for
 
 _MOVES = "iota", "broadcast_in_dim", "reshape", "squeeze", "transpose", "rev"
 _FOLDED = {*ELEMENTWISE, *_MOVES, "reduce_sum", "blocked_scale"} - {"pvary"}
@@ -29,14 +32,17 @@ _PACKED: _Copies = {}
 _FOLDED_KERNELS: _Copies = weakref.WeakValueDictionary()
 
 
-def known_nodes(graph: Graph, *, from_arrays: bool) -> set[Node]:
-    """Those that follow from constant numbers, or `from_arrays` too."""
+def known_nodes(graph: Graph, *, from_arrays: bool, from_sizes: bool = False) -> set[Node]:
+    """Those that follow from constant numbers, and if so asked from arrays or run-time sizes."""
     known: set[Node] = set()
     for node in graph.nodes:
         if node.name == "constant":
             follows = (from_arrays or node.shape == ()) and is_known(node)
+        elif node.name == "dim_as_value":
+            follows = from_sizes and is_run_time(node.params["dim"])
         else:
-            follows = node.name in _FOLDED and known.issuperset(node.inputs) and _is_small(node)
+            follows = node.name in _FOLDED and known.issuperset(node.inputs)
+            follows = follows and (from_sizes or not has_run_time(node.shape)) and _is_small(node)
         if follows:
             known.add(node)
     return known
@@ -44,12 +50,12 @@ def known_nodes(graph: Graph, *, from_arrays: bool) -> set[Node]:
 
 def _is_small(node: Node) -> bool:
     """Or no larger than what it is made from, as the transposed table of a vocabulary is."""
-    size, *given = (math.prod(x.shape) for x in (node, *node.inputs))
+    size, *given = (math.prod(room_for(x.shape)) for x in (node, *node.inputs))
     return isinstance(size, int) and size <= max([_LARGEST_RESULT, *given])
 
 
 def evaluated(nodes: Sequence[Node]) -> list[np.ndarray]:
-    """All in one program, since each takes a compilation."""
+    """All in one program, since each takes a compilation. Run-time sizes are at their greatest."""
     needed = ordered(nodes)
     leaves = [node for node in needed if node.name == "constant" and node.shape != ()]
 
@@ -61,11 +67,17 @@ def evaluated(nodes: Sequence[Node]) -> list[np.ndarray]:
                 values[node] = node.function(*inputs) if node.function else node.params["value"]
         return [values[node] for node in nodes]
 
+    def at_greatest(*arrays: Any) -> list[Any]:
+        at = Evaluation(jnp.array([bound.max for bound in dims[0].scope.bounds]), native=False)
+        return list(map(at.cleared, at.call(evaluate, *arrays)))
+
     if not nodes:
         return []
+    dims = [dim for node in needed if node.equation for dim in dims_in(node.equation)]
     arrays = [np.asarray(node.params["value"], node.dtype) for node in leaves]
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.disable_jit(False):
-        return list(map(np.asarray, jax.jit(evaluate).lower(*arrays).compile()(*arrays)))
+        program = jax.jit(at_greatest if dims else evaluate).lower(*arrays).compile()
+        return list(map(np.asarray, program(*arrays)))
 
 
 def fold_kernels(graph: Graph) -> Graph:

@@ -67,6 +67,8 @@ def _cut(node: Node, fitting: Flags) -> Flags | None:
         case "blocked_nn" if leading_shape(stages := params["stages"], node.inputs[0].aval):
             is_apart = all(slot.by_example for slot in stages[-1].results)
             return tuple(slot.by_example for slot in operand_slots(stages)) if is_apart else None
+        case "blocked_sized" if params["levels"]:
+            return params["levels"][0]
         case "broadcast_in_dim":
             return (fitting[0] and params["broadcast_dimensions"][0] == 0,)
         case "reshape" if params["dimensions"] is None:

@@ -17,6 +17,7 @@ from jax_blocked._rewrite.rules.elementwise import ELEMENTWISE
 from jax_blocked._rewrite.values.nodes import call, converted, known_array
 from jax_blocked._rewrite.values.value import Value
 from jax_blocked._rewrite.values.view import View
+from jax_blocked._xla.symbols import is_attribute, room_for
 
 _DEPTH = 12  # The most steps back that are looked through.
 # For each comparison: whether it is strict, and whether its greater operand comes second.
@@ -163,7 +164,7 @@ def _largest(node: Node, depth: int = _DEPTH) -> float:
         return math.inf
     if node.name == "iota":
         size = node.shape[node.params["dimension"]]
-        return size if isinstance(size, int) else math.inf
+        return room_for([size])[0] if is_attribute(size) else math.inf
     if is_known(node):
         return float(np.abs(np.asarray(node.params["value"], np.float64)).max(initial=0))
     if is_view(node) or node.name in ("add", "sub", "abs", "convert_element_type", "pvary"):

@@ -6,10 +6,10 @@ import dataclasses
 from typing import Any
 
 from jax_blocked._moves.pixel_shuffle import PixelShuffle
-from jax_blocked._nn.resize import Resample
+from jax_blocked._nn.resize import Resample, takes_operand, unchanged
 from jax_blocked._rewrite.graph.graph import Graph, Node, Stored, shared
 from jax_blocked._rewrite.graph.match import Pattern, Rewrite, rewritten
-from jax_blocked._rewrite.values.nodes import is_move, reordered, unchanged
+from jax_blocked._rewrite.values.nodes import is_move, reordered
 
 
 def merge_moves(graph: Graph) -> Graph:
@@ -60,7 +60,17 @@ def _resize_at_once(node: Node, first: Node) -> Node | None:
     op = dataclasses.replace(
         stage.op, axes=tuple(b if a == unchanged(a.size) else a for a, b in pairs)
     )
-    return node.but(inputs=first.inputs, params={"stages": (dataclasses.replace(stage, op=op),)})
+    earlier_matrices, matrices = iter(first.inputs[1:]), iter(node.inputs[1:])
+    inputs = [first.inputs[0]]
+    for a, b in pairs:
+        inputs += (
+            [next(earlier_matrices)]
+            if takes_operand(a)
+            else [next(matrices)]
+            if takes_operand(b)
+            else []
+        )
+    return node.but(inputs=inputs, params={"stages": (dataclasses.replace(stage, op=op),)})
 
 
 def _round_first(node: Node) -> Node | None:

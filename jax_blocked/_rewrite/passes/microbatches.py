@@ -17,9 +17,10 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jax_blocked._nn.operation import Flags, varying
+from jax_blocked._nn.primitive import stages_p
 from jax_blocked._nn.stages import leading_shape
 from jax_blocked._rewrite.graph.graph import Graph, Node
-from jax_blocked._rewrite.graph.jaxprs import graph_of, is_ours
+from jax_blocked._rewrite.graph.jaxprs import graph_of, is_ours, unwrapped
 from jax_blocked._rewrite.passes.emit import emit
 from jax_blocked._rewrite.passes.examples import ByExample, by_example
 from jax_blocked._xla.primitive import chosen
@@ -62,12 +63,20 @@ def _bytes(node: Node) -> int:
     return size * node.dtype.itemsize if size and isinstance(size, int) else 0
 
 
+def _image(kernel: Node) -> Node:
+    return kernel.inputs[kernel.name == "blocked_sized"]  # That one takes the sizes first.
+
+
 def _batch_size(graph: Graph) -> int:
     """Of the largest image that a kernel reads."""
-    kernels = [node for node in graph.nodes if node.name == "blocked_nn"]
-    largest = max(kernels, key=lambda node: _bytes(node.inputs[0]), default=None)
-    if largest is None or not _bytes(image := largest.inputs[0]):
+    kernels = [
+        node for node in graph.nodes if node.equation and unwrapped(node.equation)[0] is stages_p
+    ]
+    largest = max(kernels, key=lambda node: _bytes(_image(node)), default=None)
+    if largest is None or not _bytes(image := _image(largest)):
         return 1
+    if largest.name == "blocked_sized":
+        return image.shape[0] if largest.params["levels"] and largest.params["levels"][0][1] else 1
     return (*leading_shape(largest.params["stages"], image.aval), 1)[0]
 
 
@@ -122,6 +131,8 @@ def _written_bytes(node: Node) -> int:
     """By a kernel. XLA fuses much of the rest."""
     if not (node.equation and is_ours(node.equation)):
         return 0
+    if node.name == "blocked_sized":
+        return sum(_bytes(y) for y in node.users if y)
     if move := node.params.get("move"):
         return sum(map(_bytes, [node] if node.aval else filter(None, node.users))) * move.passes
     slots = node.params["stages"][-1].results

@@ -22,6 +22,7 @@ from jax_blocked._rewrite.passes.quantizing import QUANTIZING
 from jax_blocked._rewrite.passes.resizing import recognize_resizing
 from jax_blocked._rewrite.passes.softmax import SOFTMAX
 from jax_blocked._rewrite.rules.costs import count
+from jax_blocked._xla.symbols import is_attribute
 
 # What a norm computes twice: `jnp.var` repeats its caller's mean, and each use widens anew.
 _REPEATED = "reduce_sum", "div", "sub", "broadcast_in_dim", "reshape", "convert_element_type"
@@ -94,7 +95,7 @@ def _with_splits(graph: Graph) -> Graph:
 
 def _slices_of(node: Node) -> tuple[int, list[Node]] | None:
     slices = [user for user in node.users if user and user.name == "slice"]
-    if len(slices) < 2 or not all(isinstance(size, int) for size in node.shape[1:]):
+    if len(slices) < 2 or not all(map(is_attribute, node.shape[1:])):
         return None
     axes = {axis for x in slices for axis, size in enumerate(node.shape) if x.shape[axis] != size}
     if len(axes) != 1 or any(set(x.params["strides"] or [1]) != {1} for x in slices):

@@ -12,6 +12,7 @@ from jax_blocked._rewrite.graph.facts import is_known
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.graph.jaxprs import holds_images, holds_layers
 from jax_blocked._rewrite.rules.elementwise import ELEMENTWISE
+from jax_blocked._xla.symbols import at_bounds, has_run_time, is_attribute
 
 # Less than these is lost in a call's overhead.
 _NOTICED_PRODUCTS = 1 << 22
@@ -89,13 +90,15 @@ def is_split_by_xla(x: Node) -> bool:
 def widens_for_xla(node: Node, rows: int, inputs: int, outputs: int) -> bool:
     """Whether a dense layer's result is large and leaves the blocks, as logits do. It would then
     be stored twice."""
-    return outputs > inputs and rows * outputs > _NOTICED_FLOATS and not _feeds_a_layer(node)
+    is_wide = outputs > inputs and rows * outputs > _NOTICED_FLOATS
+    return is_wide and not has_run_time(node.shape) and not _feeds_a_layer(node)
 
 
 def gains_by_blocking(node: Node, side: int, rows: int, inputs: int, outputs: int) -> bool:
     """Whether a dense layer should reorder its activation, which is on that side."""
     x, weights = node.inputs[side], node.inputs[1 - side]
-    if weights.dtype in SMALL_INTEGERS:  # XLA is slow at those.
+    # XLA is slow at those, and would take the rows that are absent too.
+    if weights.dtype in SMALL_INTEGERS or has_run_time(x.shape):
         return min(inputs, outputs) >= LANES
     # Projections of one input share its reorder.
     shared = sum(count(y.shape) // rows for y in x.users if y and y.name == "dot_general")
@@ -117,7 +120,7 @@ def _feeds_a_layer(node: Node) -> bool:
 
 
 def count(shape: Iterable[Any]) -> int:
-    return math.prod(size if isinstance(size, int) else _SYMBOLIC_SIZE for size in shape)
+    return math.prod(at_bounds(size) if is_attribute(size) else _SYMBOLIC_SIZE for size in shape)
 
 
 def _padded(channels: int) -> int:

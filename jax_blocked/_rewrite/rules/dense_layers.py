@@ -33,6 +33,7 @@ from jax_blocked._rewrite.values.nodes import batch_of, converted, one_image
 from jax_blocked._rewrite.values.value import Operand, Value, blocked, image_of
 from jax_blocked._rewrite.values.view import Digit, View, merged, whole
 from jax_blocked._xla.sharding import partitions
+from jax_blocked._xla.symbols import has_run_time
 
 # Shorter sequences would leave most of a tile empty, so their examples become tokens.
 _LEAST_TOKENS = 8
@@ -88,7 +89,8 @@ def _dot(node: Node, *operands: Operand) -> Any:
         channels: Any = View((merged([Digit(source.form.ndim - 1, 1, math.prod(outputs))]),))
         y = Value(source, View(value.view.axes[: len(own)] + channels.reshaped(outputs).axes))
     else:
-        if not image and count(rows) <= FEW_ROWS and math.prod(rows[1:]) < _LEAST_TOKENS:
+        is_few = count(rows) <= FEW_ROWS and not has_run_time(rows)
+        if not image and is_few and count(rows[1:]) < _LEAST_TOKENS:
             flat = value.reshaped((*rows, terms)).stored(ROW_MAJOR)
             flat = converted(flat, node.dtype) if is_floating else flat
             if not (found := few_rows(node, flat, operands[1 - side], 1 - side, axes)):

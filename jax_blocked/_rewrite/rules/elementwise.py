@@ -46,6 +46,7 @@ from jax_blocked._rewrite.values.nodes import (
 from jax_blocked._rewrite.values.value import Operand, Value, blocked, image_of
 from jax_blocked._xla.blocking import block
 from jax_blocked._xla.sharding import partitions, vary_together
+from jax_blocked._xla.symbols import has_run_time
 
 # Each element of the result depends on those at its own position alone, and cannot fail.
 ELEMENTWISE = re.findall(
@@ -189,7 +190,8 @@ def _as_post_op(node: Node, operands: Sequence[Operand]) -> Value | None:
         return None
     room, side = max((_room(x, node.inputs[side]), side) for side, x in images.items())
     is_cheap = any(_joins_a_loop(x, node.inputs[side]) for side, x in images.items())
-    if not room and (is_cheap or node.inputs[1 - side].shape == ()):
+    skips = has_run_time(node.shape)  # XLA's loop would take what is absent too.
+    if not room and (is_cheap or (node.inputs[1 - side].shape == () and not skips)):
         return None
     x, form, name = images[side], images[side].source.form, _POST_OPS.get(node.name, "multiply")
     other = aligned(operands[1 - side], x)
@@ -204,7 +206,7 @@ def _as_post_op(node: Node, operands: Sequence[Operand]) -> Value | None:
         return with_post_op(x, Arithmetic(name, found[0]), found[1])
     # Only a residual's gradient has a kernel, so the others are worth no pass of their own.
     is_free = room and _post_ops_of(x.source)[1].name == "stages"
-    if other.shape != form.shape or not (name == "add" or is_free):
+    if other.shape != form.shape or not (name == "add" or is_free or skips):
         return None
     return with_post_op(x, Arithmetic(name, By.ELEMENT), _image(other, form, node.name))
 

@@ -25,15 +25,18 @@ from jax_blocked._rewrite.values.nodes import (
     staged,
     summed,
 )
-from jax_blocked._rewrite.values.value import Operand, Value, image_of
+from jax_blocked._rewrite.values.value import Operand, Value, dense, image_of
 from jax_blocked._rewrite.values.view import Digit
+from jax_blocked._xla.symbols import at_bounds, has_run_time, is_attribute
 
 
 def window_of(*fields: Sequence[Any], padding: Sequence[Any]) -> Window | None:
     """None if the kernels do not take it."""
     window = Window(*map(plain_numbers, fields), tuple(map(plain_numbers, padding)))  # type: ignore[call-arg]
     numbers = (*window.fields["window"], *(size for size in window.size if isinstance(size, int)))
-    return window if all(isinstance(n, int) and abs(n) <= LARGEST_OPTION for n in numbers) else None
+    fits = all(is_attribute(n) and abs(at_bounds(n)) <= LARGEST_OPTION for n in numbers)
+    steps = window.shape, window.strides, window.dilation, window.input_dilation
+    return window if fits and not has_run_time(*steps) else None
 
 
 def _window_sums(x: Node, window: Window) -> Node:
@@ -87,13 +90,15 @@ def _layer_norm(node: Node, operand: Operand) -> Value | None:
 
 
 @rule("resample")
-def _resample(node: Node, operand: Operand) -> Value | None:
-    """Along `axis`, which becomes the result's axis `position`."""
+def _resample(node: Node, operand: Operand, *table: Operand) -> Value | None:
+    """Along `axis`, which becomes the result's axis `position`. `samples` may be a function of a
+    table, which gives their matrix."""
     x, axis, samples = image_of(operand), node.params["axis"], node.params["samples"]
-    if x is None or not all(isinstance(size, int) for size in one_image(x.source.form).shape):
+    if x is None or not all(map(is_attribute, one_image(x.source.form).shape)):
         return None
-    source = x.view.source_axis(axis, x.source.shape)
-    if source is None or source not in spatial_axes(x.source.form):
+    source, position = x.view.source_axis(axis, x.source.shape), node.params["position"]
+    samples = samples(*map(dense, table)) if table else samples
+    if source is None or source not in spatial_axes(x.source.form) or not samples:
         return None
-    view = x.view.exchanged(axis, node.params["position"], Digit(source, 1, samples.size))
+    view = x.view.exchanged(axis, position, Digit(source, 1, node.shape[position]))
     return Value(resampled(x.source, {source: samples}), view)

@@ -27,6 +27,7 @@ from jax_blocked._rewrite.rules.quantizing import quantized_by_move
 from jax_blocked._rewrite.rules.table import rule
 from jax_blocked._rewrite.values.nodes import call, cut, joined, moved, sliced
 from jax_blocked._rewrite.values.value import Leaf, Operand, Value, dense
+from jax_blocked._xla.symbols import has_run_time, is_never_negative
 
 
 def _is_movable(node: Node) -> bool:
@@ -102,7 +103,8 @@ def _reverse(node: Node, x: Value) -> Value:
 @_move_of_lax("pad")
 def _pad(node: Node, x: Value, _: Value) -> Value | None:
     fill, widths = constant(node.inputs[1]), node.params["padding_config"]
-    adds = all(isinstance(n, int | np.integer) and n >= 0 for n in itertools.chain(*widths))
+    numbers = plain_numbers(list(itertools.chain(*widths)))
+    adds = all(map(is_never_negative, numbers)) and not has_run_time(numbers[2::3])
     if not adds or fill != 0 or np.signbit(np.float32(fill)):
         return None
     ranges = [Range(n, 0, 1, low, gap + 1) for n, (low, _, gap) in zip(x.shape, widths)]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jax_blocked._layout.form import Form
@@ -18,10 +20,12 @@ from jax_blocked._nn.image import LAYOUTS, image_form
 from jax_blocked._nn.integer_conv import IntegerConv
 from jax_blocked._nn.lowering import KERNEL_DTYPES
 from jax_blocked._nn.operation import Operation
-from jax_blocked._nn.resize import Resample, Samples
+from jax_blocked._nn.resize import Matrix, Resample, Samples, unchanged
 from jax_blocked._nn.stages import Note, Stage
 from jax_blocked._rewrite.graph.graph import Node, Stored
+from jax_blocked._xla.symbols import room_for
 
+_LARGEST_MATRIX = 1 << 20
 _RANKS = {layout: rank for rank, layout in LAYOUTS.items()}
 
 
@@ -154,13 +158,22 @@ def giving(x: Node, dtype: Any) -> Node:
     return x.but(aval=x.aval._replace(dtype=np.dtype(dtype)), params={"stages": stages})
 
 
-def resampled(x: Node, samples: Mapping[int, Samples]) -> Node:
-    axes = tuple(samples.get(axis) or unchanged(x.shape[axis]) for axis in spatial_axes(x.form))
-    return staged(Resample(axes, x.shape[-1]), x, batch=batch_of(x.form))
+def resampled(x: Node, samples: Mapping[int, Samples | Node]) -> Node:
+    """A node is the matrix of an axis, from its positions to the result's."""
+    given = [samples.get(axis) or unchanged(x.shape[axis]) for axis in spatial_axes(x.form)]
+    axes = tuple(Matrix(*m.shape[::-1]) if isinstance(m, Node) else m for m in given)
+    matrices = (m for m in given if isinstance(m, Node))
+    return staged(Resample(axes, x.shape[-1]), x, *matrices, batch=batch_of(x.form))
 
 
-def unchanged(size: int) -> Samples:
-    return Samples.of(size, size, np.arange(size), np.arange(size), np.ones(size))
+def one_hot(sources: Callable[..., Any], inputs: Sequence[Node], shape: Shape) -> Node | None:
+    """The matrix that takes the positions `sources(*inputs)`, unless it would be too large."""
+
+    def matrix(*arrays: Any) -> jax.Array:
+        return jax.nn.one_hot(sources(*arrays).ravel(), shape[1], dtype=np.float32)
+
+    fits = math.prod(room_for(shape)) <= _LARGEST_MATRIX
+    return call(matrix, inputs, shape, np.dtype("f4")) if fits else None
 
 
 def summed(x: Node, *, by_example: bool) -> Node:

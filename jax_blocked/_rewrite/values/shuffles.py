@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 
+import jax.numpy as jnp
 import numpy as np
 
+from jax_blocked._layout.shapes import Dim
 from jax_blocked._moves.pixel_shuffle import PixelShuffle
 from jax_blocked._nn.resize import Samples
 from jax_blocked._rewrite.graph.graph import Node
@@ -13,12 +15,14 @@ from jax_blocked._rewrite.values.nodes import (
     has_kernels,
     joined,
     moved,
+    one_hot,
     one_image,
     resampled,
     spatial_axes,
     viewed,
 )
 from jax_blocked._rewrite.values.view import Digit, View, merged, whole
+from jax_blocked._xla.symbols import is_attribute
 
 Found = tuple[Node, View]
 
@@ -129,7 +133,7 @@ def _pixel_shuffle(
 
 def _repeat(source: Node, view: View) -> Found | None:
     """A spatial axis is followed by a digit that repeats."""
-    if not has_kernels(source) or not all(isinstance(n, int) for n in one_image(source.form).shape):
+    if not has_kernels(source) or not all(map(is_attribute, one_image(source.form).shape)):
         return None
     shape, samples, axes = source.shape, {}, list(view.axes)
     for index, digits in enumerate(view.axes):
@@ -141,9 +145,15 @@ def _repeat(source: Node, view: View) -> Found | None:
             continue
         (axis, _, size), count = digits[0], digits[1].size
         if axis is not None and isinstance(count, int) and size == shape[axis]:
-            targets = np.arange(size * count)
-            samples[axis] = Samples.of(
-                size, size * count, targets, targets // count, np.ones(size * count)
-            )
+            if not (found := _repeating(size, count)):
+                continue
+            samples[axis] = found
             axes[index] = (Digit(axis, 1, size * count),)
     return (resampled(source, samples), View(tuple(axes))) if samples else None
+
+
+def _repeating(size: Dim, count: int) -> Samples | Node | None:
+    if not isinstance(size, int):
+        return one_hot(lambda: jnp.arange(size * count) // count, [], (size * count, size))
+    targets = np.arange(size * count)
+    return Samples.of(size, size * count, targets, targets // count, np.ones(size * count))

@@ -1,0 +1,227 @@
+// Runs another call once for each example, with shapes and attributes that follow from its sizes.
+#include "ffi/sized.h"
+
+#include <algorithm>
+#include <map>
+#include <memory>
+
+#include "base/integers.h"
+#include "cpu/tuning.h"
+#include "move/slice.h"
+
+namespace jb {
+namespace {
+
+// In the order of their codes in docs/format.md.
+enum Operator {
+  kNumber,
+  kSize,
+  kAdd,
+  kMultiply,
+  kFloorDivide,
+  kMod,
+  kMaximum,
+  kMinimum,
+  kOperators
+};
+constexpr int kStepFields = 3, kOwnAttributes = 4;
+// A number from here down stands for the value of a step.
+constexpr int64_t kFirstStep = -(int64_t{1} << 62);
+
+int64_t Apply(int64_t op, int64_t a, int64_t b) {
+  if (op == kMaximum || op == kMinimum) return op == kMaximum ? Max(a, b) : Min(a, b);
+  if (op == kFloorDivide || op == kMod) {
+    b += b == 0;
+    const int64_t quotient = a / b - (a % b != 0 && (a < 0) != (b < 0));
+    return op == kMod ? a - quotient * b : quotient;
+  }
+  int64_t result;
+  const bool overflows =
+      op == kAdd ? __builtin_add_overflow(a, b, &result) : __builtin_mul_overflow(a, b, &result);
+  return overflows ? INT64_MAX : result;
+}
+
+std::vector<int64_t> Evaluate(Ints steps, const int32_t* sizes, int64_t count) {
+  Require(steps.size % kStepFields == 0, "steps has ", steps.size, " entries, not 3 for each");
+  std::vector<int64_t> values;
+  values.reserve(steps.size / kStepFields);
+  while (steps.size > 0) {
+    const Ints step = steps.Take(kStepFields);
+    const int64_t op = step[0], known = op == kSize ? count : values.size();
+    Require(op == kNumber ||
+                (Within(op, kOperators) && Within(step[1], known) && Within(step[2], known)),
+            "the step ", step, " has no such operator or operand");
+    values.push_back(op == kNumber ? step[1]
+                     : op == kSize ? sizes[step[1]]
+                                   : Apply(op, values[step[1]], values[step[2]]));
+    Require(kFirstStep < values.back() && values.back() < -kFirstStep, "the step ", step,
+            " overflows");
+  }
+  return values;
+}
+
+const CallTarget& TargetOf(Ints letters) {
+  static const auto& by_name = *[] {
+    auto* const all = new std::map<std::string, const CallTarget*>;
+    for (const CallTarget& target : CallTargets()) {
+      if (target.handler != HandleSized) all->emplace(target.FullName(), &target);
+    }
+    return all;
+  }();
+  const auto found = by_name.find(std::string(letters.begin(), letters.end()));
+  Require(found != by_name.end(), "call spells no other target, so upgrade jax_blocked");
+  return *found->second;
+}
+
+// The first of a list in which each shape follows its rank.
+Ints TakeShape(Ints& list) {
+  Require(list.size > 0 && Within(list[0], list.size), "shapes or rooms has too few entries");
+  return list.Take(list.Take(1)[0]);
+}
+
+// The other call, as one example has it.
+class ExampleFrame final : public Frame {
+ public:
+  ExampleFrame(const Frame& outer, int64_t version, std::vector<int64_t> values, Ints shapes,
+               Ints rooms, std::vector<TypedBuffer> buffers, Workers& workers)
+      : outer_(outer), version_(version), values_(std::move(values)), buffers_(std::move(buffers)) {
+    operand_count = outer.operand_count - 1, result_count = outer.result_count;
+    attribute_count = outer.attribute_count - kOwnAttributes;
+    shapes = Filled(shapes);
+    for (int64_t i = 0; i < operand_count + result_count; ++i) {
+      Buffer& buffer = buffers_[i].buffer;
+      const int64_t count = buffer.shape.end()[-1];
+      const Ints shape = TakeShape(shapes), room = i < operand_count ? TakeShape(rooms) : Ints();
+      buffer.shape = room.size ? room : shape;
+      Require(CountElements(buffer) <= count, "a buffer of ", count, " elements cannot hold ",
+              buffer.shape);
+      if (!(buffer.shape == shape)) buffer = Compacted(workers, buffer, shape);
+    }
+    Require(shapes.size == 0 && rooms.size == 0, "shapes or rooms has too many entries");
+  }
+
+  TypedBuffer Operand(int64_t i) const override { return buffers_[i]; }
+  TypedBuffer Result(int64_t i) const override { return buffers_[operand_count + i]; }
+  std::optional<int64_t> Scalar(std::string_view name) const override {
+    const std::optional<int64_t> value = name == "version" ? version_ : outer_.Scalar(name);
+    return value ? std::optional(Filled(*value)) : value;
+  }
+  std::optional<Ints> Array(std::string_view name) const override {
+    const std::optional<Ints> values = outer_.Array(name);
+    return values ? std::optional(Filled(*values)) : values;
+  }
+
+  int64_t CountEmpty(int64_t first, int64_t end) const {
+    return std::count_if(buffers_.begin() + first, buffers_.begin() + end,
+                         [](const TypedBuffer& given) { return CountElements(given.buffer) == 0; });
+  }
+
+ private:
+  struct alignas(kLineBytes) Line {
+    char bytes[kLineBytes];
+  };
+
+  // A copy of the start of each axis.
+  Buffer Compacted(Workers& workers, const Buffer& padded, Ints shape) {
+    Require(shape.size == padded.shape.size && shape.size <= kMaxRank &&
+                std::equal(shape.begin(), shape.end(), padded.shape.begin(), std::less_equal()),
+            "the room ", padded.shape, " cannot hold ", shape);
+    Buffer copy = {nullptr, shape, padded.width};
+    std::unique_ptr<Line[]> lines(new Line[CeilDiv(CountElements(copy) * copy.width, kLineBytes)]);
+    Descriptor row_major;
+    std::vector<int64_t> ranges;
+    for (int axis = 0; axis < shape.size; ++axis) {
+      row_major.sizes.push_back(kBufferExtent), row_major.order.push_back(axis);
+      ranges.insert(ranges.end(), {shape[axis], 0, 1, 0, 1});
+    }
+    copy.data = reinterpret_cast<char*>(copies_.emplace_back(std::move(lines)).get());
+    Slice(workers, Bind(row_major, padded), nullptr, ranges, Bind(row_major, copy));
+    return copy;
+  }
+
+  int64_t Filled(int64_t number) const {
+    if (number > kFirstStep) return number;
+    Require(kFirstStep - number < int64_t(values_.size()), "there is no step ",
+            kFirstStep - number);
+    return values_[kFirstStep - number];
+  }
+  Ints Filled(Ints numbers) const {
+    std::vector<int64_t>& filled = arrays_.emplace_back(numbers.begin(), numbers.end());
+    for (int64_t& number : filled) number = Filled(number);
+    return filled;
+  }
+
+  const Frame& outer_;
+  const int64_t version_;
+  const std::vector<int64_t> values_;
+  std::vector<TypedBuffer> buffers_;
+  std::vector<std::unique_ptr<Line[]>> copies_;
+  mutable std::vector<std::vector<int64_t>> arrays_;
+};
+
+// Along a batch axis of size 1, all examples have the same row.
+TypedBuffer RowOf(TypedBuffer given, Ints batch, int64_t example) {
+  Buffer& buffer = given.buffer;
+  int64_t bytes = buffer.shape[batch.size] * buffer.width;
+  for (int64_t axis = batch.size - 1; axis >= 0; bytes *= buffer.shape[axis--]) {
+    buffer.data += example % buffer.shape[axis] * bytes;
+    example /= batch[axis];
+  }
+  return given;
+}
+
+}  // namespace
+
+void HandleSized(Call& call) {
+  const CallTarget& target = TargetOf(call.Array("call"));
+  const Ints steps = call.Array("steps"), shapes = call.Array("shapes"),
+             rooms = call.Array("rooms");
+  const Ints first = call.ResultShape(0);
+  const Frame& outer = call.TakeOtherAttributes();
+  Require(first.size > 0, "a result has no axis");
+  const Ints batch = first.First(first.size - 1);
+  std::vector<TypedBuffer> buffers;
+  for (int64_t i = 0; i < Max(outer.operand_count, 1) + outer.result_count; ++i) {
+    const int64_t result = i - Max(outer.operand_count, 1);
+    const ElementType type = i == 0       ? kS32
+                             : result < 0 ? call.OperandType(i)
+                                          : call.ResultType(result);
+    const Buffer buffer = result < 0 ? call.Operand(type) : call.Result(type);
+    bool fits = buffer.shape.size == first.size;
+    for (int64_t axis = 0; fits && axis < batch.size; ++axis)
+      fits = buffer.shape[axis] == batch[axis] || (result < 0 && buffer.shape[axis] == 1);
+    Require(fits, "a buffer of shape ", buffer.shape, " has no row for each of ", batch);
+    buffers.push_back({buffer, type});
+  }
+  call.Accept();
+
+  int64_t count = call.HasWork();
+  for (int64_t extent : batch) count *= extent;
+  const int64_t threads = call.workers().Threads();
+  const bool apart = count >= threads * ActiveTuning().examples_per_thread;
+  ParallelFor(call.workers(), {apart ? threads : 1, count}, [&](int64_t example) {
+    const Buffer row = RowOf(buffers[0], batch, example).buffer;
+    const int32_t* const sizes = reinterpret_cast<int32_t*>(row.data);
+    const int32_t* const end = sizes + row.shape[batch.size];
+    Workers& workers = apart ? CallingThread() : call.workers();
+    std::vector<TypedBuffer> rows(buffers.begin() + 1, buffers.end());
+    for (TypedBuffer& given : rows) given = RowOf(given, batch, example);
+    const ExampleFrame frame(outer, target.version, Evaluate(steps, sizes, end - sizes), shapes,
+                             rooms, std::move(rows), workers);
+    const int64_t operands = frame.operand_count, results = frame.result_count;
+    if (frame.CountEmpty(operands, operands + results) == results) return;
+    try {
+      Call inner(frame, target.version, workers);
+      target.handler(inner);
+    } catch (const InvalidInput&) {
+      // Some handlers take nothing empty, and JAX's formulas need not agree for a size of 0.
+      if (!frame.CountEmpty(0, operands) && !std::count(sizes, end, 0)) throw;
+      for (int64_t i = 0; i < results; ++i) {
+        const Buffer result = frame.Result(i).buffer;
+        std::fill_n(result.data, CountElements(result) * result.width, 0);
+      }
+    }
+  });
+}
+
+}  // namespace jb
