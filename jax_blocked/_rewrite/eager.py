@@ -9,10 +9,13 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+from jax.experimental import jet
 from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import partial_eval
 
 from jax_blocked._rewrite.program import likely_platform, run_optimized
 from jax_blocked._rewrite.sizes.sizing import Sizing
@@ -22,9 +25,17 @@ _CACHED_PROGRAMS = 256
 _TRACING = contextvars.ContextVar("tracing an eager call", default=False)
 
 
-def is_tracing() -> bool:
-    """Whether the program that is being built is an eager call's, whose constants may change."""
-    return _TRACING.get()
+class Staging(NamedTuple):
+    is_jet: bool
+    is_staged: bool  # Whether a program is being built.
+    is_frozen: bool  # Whether that is not an eager call's, whose constants may change.
+
+
+def staging() -> Staging:
+    # An operation without operands passes through `grad` and `vmap`, to what lies around them.
+    probe = jax.lax.iota(np.int32, 1)
+    is_staged = isinstance(probe, partial_eval.DynamicJaxprTracer)
+    return Staging(isinstance(probe, jet.JetTracer), is_staged, is_staged and not _TRACING.get())
 
 
 @contextlib.contextmanager

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental import jet
-from jax.interpreters import partial_eval
 
 from jax_blocked._array.array import BlockedArray
-from jax_blocked._array.tensor import pack, unpack
+from jax_blocked._array.tensor import unpack
 from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._moves.reorder import reorder, to_blocked, to_dense
 from jax_blocked._rewrite import eager
-from jax_blocked._rewrite.calls.arguments import Described, Flat, as_argument, call_flat, is_numeric
-from jax_blocked._rewrite.calls.state import KERAS_RECIPE, is_keras_layer
+from jax_blocked._rewrite.bounded import run_on_sizes
+from jax_blocked._rewrite.calls.arguments import (
+    Described,
+    Flat,
+    as_argument,
+    call_flat,
+    call_traced,
+    is_numeric,
+)
+from jax_blocked._rewrite.calls.state import KERAS_RECIPE, is_initializing, is_keras_layer, rewinder
 from jax_blocked._rewrite.program import run_optimized
-from jax_blocked._rewrite.sizes.tracing import traced
 from jax_blocked._xla.symbols import is_run_time
 
 # These methods of a Keras model loop over batches on the host.
@@ -170,47 +173,33 @@ def _on_sizes(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         tensor = unpack(x, "apply")
         return Described(tensor if tensor.form.is_row_major else reorder(tensor, ROW_MAJOR))
 
-    def argument(x: Any) -> Any:
-        """Of plain arrays, only one that stands alone or beside a bounded one may be a batch."""
-        return _replaced(described, x) if _blocked_in(x) else described(x)
-
     def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         results = _replaced(_dense, fn(*args, **kwargs))
         return _replaced(lambda y: jnp.asarray(y) if is_run_time(y) else y, results)
 
-    first = next((x for x in _blocked_in((args, kwargs)) if x.layout != ROW_MAJOR), None)
-    args, kwargs = list(map(argument, args)), {name: argument(x) for name, x in kwargs.items()}
-    return _stored_like(first, call_flat(_run_on_sizes, call, fn, args, kwargs))
+    def run() -> Any:
+        first = next((x for x in _blocked_in((args, kwargs)) if x.layout != ROW_MAJOR), None)
+        results = call_traced(run_on_sizes, call, fn, *_replaced(described, (args, kwargs)))
+        return _stored_like(first, results)
 
-
-def _staging() -> tuple[Any, bool]:
-    """The kind of the trace, and whether it is one whose constants never change."""
-    # An operation without operands passes through `grad` and `vmap`, to what lies around them.
-    kind = type(jax.lax.iota(np.int32, 1))
-    return kind, kind is partial_eval.DynamicJaxprTracer and not eager.is_tracing()
+    if not is_initializing():
+        return run()
+    # Nothing but a plain call can make Haiku's parameters, and only that draws their keys.
+    to_start = rewinder()
+    call(fn, *_replaced(_dense, (args, kwargs)))
+    to_end = rewinder()
+    to_start()
+    results = run()
+    to_end()
+    return results
 
 
 def _run(flat: Flat, arrays: list[Any]) -> list[Any]:
-    kind, is_frozen = _staging()
-    if kind is jet.JetTracer:
+    is_jet, is_staged, is_frozen = eager.staging()
+    if is_jet:
         return flat(*arrays)
     if is_frozen:
         return run_optimized(jax.make_jaxpr(flat)(*arrays), arrays)
     with eager.tracing():
         jaxpr = jax.make_jaxpr(flat)(*arrays)
-    return eager.call(jaxpr, arrays, None, is_staged=kind is partial_eval.DynamicJaxprTracer)
-
-
-def _run_on_sizes(flat: Flat, arrays: list[Any]) -> list[Any]:
-    kind, is_frozen = _staging()
-    with contextlib.nullcontext() if is_frozen else eager.tracing():
-        jaxpr, sizing, operands = traced(flat, arrays)
-    if is_frozen:
-        found = run_optimized(jaxpr, operands, sizing=sizing)
-    else:
-        found = eager.call(
-            jaxpr, operands, sizing, is_staged=kind is partial_eval.DynamicJaxprTracer
-        )
-    forms = sizing.forms(jaxpr, operands[0])
-    sizes = iter(found[len(forms) :])
-    return [pack(y, form, next(sizes)) if form.bounded else y for y, form in zip(found, forms)]
+    return eager.call(jaxpr, arrays, None, is_staged=is_staged)

@@ -60,7 +60,10 @@ def source_line(source_info: Any) -> str | None:
     return _first_outside_libraries((frame.file_name, frame.line_num) for frame in frames)
 
 
-def users_line(error: BaseException) -> str | None:
-    """The same for where an error was raised."""
-    frames = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
+def users_line(error: BaseException | None = None) -> str | None:
+    """The same for where an error was raised, or for the running code."""
+    frames = [
+        *traceback.extract_stack(),
+        *traceback.extract_tb(error.__traceback__ if error else None),
+    ]
     return _first_outside_libraries((frame.filename, frame.lineno) for frame in reversed(frames))

@@ -92,6 +92,15 @@ def substituted(items: Sequence[Any], flags: Sequence[bool], changed: Sequence[A
     return [next(rest) if flag else item for item, flag in zip(items, flags)]
 
 
+@jax.custom_jvp
+def changing_as(value: jax.Array, other: jax.Array) -> jax.Array:
+    """The first, with the derivatives of the second."""
+    return value
+
+
+changing_as.defjvp(lambda primals, tangents: (changing_as(*primals), tangents[1]))
+
+
 def mapped_axis_first(axis_data: Any, operand: jax.Array, axis: int | None) -> jax.Array:
     return batching.bdim_at_front(operand, axis, axis_data.size, axis_data.explicit_mesh_axis)
 

@@ -40,6 +40,8 @@ class Symbols(jax.export.SymbolicScope):
             ]
         )
         self.sizes = jax.export.symbolic_shape(",".join(self.names), scope=self)
+        for dim in self.sizes:
+            respelled(dim)
 
 
 @functools.lru_cache(maxsize=256)
@@ -123,7 +125,7 @@ def _as_written(dim: Dim) -> Formula:
 def formula_of(dim: Dim) -> Formula:
     """One that is negative only for a size of 0, which JAX has not foreseen, gives 0 there."""
     formula = _as_written(dim)
-    if _tried(formula, dim.scope, 0).min() < 0 <= _tried(formula, dim.scope, 1).min():
+    if values_of(dim, 0).min() < 0 <= values_of(dim).min():
         return _formula("maximum", formula, _formula("number", 0))
     return formula
 
@@ -155,9 +157,14 @@ def span(dim: Dim) -> Bounded:
     return Bounded(max(int(values.min()), 0), max(int(values.max()), 0))
 
 
-def values_of(dim: Dim) -> np.ndarray:
-    """For the sizes that JAX reckons with."""
-    return _tried(_as_written(dim), dim.scope, 1)
+@functools.lru_cache(maxsize=64)
+def values_of(dim: Dim, least: int = 1) -> np.ndarray:
+    """With an axis for each of its symbols. JAX reckons with sizes from 1 on."""
+    return _tried(_as_written(dim), dim.scope, least)
+
+
+def are_equal(first: Dim, second: Dim) -> bool:
+    return first == second or (is_run_time(first - second) and not values_of(first - second).any())
 
 
 def is_never_negative(dim: Dim) -> bool:
@@ -166,19 +173,19 @@ def is_never_negative(dim: Dim) -> bool:
     )
 
 
-def may_be_zero(dim: Dim) -> bool:
-    """Of a run-time one."""
-    return is_run_time(dim) and not _tried(_as_written(dim), dim.scope, 0).all()
-
-
 def respelled(dim: Any) -> Any:
-    """In terms of the first dimension that had the same steps, upwards or downwards."""
-    if not is_run_time(dim) or len((formula := _as_written(dim)).sizes) > 1:
+    """In terms of the first dimension whose values have taken the same steps, or a multiple."""
+    if not is_run_time(dim):
         return dim
-    values = _tried(formula, dim.scope, 0)
-    first, sign = int(values[0]), 1 if values[-1] >= values[0] else -1
-    key = formula.sizes, hashlib.sha256(sign * (values - first)).digest()
-    return first + sign * dim.scope.spellings.setdefault(key, sign * (dim - first))
+    values, sizes = values_of(dim, 0), _as_written(dim).sizes
+    steps = values - (first := int(values.flat[0]))
+    if not steps.any():
+        return first if steps.size > 1 else dim
+    unit = int(np.gcd.reduce(steps, None)) * (1 if steps.flat[np.flatnonzero(steps)[0]] > 0 else -1)
+    key, known = (sizes, hashlib.sha256(steps // unit).digest()), dim.scope.spellings
+    if abs(unit) == 1:
+        known.setdefault(key, unit * (dim - first))
+    return first + unit * known[key] if key in known else dim
 
 
 def room_for(shape: Sequence[Dim]) -> Shape:

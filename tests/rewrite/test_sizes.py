@@ -317,8 +317,12 @@ BRANCH = "branches in Python.*minimum="
         (lambda x: jax.debug.print("{}", x), "debug_.*(no rule|across)"),
         (lambda x: x if x.shape[1] > 2 else -x, BRANCH),
         (lambda x: x if x.shape[1] == 2 else -x, BRANCH),
+        (lambda x: x if x.shape[1] in {2, 4} else -x, BRANCH),
+        (lambda x: x * {2: 3.0}.get(x.shape[1], 1.0), BRANCH),
         (lambda x: x if x.shape[1] % 2 else -x, BRANCH),
+        (lambda x: x if x.shape[1] == 2.0 else -x, BRANCH),
         (lambda x: x + np.ones((5, 3)), "every run-time size"),
+        (lambda x: x + np.ones((5, 3))[: x.shape[1]], "every run-time size"),
     ],
 )
 def test_refusals_name_the_line(function, message):

@@ -61,9 +61,11 @@ def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def call_flat(run: Run, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls `fn` through `run`, which traces a function of flat arrays once, and applies it."""
-    if is_initializing():
-        return fn(*args, **kwargs)
+    return fn(*args, **kwargs) if is_initializing() else call_traced(run, fn, *args, **kwargs)
+
+
+def call_traced(run: Run, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`run` traces `fn` as a function of flat arrays. The last trace's writes are applied."""
     call, through = (fn, args, kwargs), functools.partial(_through, run)
     if has_modules(call):
         return with_updates(through, _plain_call, call)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -29,6 +29,52 @@ def with_writes(function: Callable[[Any], Any], argument: Any) -> tuple[Any, lis
                 stack.enter_context(watch(package, writes))
         result = function(argument)
     return result, writes
+
+
+def rewinder() -> Callable[[], None]:
+    """Gives a function that undoes what a trace has done to the Haiku or Linen module around it.
+
+    A second trace would otherwise give new layers the next names, and so other layers' weights.
+    """
+    held, keys = [], None
+    if _in_haiku():
+        haiku, frame = sys.modules["haiku"], sys.modules["haiku._src.base"].current_frame()
+        keys = haiku.maybe_get_rng_sequence_state()
+        held += [frame.counter_stack.peek(), frame.used_names_stack.peek(), frame.state]
+    if linen := sys.modules.get("flax.linen"):
+        held += _held_by(_running(linen))
+    copies = [(x, x.copy()) for x in _containers(held)]
+
+    def rewind() -> None:
+        for container, copy in copies:
+            container.clear()
+            container.update(copy)
+        if keys:
+            haiku.replace_rng_sequence_state(keys)
+
+    return rewind
+
+
+def _held_by(module: Any) -> Iterator[Any]:
+    """What a bound Linen module and those below it change when they run."""
+    if scope := getattr(module, "scope", None):
+        state = module._state
+        yield from (state.autoname_cursor, state.children, scope.reservations, scope.rng_counters)
+        yield from (scope.root._variables, scope._variables)
+        for child in state.children.values():
+            yield from _held_by(child)
+
+
+def _containers(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, dict | set):
+            yield item
+            yield from _containers(item.values() if isinstance(item, dict) else ())
+
+
+def _running(linen: Any) -> Any:
+    """The module that is running, if any. Flax has no public name for it."""
+    return linen.module._context.module_stack[-1]
 
 
 def is_initializing() -> bool:
@@ -140,8 +186,7 @@ def _linen(linen: Any, writes: list[Write]) -> Iterator[None]:
             value = {name: value}
         scope.root.put_variable(*path[:2], value)
 
-    # The module that is running, if any. Flax has no public name for it.
-    scope: Any = getattr(linen.module._context.module_stack[-1], "scope", None)
+    scope: Any = getattr(_running(linen), "scope", None)
     if scope is None:
         yield
         return

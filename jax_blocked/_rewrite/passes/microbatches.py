@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +22,7 @@ from jax_blocked._rewrite.graph.graph import Graph, Node
 from jax_blocked._rewrite.graph.jaxprs import graph_of, is_ours, unwrapped
 from jax_blocked._rewrite.passes.emit import emit
 from jax_blocked._rewrite.passes.examples import ByExample, by_example
+from jax_blocked._xla.extension import _native
 from jax_blocked._xla.primitive import chosen
 
 _BYTES_PER_THREAD = 10 << 20
@@ -43,8 +43,7 @@ def budget() -> float:
     """For the images of a microbatch. A loop over a sharded batch would gather it."""
     if jax.device_count() > 1 or not jax.sharding.get_abstract_mesh().empty:
         return math.inf
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return _BYTES_PER_THREAD * (cores or 1)
+    return _BYTES_PER_THREAD * _native.cpus()
 
 
 def in_microbatches(jaxpr: Any, operands: Sequence[Any]) -> Any:

@@ -22,6 +22,7 @@ from jax_blocked._nn.stages import Stage
 from jax_blocked._rewrite.graph.graph import Graph, Node, ordered
 from jax_blocked._rewrite.passes.emit import channel_sums, evaluate
 from jax_blocked._rewrite.values.nodes import one_image
+from jax_blocked._xla.primitive import changing_as
 
 _MOST_STEPS = 16  # From a sum to the mean.
 
@@ -131,12 +132,4 @@ def _two_passes(center_of: Callable[[Any], Any], form: Form, depth: int, x: jax.
         shift = jnp.where(jnp.isfinite(fixed), center.astype(total.dtype) - fixed, 0)
         return squares - shift * (2 * finite - jnp.asarray(count, total.dtype) * shift)
 
-    return x, _changing_as(total, sums), around
-
-
-@jax.custom_jvp
-def _changing_as(value: jax.Array, other: jax.Array) -> jax.Array:
-    return value
-
-
-_changing_as.defjvp(lambda primals, tangents: (_changing_as(*primals), tangents[1]))
+    return x, changing_as(total, sums), around

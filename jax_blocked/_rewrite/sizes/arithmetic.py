@@ -26,6 +26,7 @@ from jax_blocked._rewrite.sizes.evaluation import (
     rule,
 )
 from jax_blocked._rewrite.sizes.moves import flipped, on_cleared, padded_along, reshaped
+from jax_blocked._xla.blocking import zero_unless
 from jax_blocked._xla.symbols import has_run_time, is_run_time, room_for
 
 _MORE_ELEMENTWISE = re.findall(
@@ -33,6 +34,8 @@ _MORE_ELEMENTWISE = re.findall(
     """
     bessel_i0e bessel_i1e clz complex conj digamma eq_to igamma igammac imag le_to lgamma lt_to
     nextafter polygamma population_count real shift_left shift_right_arithmetic shift_right_logical
+    acospi asinpi atan2pi atanpi cospi sinpi tanpi exp2m1 log2 log2p1 one_minus_square polynomial
+    fma fmuladd mulhi igamma_grad_a regularized_incomplete_beta random_clone random_gamma_grad
     threefry2x32 zeta random_fold_in random_seed jax_blocked_true_after
 """,
 )
@@ -128,7 +131,10 @@ def _neutral(name: str, dtype: Any) -> Any:
 def _reduce(node: Node, at: Evaluation, x: Sized) -> Any:
     if not node.params["axes"]:
         return x
-    return at.result(bound(node, at.filled(x, _neutral(node.name, x.dtype))), node.shape)
+    y = bound(node, at.filled(x, _neutral(node.name, x.dtype)))
+    if at.is_finite and node.name in ("reduce_max", "reduce_min"):
+        y = zero_unless(at.size(math.prod(x.shape[axis] for axis in node.params["axes"])) > 0, y)
+    return at.result(y, node.shape)
 
 
 @rule("reduce")

@@ -34,7 +34,8 @@ class _Boundary:
 
     def __init__(self, at: Evaluation, operands: Sequence[Any]) -> None:
         is_compact = any(isinstance(x, Sized) and x.is_compact for x in operands)
-        self._way, self._native = Way.COMPACT if is_compact else Way.PADDED, at.native
+        self._way = Way.COMPACT if is_compact else Way.PADDED
+        self.inside = functools.partial(Evaluation, native=at.native, is_finite=at.is_finite)
         self.arrays = self.leaving(at, operands)
 
     def leaving(self, at: Evaluation, values: Sequence[Any]) -> list[Any]:
@@ -42,9 +43,6 @@ class _Boundary:
 
     def entering(self, arrays: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
         return [holding(self._way, x, shape) for x, shape in zip(arrays, shapes)]
-
-    def inside(self, sizes: jax.Array) -> Evaluation:
-        return Evaluation(sizes, native=self._native)
 
     def function(self, jaxpr: Any) -> Callable[..., list[Any]]:
         """Of the sizes and the buffers."""
@@ -133,6 +131,10 @@ def _scan(node: Node, at: Evaluation, *operands: Any) -> list[Any]:
     options = {"length": room, "reverse": reverse, "unroll": node.params["unroll"]}
     if is_run_time(length):
         earliest = [x[jnp.maximum(count - 1, 0) if reverse else 0] for x in stacks]
+        # If there is none, ones are less often a pole than zeros.
+        earliest = [
+            jnp.where(count > 0, x, 1).astype(x.dtype) if _is_inexact(x) else x for x in earliest
+        ]
         carry, ys = lax.scan(
             masked_step, first, [positions(room, 0, 1) < count, *stacks], **options
         )

@@ -2,18 +2,21 @@
 
 - JAX says that a symbol equals nothing but itself, so one Python branch would silently serve all.
 - It tells quotients apart by their spelling, so two ways to halve an image could not be added.
-- It cannot order products, such as an image's tokens. Ours have bounds, so all sizes can be tried.
+- It cannot order products, such as an image's tokens. Ours have bounds, so sizes can be tried.
 - It cannot `vmap` a convolution whose padding is symbolic, as Equinox does for strided "SAME".
 """
 
 from __future__ import annotations
 
+import contextvars
+import dis
 import functools
-import linecache
+import numbers
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,36 +24,76 @@ from jax.extend.core import primitives
 from jax.interpreters import batching
 
 from jax_blocked._xla.blocking import with_zeros
-from jax_blocked._xla.symbols import has_run_time, is_run_time, may_be_zero, respelled, values_of
+from jax_blocked._xla.jaxprs import users_line
+from jax_blocked._xla.symbols import has_run_time, is_run_time, respelled, values_of
 
-# These compare symbols only to take a shortcut, or to check their arguments.
-_KNOWING = {"jax", "jaxlib", "jax_blocked", "numpy", "opt_einsum", "einops", "jaxtyping", "optree"}
-_KNOWING |= {"flax", "equinox", "haiku", "keras", "optax", "qwix", *sys.stdlib_module_names}
-
-
-def _is_size(value: Any, like: Any) -> bool:
-    if jax.export.is_symbolic_dim(value):
-        return value.scope is like.scope
-    return (
-        hasattr(value, "__index__")
-        and not isinstance(value, jax.Array)
-        and not getattr(value, "ndim", 0)
-    )
+# These know symbols, and compare them only to take a shortcut or to check their arguments.
+_KNOWING = {"jax", "jaxlib", "jax_blocked", "numpy", "opt_einsum", *sys.stdlib_module_names}
+# So do these, but for what they do with remainders.
+_LIBRARIES = {"flax", "equinox", "haiku", "keras", "optax", "qwix", "einops", "jaxtyping", "optree"}
 
 
-def _refusing(compare: Callable[..., Any]) -> Callable[..., Any]:
-    def guarded(dim: Any, *others: Any) -> Any:
-        caller, [other] = sys._getframe(1), others or [0]
-        is_models = caller.f_globals.get("__name__", "").partition(".")[0] not in _KNOWING
-        if is_models and is_run_time(dim) and _is_size(other, dim) and may_be_zero(dim - other):
-            line = linecache.getline(caller.f_code.co_filename, caller.f_lineno).lstrip()
-            kind = "assertion on" if line.startswith("assert") else "comparison"
+class Question(NamedTuple):
+    """A model's comparison that holds for some sizes."""
+
+    text: str
+    least: int | None  # From this value of its symbol on, it never does.
+
+
+# Those that have been asked, each with the model's line.
+ASKED = contextvars.ContextVar[dict[Question, str | None]]("questions")
+# Those whose answer is yes, or True for all. It is part of the keys of JAX's traces.
+AFFIRMED = jax.make_user_context(frozenset())
+
+
+def _equals(dim: Any, other: Any, package: str) -> bool | None:
+    """None leaves the answer to JAX."""
+    is_number = isinstance(other, numbers.Real) and float(other).is_integer()
+    if package in _KNOWING or not (is_number or getattr(other, "scope", None) is dim.scope):
+        return None
+    if not is_run_time(gap := dim - (int(other) if is_number else other)):  # type: ignore[arg-type]
+        return gap == 0
+    values = values_of(gap, 0)
+    holds = np.flatnonzero(values == 0)
+    if len(holds) == values.size or not (
+        len(holds) or (values.ndim > 1 and values.min() < 0 < values.max())
+    ):
+        return bool(len(holds))
+    if package in _LIBRARIES and (values.ndim > 1 or np.ptp(holds) < len(holds)):
+        return False
+    is_early = values.ndim == 1 and holds[-1] + 1 == len(holds)
+    question = Question(f"'{dim}' == '{other}'", len(holds) if is_early else None)
+    ASKED.get({}).setdefault(question, users_line())
+    return AFFIRMED.value is True or question in AFFIRMED.value
+
+
+def _package(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def _unsearchable(hashed: Callable[[Any], int]) -> Callable[[Any], int]:
+    """A set or a dict of numbers would not find a symbol, and would never compare it either."""
+
+    def guarded(dim: Any) -> int:
+        package, code = _package(frame := sys._getframe(1)), frame.f_code
+        if package in _KNOWING or package in _LIBRARIES or not is_run_time(dim):
+            return hashed(dim)
+        if dis.opname[code.co_code[frame.f_lasti]] == "CONTAINS_OP" or "get" in code.co_names:
             raise jax.errors.InconclusiveDimensionOperation(
-                f"The {kind} '{dim}' == '{other}' is inconclusive."
+                f"A comparison of '{dim}' with the keys of a set or a dict is inconclusive."
             )
-        return compare(dim, *others)
+        return hashed(dim)
 
     return guarded
+
+
+def _asking(compare: Callable[..., Any], *, negated: bool) -> Callable[..., Any]:
+    def asked(dim: Any, *others: Any) -> Any:
+        package = _package(sys._getframe(1))
+        found = _equals(dim, *others or [0], package) if is_run_time(dim) else None
+        return compare(dim, *others) if found is None else found != negated
+
+    return asked
 
 
 def _deciding(compare: Callable[..., Any], by_values: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,14 +101,27 @@ def _deciding(compare: Callable[..., Any], by_values: Callable[..., Any]) -> Cal
         try:
             return compare(dim, other)
         except jax.errors.InconclusiveDimensionOperation:
-            if (
-                is_run_time(dim)
-                and np.ptp(1 * (found := by_values(values_of(dim - other), 0))) == 0
-            ):
-                return bool(found.all())
-            raise
+            if not is_run_time(dim) or np.ptp(1 * (found := by_values(values_of(dim - other), 0))):
+                raise
+            return bool(found.all())
 
     return decided
+
+
+def _dividing(divide: Callable[..., Any], part: int | slice) -> Callable[..., Any]:
+    """`part` takes what it gives from the quotient and the remainder."""
+
+    def divided(dim: Any, divisor: Any) -> Any:
+        if not (is_run_time(dim) and isinstance(divisor, numbers.Integral)):
+            return divide(dim, divisor)
+        quotient = dim // divisor
+        return (quotient, respelled(dim - quotient * divisor))[part]
+
+    return divided
+
+
+def _respelling(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda dim, other: respelled(function(dim, other))
 
 
 def _padding_first(rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,11 +140,13 @@ def _padding_first(rule: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def mend_dimensions() -> None:
     kind: Any = type(jax.export.symbolic_shape("a")[0])
-    divide = kind.__floordiv__
-    kind.__floordiv__ = lambda dim, divisor: respelled(divide(dim, divisor))
-    kind.__eq__, kind.__ne__ = _refusing(kind.__eq__), _refusing(kind.__ne__)
+    for name in "__floordiv__", "max", "min", "rmax", "rmin":
+        setattr(kind, name, _respelling(getattr(kind, name)))
+    kind.__mod__, kind.__divmod__ = _dividing(kind.__mod__, 1), _dividing(kind.__divmod__, slice(2))
+    kind.__hash__ = _unsearchable(kind.__hash__)
+    kind.__eq__ = _asking(kind.__eq__, negated=False)
+    kind.__ne__, kind.__bool__ = (_asking(f, negated=True) for f in (kind.__ne__, lambda _: True))
     for name in "__ge__", "__gt__", "__le__", "__lt__":
         setattr(kind, name, _deciding(getattr(kind, name), getattr(operator, name)))
-    kind.__bool__ = _refusing(lambda _: True)
     rules, conv = batching.fancy_primitive_batchers, primitives.conv_general_dilated_p
     rules[conv] = _padding_first(rules[conv])

@@ -28,10 +28,11 @@ from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.graph.jaxprs import graph_of
 from jax_blocked._rewrite.sizes.indices import fitted, positions, refilled, regrouped
 from jax_blocked._xla.blocking import zero_unless
-from jax_blocked._xla.jaxprs import equations, source_line
+from jax_blocked._xla.jaxprs import equations, source_line, users_line
 from jax_blocked._xla.sharding import result_aval, vary_together
-from jax_blocked._xla.symbols import Formula, formula_of, has_run_time, is_run_time, room_for
+from jax_blocked._xla.symbols import Formula, formula_of, has_run_time, is_run_time, room_for, span
 
+_POLES = "div", "log", "rsqrt", "sqrt"  # At a last operand of 0, or their derivatives.
 # A rule takes the node, the evaluation and the operands. For several results it gives a list.
 RULES: dict[str, Callable[..., Any]] = {}
 # These have run-time sizes or not, and are evaluated as if they had.
@@ -104,10 +105,8 @@ def bound(node: Node, *operands: Any, **changes: Any) -> Any:
 
 def refuse(node: Node, problem: str) -> NoReturn:
     shapes = " and ".join(str(x.shape) for x in node.inputs if has_run_time(x.shape))
-    raise ShapeError(
-        f"apply: {node.name}{' of ' * bool(shapes)}{shapes}, at {source_line(node.origin)}, "
-        f"{problem}"
-    )
+    line = source_line(node.origin) or users_line()
+    raise ShapeError(f"apply: {node.name}{' of ' * bool(shapes)}{shapes}, at {line}, {problem}")
 
 
 def dims_in(equation: Any) -> list[Dim]:
@@ -117,15 +116,25 @@ def dims_in(equation: Any) -> list[Dim]:
     return list(filter(is_run_time, jax.tree.leaves(found, is_leaf=lambda x: type(x) is dict)))
 
 
+def reduced_dims(node: Node) -> list[Dim]:
+    """Those that it reduces along, and that may be 0."""
+    axes = node.params["axes"] if node.name in ("reduce_sum", "reduce_max", "reduce_min") else ()
+    dims = [node.inputs[0].shape[axis] for axis in axes]
+    if node.name.startswith("reduce_window"):
+        dims = list(node.params["window_dimensions"])
+    return [dim for dim in dims if is_run_time(dim) and span(dim).min == 0]
+
+
 def is_sized(node: Node) -> bool:
     inner = equations(node.equation) if node.equation else ()
     return any(dims_in(each) or each.primitive.name in ALWAYS for each in inner)
 
 
 class Evaluation:
-    def __init__(self, sizes: jax.Array, *, native: bool) -> None:
+    def __init__(self, sizes: jax.Array, *, native: bool, is_finite: bool = False) -> None:
         self.sizes = sizes
         self.native = native  # Whether arrays should be moved by our kernels.
+        self.is_finite = is_finite  # Whether means and extremes of nothing should be so.
         self._known: dict[Formula, Any] = {}
 
     def size(self, dim: Dim) -> Any:
@@ -134,17 +143,37 @@ class Evaluation:
     def run(self, jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
         graph = graph_of(jaxpr)
         values = dict(zip(graph.inputs, operands, strict=True))
+        empty: dict[Node, Any] = {}  # Whether a reduction that it follows from had nothing.
         for node in graph.nodes:
             if node.name == "constant":
                 values[node] = node.params["value"]
             elif node not in values:
                 with node.located():
-                    values[node] = self._result(node, [values[x] for x in node.inputs])
+                    given = [values[x] for x in node.inputs]
+                    given = self._kept_finite(node, given, empty) if self.is_finite else given
+                    values[node] = self._result(node, given)
         return [values[node] for node in graph.outputs]
 
     def call(self, function: Callable[..., Any], *operands: Any) -> list[Any]:
         """The leaves of what `function` gives, which sees their run-time shapes."""
         return self.run(jax.make_jaxpr(function)(*map(type_of, operands)), operands)
+
+    def _kept_finite(self, node: Node, operands: list[Any], empty: dict[Node, Any]) -> list[Any]:
+        """After a reduction of nothing, it gets 1 for a 0 at which it has a pole."""
+        flags = {id(empty[x]): empty[x] for x in node.inputs if x in empty}
+        own = [self.size(dim) == 0 for dim in reduced_dims(node)]
+        if flags or own:
+            empty[node] = functools.reduce(jnp.logical_or, [*flags.values(), *own])
+        if (
+            node not in empty
+            or node.name not in _POLES
+            or not jnp.issubdtype(node.dtype, jnp.floating)
+        ):
+            return operands
+        *others, x = operands
+        if isinstance(x, Sized) or node.inputs[-1].name == "constant":
+            return operands
+        return [*others, jnp.where(empty[node] & (x == 0), jnp.ones_like(x), x)]
 
     def _result(self, node: Node, operands: list[Any]) -> Any:
         if not is_sized(node):

@@ -10,20 +10,23 @@ import jax
 import numpy as np
 
 from jax_blocked._layout.shapes import Dim, Shape
-from jax_blocked._rewrite.graph.facts import constant
-from jax_blocked._rewrite.graph.graph import Graph, Node
+from jax_blocked._rewrite.graph.facts import constant, is_known
+from jax_blocked._rewrite.graph.graph import Graph, Node, ordered
 from jax_blocked._rewrite.graph.jaxprs import graph_of
 from jax_blocked._rewrite.sizes.evaluation import RULES, dims_in
-from jax_blocked._xla.jaxprs import programs_in
+from jax_blocked._xla.jaxprs import count_unsliced, opened, programs_in
 from jax_blocked._xla.symbols import has_run_time
 
-_DRAWS = "random_bits", "random_split"
+_OPAQUE = "random_bits", "random_split", "custom_vjp_call"
+_VIEWS = "broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "convert_element_type"
+# These work on the last two axes.
+_MATRICES = "cholesky", "eigh", "lu", "lu_pivots_to_permutation", "qr", "svd", "triangular_solve"
 _NUMBERS = "dim", "length", "y", "k"  # Parameters that are no shape.
 _APART = "reorder", "convert", "clearpadding"  # Of our moves, along any axis.
 # The parameter that lists the axes which each works along, and keeps.
 _ALONG = {
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), "axis"),
-    **dict.fromkeys(("sort", "iota"), "dimension"),
+    "sort": "dimension",
     "rev": "dimensions",
 }
 
@@ -42,7 +45,8 @@ class Examples:
         # For an axis that they are merged into, how many of its elements lie between two examples.
         self._batch, self._steps = batch, dict[Dim, Dim]({batch: 1})
         self.mixing: Node | None = None  # The first that does.
-        self.draws = False  # Whether random numbers are drawn for the batch.
+        # Whether it draws for the whole batch, or has a backward rule, which might mix them.
+        self.is_opaque = False
         graph, other = graph_of(jaxpr), graph_of(larger)
         self._check(graph, other)
         # Where each result has them.
@@ -88,8 +92,18 @@ class Examples:
             is_counting = any(reads) or any(
                 node.params.get(n) != other.params.get(n) for n in _NUMBERS
             )
-            if not any(axes for _, axes in operands + results):
+            has_examples = any(axes for _, axes in operands + results)
+            self.is_opaque |= has_examples and node.name in _OPAQUE
+            if node.name == "iota" and results[0][1] == [node.params["dimension"]]:
+                counting.add(node)
+            elif not has_examples or (
+                is_counting and (node.name == "concatenate" or _is_made(node))
+            ):
                 counting.update([node] * is_counting)
+            elif _takes_own_rows(node, operands, results, reads, counting) or _maps_rows(
+                node, operands, results, reads
+            ):
+                continue
             elif is_counting or not (programs or self._keeps_apart(node, operands, results)):
                 self._found(node)
         for node, other in zip(graph.outputs, larger.outputs):
@@ -106,7 +120,6 @@ class Examples:
         return None
 
     def _keeps_apart(self, node: Node, operands: list[_Array], results: list[_Array]) -> bool:
-        self.draws |= node.name in _DRAWS
         if any(len(axes) > 1 for _, axes in operands) or {len(axes) for _, axes in results} != {1}:
             return False
         shape, [axis] = results[0]
@@ -115,7 +128,11 @@ class Examples:
                 len(move.batch_shape(node.inputs[0].aval))
             ]
         if node.name not in RULES:
-            return False
+            return (
+                node.name in _MATRICES
+                and all(x[1] == [0] for x in operands)
+                and len(operands[0][0]) > 2 - ("pivots" in node.name)
+            )
         if node.name == "reshape":
             return not node.params["dimensions"] and self._merges(operands[0], results[0])
         given = [x[a] for x, axes in operands for a in axes] or [shape[axis]]
@@ -127,6 +144,56 @@ class Examples:
         step, rest = divmod(between, math.prod(new[b + 1 :]) or 1)
         fits = rest == 0 and (between == 0 or new[b] % (step * self._batch) == 0)
         return fits and (between == 0 or self._steps.setdefault(new[b], step) == step)
+
+
+def outline(jaxpr: Any) -> list[Any]:
+    """What a program computes, without what JAX spells otherwise for a batch of one."""
+    found: list[Any] = []
+    for node in graph_of(jaxpr).nodes:
+        if node.equation and node.name not in _VIEWS:
+            found += [node.name, *map(outline, programs_in(node.equation))]
+            found += [repr(n) for n in map(constant, node.inputs) if isinstance(n, np.floating)]
+    return found
+
+
+def _maps_rows(node: Node, operands: list[_Array], results: list[_Array], reads: Any) -> bool:
+    """As `lax.map` over the batch does."""
+    if node.name != "scan" or any(reads) or any(axes != [0] for _, axes in results):
+        return False
+    body = opened(node.params["jaxpr"])
+    whole = count_unsliced(node.equation.invars, body.invars)
+    is_sliced = all(axes == [0] * (i >= whole) for i, (_, axes) in enumerate(operands))
+    return is_sliced and count_unsliced(node.equation.outvars, body.outvars) == 0
+
+
+def _value(node: Node) -> Any:
+    return node.function(*map(_value, node.inputs)) if node.equation else node.params["value"]
+
+
+def _is_made(node: Node) -> bool:
+    """Whether it follows from numbers alone."""
+    return all(is_known(x) or (x.equation and not dims_in(x.equation)) for x in ordered([node]))
+
+
+def _takes_own_rows(
+    node: Node, operands: list[_Array], results: list[_Array], reads: Any, counting: set[Node]
+) -> bool:
+    """As `x[jnp.arange(len(x)), positions]` does."""
+    if (
+        node.name != "gather"
+        or reads != [False, True]
+        or [x[1] for x in operands + results] != [[0]] * 3
+    ):
+        return False
+    indices = node.inputs[1]
+    first = indices.inputs[0] if indices.name == "concatenate" else indices
+    others = indices.inputs[1:] if first is not indices else []
+    is_first = node.params["dimension_numbers"].start_index_map[0] == 0
+    if not is_first or not _is_made(first) or any(x in counting for x in others):
+        return False
+    with jax.core.eval_context():
+        rows = np.asarray(_value(first))
+    return bool((np.arange(len(rows)) == rows[..., 0].T).all())
 
 
 def _varying(graph: Graph) -> set[Node]:

@@ -32,7 +32,7 @@ from jax_blocked._rewrite.sizes.evaluation import (
 )
 from jax_blocked._rewrite.sizes.indices import refilled, regrouped, taken, within
 from jax_blocked._xla.blocking import with_zeros
-from jax_blocked._xla.symbols import has_run_time, is_run_time, room_for
+from jax_blocked._xla.symbols import are_equal, has_run_time, is_run_time, room_for
 
 
 def on_cleared(*names: str) -> Callable[[Callable[..., Any]], Any]:
@@ -108,7 +108,7 @@ def _groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
     old, new = (tuple(dim for dim in shape if dim != 1) for shape in (old, new))
     while old:
         cuts = itertools.product(range(1, len(old) + 1), range(1, len(new) + 1))
-        i, j = next((i, j) for i, j in cuts if math.prod(old[:i]) == math.prod(new[:j]))
+        i, j = next((i, j) for i, j in cuts if are_equal(math.prod(old[:i]), math.prod(new[:j])))
         yield old[:i], new[:j]
         old, new = old[i:], new[j:]
 
