@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 RELEASES := 09dc24e 2825772
 CPP := $(shell find cpp tests benchmarks -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-slow bench bench-models bench-layers bench-bounded lint clean
+.PHONY: demo test test-slow bench bench-models bench-layers bench-bounded bench-scaling lint clean
 .SECONDARY:
 
 demo: $(VENV)/built
@@ -31,6 +31,9 @@ bench-layers: $(VENV)/extra-bench
 
 bench-bounded: $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks.bounded $(ARGS)
+
+bench-scaling: $(VENV)/extra-bench
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 lint: $(VENV)/extra-lint
 	$(BIN)/ruff check .

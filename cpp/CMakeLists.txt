@@ -36,7 +36,11 @@ function(add_instruction_set isa)
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()
 
-add_instruction_set(baseline)
+# On Arm, GCC's first scheduler would move loads so far ahead that the tiles' sums are spilled.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(baseline_flags $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+endif()
+add_instruction_set(baseline ${baseline_flags})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)

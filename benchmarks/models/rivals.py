@@ -130,7 +130,9 @@ def _training(network: nnx.Module, images: jax.Array, transform: Any) -> Rival:
     return dataclasses.replace(rival, call=call)
 
 
-def _peer_call(case: Case, name: str, network: nnx.Module, images: np.ndarray) -> Callable[[], Any]:
+def _peer_call(
+    case: Case, name: str, network: nnx.Module, images: np.ndarray, threads: int
+) -> Callable[[], Any]:
     from . import peers  # The other rivals run without PyTorch and ONNX Runtime.
 
     runtimes = {
@@ -141,9 +143,9 @@ def _peer_call(case: Case, name: str, network: nnx.Module, images: np.ndarray) -
         "openvino-int8": functools.partial(peers.openvino_call, in_f32=False, in_int8=True),
     }
     if runtime := runtimes.get(name):
-        return runtime(network, images, THREADS)
+        return runtime(network, images, threads)
     return peers.torch_call(
-        network, images, THREADS, training=case.training, channels_last=name != "torch"
+        network, images, threads, training=case.training, channels_last=name != "torch"
     )
 
 
@@ -163,11 +165,12 @@ def _in_int8(name: str) -> nnx.Module:
     return in_int8(model.weights, images)
 
 
-def prepare(case: Case, name: str) -> Rival:
+def prepare(case: Case, name: str, threads: int = THREADS) -> Rival:
+    """`threads` are those of a peer."""
     model = _model(case.network)
     images = case.inputs(model.example)
     if name in PEERS:
-        return Rival(_peer_call(case, name, model.weights, images))
+        return Rival(_peer_call(case, name, model.weights, images, threads))
     transform = identity if name in ("stock", "our-layers") else jb.optimize
     if not case.training:
         model = model._replace(weights=_in_bf16(model.weights)) if name == BF16 else model

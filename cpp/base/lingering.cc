@@ -7,6 +7,10 @@
 namespace jb {
 namespace {
 
+// A yield that takes longer has given this core to other work.
+constexpr std::chrono::milliseconds kTimeSlice(1);
+constexpr int kSlicesToStayAway = 4;
+
 struct alignas(64) Mailbox {
   enum State { kVacant, kWaiting, kFilling, kFilled };
 
@@ -35,12 +39,15 @@ bool HandOver(size_t helper, std::function<void()>& work) {
 
 std::function<void()> Linger(size_t helper, std::chrono::microseconds patience) {
   Mailbox& box = MailboxOf(helper);
-  if (!box.Change(Mailbox::kVacant, Mailbox::kWaiting)) return {};
-  const auto end = std::chrono::steady_clock::now() + patience;
+  auto now = std::chrono::steady_clock::now();
+  thread_local std::chrono::steady_clock::time_point contended_until;
+  if (now < contended_until || !box.Change(Mailbox::kVacant, Mailbox::kWaiting)) return {};
+  const auto end = now + patience;
   while (box.state.load() != Mailbox::kFilled) {
-    if (std::chrono::steady_clock::now() >= end && box.Change(Mailbox::kWaiting, Mailbox::kVacant))
-      return {};
+    if (now >= end && box.Change(Mailbox::kWaiting, Mailbox::kVacant)) return {};
     std::this_thread::yield();
+    const auto before = std::exchange(now, std::chrono::steady_clock::now());
+    if (now - before > kTimeSlice) contended_until = now + kSlicesToStayAway * (now - before);
   }
   std::function<void()> work = std::exchange(box.work, nullptr);
   box.state.store(Mailbox::kVacant);

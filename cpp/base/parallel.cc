@@ -39,10 +39,16 @@ struct Progress {
 
 class Claims {
  public:
-  Claims(Progress& progress, size_t thread) : progress_(progress), thread_(thread) {}
+  // With `times`, it keeps to its own share.
+  Claims(Progress& progress, size_t thread, std::vector<double>* times = nullptr)
+      : progress_(progress), thread_(thread), times_(times) {}
 
   int64_t Next() {
-    for (const size_t count = progress_.shares.size(); turn_ < count; ++turn_) {
+    if (times_) {
+      const auto start = std::exchange(start_, std::chrono::steady_clock::now());
+      if (claimed_ > 0) times_->push_back(std::chrono::duration<double>(start_ - start).count());
+    }
+    for (const size_t count = progress_.shares.size(); turn_ < (times_ ? 1 : count); ++turn_) {
       Share& share = progress_.shares[(thread_ + turn_) % count];
       if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
       const int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
@@ -65,6 +71,8 @@ class Claims {
  private:
   Progress& progress_;
   const size_t thread_;
+  std::vector<double>* const times_;
+  std::chrono::steady_clock::time_point start_;
   size_t turn_ = 0;
   int64_t claimed_ = 0;
 };
@@ -75,8 +83,11 @@ void ShareTasks(Workers& workers, Workload workload,
                 const std::function<void(int64_t, Claims&)>& work) {
   // Shared, because a helper may start after this call has returned.
   const auto progress = std::make_shared<Progress>(EvenCut::Into(workload.tasks, workload.threads));
+  LoopTimes* const record = workers.NextRecord();
+  for (size_t share = 0; record && share < progress->shares.size(); ++share)
+    Claims(*progress, share, &record->emplace_back()).RunAll(&work);
   try {
-    for (size_t helper = 1; helper < progress->shares.size(); ++helper) {
+    for (size_t helper = 1; !record && helper < progress->shares.size(); ++helper) {
       std::function<void()> help = [progress, helper, work = &work] {
         Claims(*progress, helper).RunAll(work);
       };

@@ -4,8 +4,12 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 namespace jb {
+
+// The seconds that each task took, for each thread's share of one parallel loop.
+using LoopTimes = std::vector<std::vector<double>>;
 
 class Workers {
  public:
@@ -14,6 +18,8 @@ class Workers {
   virtual void Schedule(std::function<void()> work) = 0;
   // How long a helper waits for more work before it returns to its pool.
   virtual std::chrono::microseconds Patience() const { return {}; }
+  // Unless it is null, the caller runs all shares in turn, and puts their times there.
+  virtual LoopTimes* NextRecord() { return nullptr; }
 };
 
 // No helpers at all.

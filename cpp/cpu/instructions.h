@@ -10,6 +10,15 @@
   [[gnu::always_inline]] inline V
 
 namespace jb::JB_ISA::x86 {
+#if !defined(__x86_64__)
+
+// Templates name these. Clang would refuse their constraints even where nothing calls them.
+template <class V>
+V AddByteQuads(V sum, V positive, V any);
+template <class V>
+V AddSaturatedQuads(V sum, V positive, V any);
+
+#else
 
 JB_INSTRUCTION InRegister(V value) {
   asm("" : "+v"(value));
@@ -66,6 +75,7 @@ JB_INSTRUCTION PickBytes(uint64_t mask, V first, V index, V second) {
   return first;
 }
 
+#endif
 }  // namespace jb::JB_ISA::x86
 
 #undef JB_INSTRUCTION

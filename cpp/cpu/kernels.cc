@@ -35,6 +35,8 @@
       isa::MultiplyFewPairRows, rows, isa::MultiplyPairSheets
 #define JB_QUADS_OF(isa) \
   {}, {}, {}, {}, {}, {}, {}, {}, isa::MultiplyQuadBytes, isa::ConvolveQuadBytes
+#define JB_DOTS_BY(multiply) \
+  {}, {}, {}, {}, {}, {}, {}, {}, baseline::multiply, baseline::ConvolveQuadBytes, false, true
 #define JB_BYTES_OF(isa) \
   {}, {}, {}, {}, {}, {}, {}, {}, isa::MultiplyPairedBytes, isa::ConvolvePairedBytes, true
 
@@ -44,6 +46,16 @@ JB_INSTRUCTION_SET(baseline, 0)
 #if defined(__x86_64__)
 JB_INSTRUCTION_SET(avx2, kAvx2 | kFma | kF16c)
 JB_INSTRUCTION_SET(avx512, kAvx2 | kFma | kF16c | kAvx512)
+#elif defined(__aarch64__)
+// NEON is its baseline, in which these have their instructions written out.
+namespace baseline {
+void MultiplyDotPairs(const nn::PatchProduct&);
+void MultiplyAdjacentDotPairs(const nn::PixelProduct&);
+void MultiplyFewDotPairRows(const nn::FewRows&);
+void MultiplyDotPairRows(const nn::RowProduct&);
+void MultiplyDotPairSheets(const nn::SheetProduct&);
+void MultiplyOctetBytes(const nn::SheetProduct&);
+}  // namespace baseline
 #endif
 
 namespace {
@@ -72,6 +84,15 @@ constexpr Microkernel kMicrokernels[] = {
     {"int8_avx512", kBytes, avx512::kKernels.needs, 16, 24, 48, 0, 16, JB_BYTES_OF(avx512)},
     {"int8_avx_vnni", kBytes, avx2::kKernels.needs | kAvxVnni, 8, 24, 16, 0, 16, JB_QUADS_OF(avx2)},
     {"int8_avx2", kBytes, avx2::kKernels.needs, 8, 24, 16, 0, 16, JB_BYTES_OF(avx2)},
+#elif defined(__aarch64__)
+    {"bf16_arm_bf16", kAllBf16, kArmBf16, 4, 24, 64, 6, 16, nullptr, baseline::MultiplyDotPairs,
+     baseline::MultiplyAdjacentDotPairs, nullptr, nullptr, nullptr,
+     baseline::MultiplyFewDotPairRows, baseline::MultiplyDotPairRows,
+     baseline::MultiplyDotPairSheets},
+    {"int8_arm_i8mm", kBytes, kArmDotProduct | kArmI8mm, 4, 24, 16, 0, 16,
+     JB_DOTS_BY(MultiplyOctetBytes)},
+    {"int8_arm_dot_product", kBytes, kArmDotProduct, 4, 24, 16, 0, 16,
+     JB_DOTS_BY(MultiplyQuadBytes)},
 #endif
     {"f32_baseline", kAllF32, 0, 4, 24, 64, 6, 16, JB_PRODUCTS_OF(baseline)},
     {"bf16_baseline", kAllBf16, 0, 4, 24, 64, 6, 16, JB_PAIRS_OF(baseline, nullptr)},

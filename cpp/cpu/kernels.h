@@ -155,7 +155,8 @@ struct Microkernel {
   // A row for integers has just these, and one for bf16 the first too.
   void (*MultiplySheets)(const nn::SheetProduct&) = nullptr;
   void (*ConvolveBytes)(const nn::SheetProduct&) = nullptr;  // Depthwise.
-  bool splits_bytes = false;  // Whether it multiplies pairs of int16.
+  bool splits_bytes = false;   // Whether it multiplies pairs of int16.
+  bool matches_signs = false;  // Whether its inputs are signed as the weights are.
 };
 
 // The first row that has these types and that the active features allow, or null.

@@ -1,11 +1,15 @@
 #include "cpu/tuning.h"
 
 #include <unistd.h>
+#if defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <forward_list>
+#include <fstream>
 #include <mutex>
 
 #include "base/error.h"
@@ -23,10 +27,29 @@ struct Caches {
 
 Caches CachesOfThisCpu() {
   Caches caches;
-#if defined(_SC_LEVEL3_CACHE_SIZE)
-  const auto lower = [](int64_t& bytes, int64_t reported) {
+  [[maybe_unused]] const auto lower = [](int64_t& bytes, int64_t reported) {
     if (reported >= 4096) bytes = std::min(bytes, reported);
   };
+#if defined(__APPLE__)
+  const auto of_fast_cores = [](const char* name) {
+    int64_t bytes = 0;
+    size_t size = sizeof bytes;
+    return sysctlbyname(name, &bytes, &size, nullptr, 0) == 0 ? bytes : 0;
+  };
+  // Their second level is shared, and is the last that they report.
+  lower(caches.first, of_fast_cores("hw.perflevel0.l1dcachesize"));
+  lower(caches.last, of_fast_cores("hw.perflevel0.l2cachesize"));
+#elif defined(__aarch64__)
+  // Here `sysconf` knows none. The entry between the first two is the cache of instructions.
+  const auto listed = [](const char* index) {
+    int64_t kilobytes = 0;
+    std::ifstream(std::string("/sys/devices/system/cpu/cpu0/cache/index") + index + "/size") >>
+        kilobytes;
+    return kilobytes << 10;
+  };
+  lower(caches.first, listed("0")), lower(caches.second, listed("2")),
+      lower(caches.last, listed("3"));
+#elif defined(_SC_LEVEL3_CACHE_SIZE)
   lower(caches.first, sysconf(_SC_LEVEL1_DCACHE_SIZE));
   lower(caches.second, sysconf(_SC_LEVEL2_CACHE_SIZE));
   lower(caches.last, sysconf(_SC_LEVEL3_CACHE_SIZE));
@@ -87,6 +110,8 @@ TuningHistory& History() {
 
 #define JB_FIELD(name, least, most) {#name, &Tuning::name, least, most}
 constexpr TuningField kTuningFields[] = {
+    JB_FIELD(most_threads, 0, 1024),
+    JB_FIELD(modelled_threads, 0, 1024),
     JB_FIELD(threaded_bytes, 0, kNever),
     JB_FIELD(task_bytes, 1, kNever),
     JB_FIELD(examples_per_thread, 0, 1024),

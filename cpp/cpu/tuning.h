@@ -176,6 +176,12 @@ inline constexpr int64_t kChainedKernelFloats = 192 << 10;
 // What depends on the CPU, and what tests change so that small tensors reach a path. Those without
 // a value here follow from the CPU's caches and features, in tuning.cc.
 struct Tuning {
+  // ---- Threads
+  // The most that are taken of XLA's. With 0, as many as the process has CPUs for.
+  int64_t most_threads = 0;
+  // Unless 0, work is cut for so many, and one thread runs and times it all: see xla.h.
+  int64_t modelled_threads = 0;
+
   // ---- Moves
   // Below this, waking a thread costs more than it saves.
   int64_t threaded_bytes = 512 << 10;

@@ -39,10 +39,13 @@ NB_MODULE(_native, module) {
     const jb::nn::Conv conv = jb::ConvOfRecord(stage);
     // Without the instruction, f32 is faster.
     const auto* const row = jb::FindMicrokernel({jb::Number::kBf16, jb::Number::kBf16});
-    return conv.GainsByPacking() && conv.MayPair() && (row->needs & jb::kAvx512Bf16) != 0;
+    return conv.GainsByPacking() && conv.MayPair() &&
+           (row->needs & (jb::kAvx512Bf16 | jb::kArmBf16)) != 0;
   });
   module.def("reorder", ReorderArrays, nb::arg("source"), nb::arg("target").noconvert(),
              nb::arg("width"), nb::arg("source_descriptor"), nb::arg("target_descriptor"));
+  module.def("cpus", [] { return jb::UsableCpus().count; });
+  module.def("take_records", jb::TakeRecords);
   module.def("isa", [] { return jb::ActiveKernels().isa; });
   module.def("cap_isa", [](const char* name) { jb::AllowFeatures(jb::FeaturesUpTo(name)); });
   module.def("features", [] {

@@ -42,6 +42,8 @@ JB_INLINE Floats InRegister(Floats value) {
 JB_INLINE void AddProduct(Floats& sum, Floats a, Floats b) {
 #if defined(__FMA__)
   sum = x86::AddFloats(sum, a, b);
+#elif defined(__aarch64__)
+  sum = vfmaq_f32(sum, a, b);
 #else
   sum += a * b;
 #endif
@@ -62,6 +64,8 @@ JB_INLINE bool Any(Mask mask) {
   return _mm512_movepi32_mask(__m512i(mask)) != 0;
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(Floats(mask)) != 0;
+#elif defined(__aarch64__)
+  return vmaxvq_u32(uint32x4_t(mask)) != 0;
 #else
   const auto words = Vector<uint64_t>(mask);
   uint64_t any = 0;
@@ -71,7 +75,8 @@ JB_INLINE bool Any(Mask mask) {
 #endif
 }
 
-// In these, a `value` of NaN stays. Compilers would compare and blend.
+// In these, a `value` of NaN stays, and a bound of NaN does nothing. Compilers would compare and
+// blend.
 JB_INLINE Floats AtLeast(Floats value, Floats low) {
 #if defined(__AVX512F__)
   return _mm512_maskz_max_ps(0xffff, low, value);
@@ -92,8 +97,25 @@ JB_INLINE Floats AtMost(Floats value, Floats high) {
 #endif
 }
 
+// The same for bounds that are no NaN.
+JB_INLINE Floats Floored(Floats value, Floats low) {
+#if defined(__aarch64__)
+  return vmaxq_f32(value, low);
+#else
+  return AtLeast(value, low);
+#endif
+}
+
+JB_INLINE Floats Capped(Floats value, Floats high) {
+#if defined(__aarch64__)
+  return vminq_f32(value, high);
+#else
+  return AtMost(value, high);
+#endif
+}
+
 JB_INLINE Floats Clamped(Floats value, Floats low, Floats high) {
-  return AtMost(AtLeast(value, low), high);
+  return Capped(Floored(value, low), high);
 }
 
 JB_INLINE Floats Magnitude(Floats value) { return Floats(Mask(value) & INT32_MAX); }
@@ -130,6 +152,8 @@ JB_INLINE Floats Permuted(Floats value, Mask indices) {
   return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)indices, value);
 #elif defined(__AVX2__)
   return _mm256_permutevar8x32_ps(value, (__m256i)indices);
+#elif defined(__aarch64__)
+  return Floats(vqtbl1q_u8(uint8x16_t(value), uint8x16_t((indices & 3) * 0x04040404 + 0x03020100)));
 #else
   const Mask at = indices & 3;
   return Floats{value[at[0]], value[at[1]], value[at[2]], value[at[3]]};

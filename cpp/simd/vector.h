@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "base/integers.h"
+#include "cpu/arm_instructions.h"
 #include "cpu/instructions.h"
 #include "cpu/tuning.h"
 

@@ -21,7 +21,14 @@ void ExpectRows(Features allowed) {
          " have the wrong swizzles");
   const Microkernel* const row = FindMicrokernel(kF32Product);
   Expect(row && row->name == "f32_" + isa, "the features ", active, " should choose f32_", isa);
-  const std::string pairs = "bf16_" + (isa == "avx512" && !(active & kAvx512Bf16) ? "avx2" : isa);
+  const bool has_dots = active & kArmDotProduct;
+  const std::string bytes = FindMicrokernel({Number::kU8, Number::kS8})->name;
+  Expect((bytes == "int8_arm_i8mm") == (has_dots && (active & kArmI8mm)) &&
+             (bytes.find("arm") != bytes.npos) == has_dots,
+         "the features ", active, " should not choose ", bytes);
+  const std::string pairs = "bf16_" + (active & kArmBf16                            ? "arm_bf16"
+                                       : isa == "avx512" && !(active & kAvx512Bf16) ? "avx2"
+                                                                                    : isa);
   Expect(FindMicrokernel({Number::kBf16, Number::kBf16})->name == pairs, "the features ", active,
          " should choose ", pairs);
 }

@@ -1,8 +1,14 @@
 // ParallelFor runs each task once and never deadlocks, wherever it is called from. Also the cuts
 // and the tuning that decide on tasks.
-#include <atomic>
-#include <future>
+#include <unistd.h>
 
+#include <atomic>
+#include <filesystem>
+#include <fstream>
+#include <future>
+#include <map>
+
+#include "base/cpus.h"
 #include "base/error.h"
 #include "base/even_cut.h"
 #include "base/integers.h"
@@ -125,8 +131,46 @@ void TestHelpersThatStartAfterTheReturn() {
   Expect(runs == 10, "late helpers ran tasks again");
 }
 
+void TestRecordedShares() {
+  struct Recording final : Workers {
+    int64_t Threads() const override { return 3; }
+    void Schedule(std::function<void()>) override { Expect(false, "a helper was asked for"); }
+    LoopTimes* NextRecord() override { return &times; }
+    LoopTimes times;
+  } workers;
+  ExpectEachTaskOnce(workers, 12);
+  Expect(workers.times.size() == 3, workers.times.size(), " shares were recorded");
+  for (const auto& share : workers.times)
+    Expect(share.size() == 4, "a share has ", share.size(), " tasks");
+}
+
+void TestQuotas() {
+  namespace fs = std::filesystem;
+  const fs::path root = fs::temp_directory_path() / ("quota" + std::to_string(getpid()));
+  const auto expect = [&](double quota, std::map<std::string, std::string> files) {
+    for (const auto& [name, text] : files) {
+      fs::create_directories((root / name).parent_path());
+      std::ofstream(root / name) << text;
+    }
+    Expect(CpuQuota(root) == quota, "the quota is ", CpuQuota(root), ", not ", quota);
+    fs::remove_all(root);
+  };
+  const std::string own = "proc/self/cgroup", groups = "sys/fs/cgroup/";
+  expect(0, {});
+  expect(0, {{own, "0::/\n"}, {groups + "cpu.max", "max 100000\n"}});
+  expect(2.5, {{own, "0::/\n"}, {groups + "cpu.max", "250000 100000\n"}});
+  expect(0.5, {{own, "0::/a/b\n"},
+               {groups + "a/cpu.max", "50000 100000"},
+               {groups + "a/b/cpu.max", "9 1"}});
+  for (const char* time : {"-1", "300000"}) {
+    expect(time[0] == '-' ? 0 : 3, {{own, "5:cpuset:/c\n4:cpu,cpuacct:/docker/c\n"},
+                                    {groups + "cpu/cpu.cfs_quota_us", time},
+                                    {groups + "cpu/cpu.cfs_period_us", "100000"}});
+  }
+}
+
 const bool kParallelAdded = AddSuite("parallel", [] {
-  for (int threads : {1, 2, 5}) {
+  for (int threads : {1, 2, 5, 16, 64}) {
     ThreadPool workers(threads);
     TestCounts(workers);
     TestNested(workers);
@@ -137,6 +181,8 @@ const bool kParallelAdded = AddSuite("parallel", [] {
   }
   TestCounts(CallingThread());
   TestHelpersThatStartAfterTheReturn();
+  TestRecordedShares();
+  TestQuotas();
   TestCuts();
   TestTuningRefusesBadValues();
 });

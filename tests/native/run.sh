@@ -46,7 +46,9 @@ case $mode in
     check 20
     ;;
   aarch64)
-    compile aarch64-linux-gnu-g++ -O1 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+    # The kernels are optimized as in a release.
+    compile aarch64-linux-gnu-g++ -O3 -DJAX_BLOCKED_PLANNER_FLAGS=-O1 -DJAX_BLOCKED_SUITE_FLAGS=-O1 \
+      -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
       -DCMAKE_EXE_LINKER_FLAGS=-static
     check 15 qemu-aarch64
     ;;

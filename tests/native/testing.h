@@ -99,8 +99,8 @@ class ThreadPools {
   Workers& operator[](uint64_t choice) { return pools_[choice % std::size(pools_)]; }
 
  private:
-  ThreadPool pools_[6] = {ThreadPool(1), ThreadPool(2), ThreadPool(3),
-                          ThreadPool(4), ThreadPool(7), ThreadPool(16)};
+  ThreadPool pools_[7] = {ThreadPool(1), ThreadPool(2),  ThreadPool(3), ThreadPool(4),
+                          ThreadPool(7), ThreadPool(16), ThreadPool(64)};
 };
 
 class Random {

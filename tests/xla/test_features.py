@@ -54,7 +54,9 @@ def test_unknown_features_are_refused():
 
 def test_inputs_are_paired_only_for_the_instruction():
     with capped_to(BEST):
-        assert _native.pairs_inputs(pointwise(16, 16)) == ("avx512_bf16" in _native.features())
+        assert _native.pairs_inputs(pointwise(16, 16)) == any(
+            "bf16" in name for name in _native.features()
+        )
         assert not _native.pairs_inputs(pointwise(16, 2))
         _native.disable_feature("avx512_bf16")
         assert not _native.pairs_inputs(pointwise(16, 16))

@@ -20,7 +20,7 @@ JB_INLINE bool QuantizeByProduct([[maybe_unused]] char* dst, [[maybe_unused]] co
   Mask farthest = {};
   StoreNarrowed<Integer<kTo>>(dst, [&](int i) JB_INLINE_LAMBDA {
     const Floats x = load(i), factor = reciprocal(i);
-    const Floats rounded = AtLeast(FusedMultiplyAdd(x, factor, Splat(kRounder)), Floats{});
+    const Floats rounded = Floored(FusedMultiplyAdd(x, factor, Splat(kRounder)), Floats{});
     const auto distance = Mask(Magnitude(FusedMultiplyAdd(x, factor, kRounder - rounded)));
     farthest = distance > farthest ? distance : farthest;
     return Words(rounded) - Words(kRounder - zero_point(i));  // Packing saturates.

@@ -222,7 +222,7 @@ class SheetWriter final : public ImageWriter {
     return product;
   }
 
-  // The instructions take unsigned inputs, or signed ones for unsigned weights. Adding 128 to the
+  // x86's instructions take unsigned inputs, or signed ones for unsigned weights. Adding 128 to the
   // inputs and their zero point changes one kind to the other. What follows a relu needs no such
   // change, and so no sums of weights. Without VNNI it also takes fewer steps.
   void Copy(const SheetChunk& chunk, Range cells, const float* x, char* sheets,
@@ -236,7 +236,7 @@ class SheetWriter final : public ImageWriter {
     if (product.small_inputs && sheets_.Copy(chunk, cells, x, coding, sheets))
       product.small_inputs = false, has_large_.store(true, std::memory_order_relaxed);
     if (product.small_inputs) return;
-    const bool reads_signed = !row_.splits_bytes && !product.signed_weights;
+    const bool reads_signed = !row_.splits_bytes && product.signed_weights == row_.matches_signs;
     coding.flip = reads_signed == (conv_.input_type == Number::kS8) ? 0 : 0x80;
     coding.splits = row_.splits_bytes && !is_stencil_;
     sheets_.Copy(chunk, cells, x, coding, sheets);

@@ -32,8 +32,8 @@ class Finisher {
     return sum + shift_;
   }
   JB_INLINE Floats Affine(Floats sum) const { return sum * scale_ + bias_; }
-  JB_INLINE Floats Raised(Floats value) const { return AtLeast(value, low_); }
-  JB_INLINE Floats Lowered(Floats value) const { return AtMost(value, high_); }
+  JB_INLINE Floats Raised(Floats value) const { return Floored(value, low_); }
+  JB_INLINE Floats Lowered(Floats value) const { return Capped(value, high_); }
 
   // What the activation gets for the sum at `offset` in the target.
   template <Number kType = Number::kF32>

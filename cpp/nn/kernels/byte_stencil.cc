@@ -117,6 +117,8 @@ void ConvolvePairedBytes(const SheetProduct& p) {
 
 #if defined(__AVX2__)
 void ConvolveQuadBytes(const SheetProduct& p) { Convolve<QuadBytes>(p); }
+#elif defined(__aarch64__)
+void ConvolveQuadBytes(const SheetProduct& p) { Convolve<DotBytes>(p); }
 #endif
 
 }  // namespace jb::JB_ISA

@@ -21,6 +21,16 @@ struct PairTerms {
   }
 };
 
+#if defined(__aarch64__)
+struct DotPairTerms : FloatTerms {
+  static constexpr int kOfBlock = kLanes / 2;
+
+  JB_INLINE static void Add(Floats& sum, float factor, Floats weights) {
+    sum = arm::AddBf16PairsByLane(sum, weights, factor);
+  }
+};
+#endif
+
 }  // namespace
 
 void MultiplyPairs(const PatchProduct& p) { MultiplyVectors<PairTerms>(p); }
@@ -37,6 +47,11 @@ void MultiplyFewPairRows(const FewRows& p) { MultiplyFewRowsOf<PairTerms, Number
 
 #if defined(__AVX512F__)
 void MultiplyPairRows(const RowProduct& p) { MultiplyRowsOf<PairTerms>(p); }
+#elif defined(__aarch64__)
+void MultiplyDotPairs(const PatchProduct& p) { MultiplyVectors<DotPairTerms>(p); }
+void MultiplyAdjacentDotPairs(const PixelProduct& p) { MultiplyPixels<DotPairTerms>(p); }
+void MultiplyFewDotPairRows(const FewRows& p) { MultiplyFewRowsOf<DotPairTerms, Number::kF32>(p); }
+void MultiplyDotPairRows(const RowProduct& p) { MultiplyRowsOf<DotPairTerms>(p); }
 #endif
 
 }  // namespace jb::JB_ISA

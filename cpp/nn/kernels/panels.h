@@ -54,10 +54,17 @@ JB_INLINE void ForDotPanels(Range lanes, Body body) {
 struct FloatTerms {
   static constexpr int kOfBlock = kLanes;  // The terms of a pixel's block.
 
+#if defined(__aarch64__)
+  JB_INLINE static float Factor(const float* term) { return *term; }
+  JB_INLINE static void Add(Floats& sum, float factor, Floats weights) {
+    sum = arm::AddFloatsByLane(sum, weights, factor);
+  }
+#else
   JB_INLINE static Floats Factor(const float* term) { return Splat(*term); }
   JB_INLINE static void Add(Floats& sum, Floats factor, Floats weights) {
     AddProduct(sum, factor, weights);
   }
+#endif
 };
 
 // One term of every product: sums[i][v] += *scalar(i) * *vector(v).
@@ -68,7 +75,7 @@ JB_INLINE void AddOuterProduct(Floats (&sums)[kScalars][kVectors], Scalar scalar
   for (int v = 0; v < kVectors; ++v) vectors[v] = Load(vector(v));
   JB_UNROLL
   for (int i = 0; i < kScalars; ++i) {
-    const Floats factor = Kind::Factor(scalar(i));
+    const auto factor = Kind::Factor(scalar(i));
     JB_UNROLL
     for (int v = 0; v < kVectors; ++v) Kind::Add(sums[i][v], factor, vectors[v]);
   }

@@ -20,7 +20,7 @@ struct Rounder {
   JB_INLINE Mask Exactly(Floats x, bool clears_nan) const {
     const Floats whole = NearestInteger(Keep(channels, x) / divisor + before);
     const Floats sum = (clears_nan ? Keep(whole == whole, whole) : whole) + after;
-    return NearestWord(AtMost(NearestInteger(Keep(sum == sum, sum)) + lowered, Splat(127)));
+    return NearestWord(Capped(NearestInteger(Keep(sum == sum, sum)) + lowered, Splat(127)));
   }
 
   Mask channels;
@@ -59,7 +59,7 @@ void RoundPixels(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const 
       // As an integer, NaN is the farthest.
       const Mask distance = Mask(Magnitude(value - whole));
       farthest = distance > farthest ? distance : farthest;
-      return NearestWord(AtMost(whole + offsets[v], Splat(127)));
+      return NearestWord(Capped(whole + offsets[v], Splat(127)));
     });
     if (__builtin_expect(Any(farthest > limit), false)) {
       bytes = Saturated([&](int i) JB_INLINE_LAMBDA {

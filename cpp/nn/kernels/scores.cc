@@ -192,7 +192,7 @@ bool SoftenScores(const Scores& given, bool is_gradient) {
     is_above &= largest[0] - fill > kNegligible;
     const Floats share = 1 / SumOfRow(s.keys, [&](int64_t key) JB_INLINE_LAMBDA {
                            const auto [above, below] =
-                               Exponential::Decay(AtMost(largest - Load(row + key), Splat(88)));
+                               Exponential::Decay(Capped(largest - Load(row + key), Splat(88)));
                            const Floats power = above / below;
                            return Store(row + key, power), power;
                          });

@@ -1,4 +1,5 @@
 // The microkernels on sheets. Each term is four bytes of inputs, with as many of weights.
+#include "nn/kernels/octets.h"
 #include "nn/kernels/panels.h"
 #include "nn/kernels/sheets.h"
 
@@ -8,7 +9,8 @@ namespace {
 // A tile has whole blocks and whole units.
 constexpr int kPanelBlocks = kBlockVectors == 1 ? 3 : 1;
 constexpr int TileUnits(int blocks) {
-  return Min((kRegisters - 2 - blocks * kBlockVectors) / blocks / kUnitVectors, 4);
+  return Min((kRegisters - 2 - blocks * kBlockVectors) / blocks / kUnitVectors,
+             kUnitPixels > 1 ? 4 : 6);
 }
 
 template <int kBlocks>
@@ -62,7 +64,7 @@ template <class Kind, int kUnits, int kBlocks>
           }
           JB_UNROLL
           for (int i = 0; i < kPixels; ++i) {
-            const Words factor = SplatWord(inputs + i * kLanes);
+            const auto factor = Kind::Factor(inputs + i * kLanes);
             JB_UNROLL
             for (int v = 0; v < kBlocks * kBlockVectors; ++v) {
               Words& sum = sums[v / kBlockVectors][i * kBlockVectors + v % kBlockVectors];
@@ -76,8 +78,7 @@ template <class Kind, int kUnits, int kBlocks>
                                               : add_all(Constant<false>{});
     JB_UNROLL
     for (int b = 0; b < kBlocks; ++b)
-      CompleteUnits<!std::is_same_v<Kind, Bf16Pairs>>(*Opaque(&p), run, col, panel.block + b, b,
-                                                      sums[b]);
+      CompleteUnits<Kind::kOfIntegers>(*Opaque(&p), run, col, panel.block + b, b, sums[b]);
   }
 }
 
@@ -144,6 +145,18 @@ void MultiplyPairedBytes(const SheetProduct& p) {
 
 #if defined(__AVX2__)
 void MultiplyQuadBytes(const SheetProduct& p) { MultiplyBlocks<QuadBytes>(p); }
+#elif defined(__aarch64__)
+void MultiplyDotPairSheets(const SheetProduct& p) { MultiplyBlocks<DotPairs>(p); }
+
+void MultiplyQuadBytes(const SheetProduct& p) { MultiplyBlocks<DotBytes>(p); }
+
+void MultiplyOctetBytes(const SheetProduct& p) {
+  if (!Octets::Suit(p)) return MultiplyQuadBytes(p);
+  for (int64_t block = 0; block < Blocks(p.lanes); ++block) {
+    const Octets octets(p, block);
+    ForRuns<1>(p, {block, block + 1}, [&](const SheetRun& run) { octets.Multiply(run); });
+  }
+}
 #endif
 
 }  // namespace jb::JB_ISA

@@ -18,6 +18,9 @@ JB_INLINE Words SplatWord(const char* term) {
 struct QuadBytes {
   static constexpr int kHalves = 1;
   static constexpr bool kTakesUnsigned = true;  // Of the weights.
+  static constexpr bool kOfIntegers = true;
+
+  JB_INLINE static Words Factor(const char* term) { return SplatWord(term); }
 
   template <bool kSigned>
   JB_INLINE static Words Half(Words bytes, int) {
@@ -33,9 +36,8 @@ struct QuadBytes {
 };
 
 // Multiplies the even bytes and then the odd ones, as pairs of int16. No sum saturates.
-struct PairedBytes {
+struct PairedBytes : QuadBytes {
   static constexpr int kHalves = 2;
-  static constexpr bool kTakesUnsigned = true;
 
   template <bool kSigned>
   JB_INLINE static Words Half(Words bytes, int half) {
@@ -78,11 +80,44 @@ struct Int16Pairs : SmallBytes {
 
 // Its sums are the bits of floats.
 struct Bf16Pairs : SmallBytes {
+  static constexpr bool kOfIntegers = false;
+
   template <bool>
   JB_INLINE static Words Add(Words sum, Words inputs, Words weights) {
     return AddPairs(sum, inputs, weights);
   }
 };
+
+#if defined(__aarch64__)
+// Arm's dot products, whose inputs are signed if the weights are. A term is a lane of a register.
+struct DotBytes : QuadBytes {
+  JB_INLINE static float Factor(const char* term) {
+    float bits;
+    __builtin_memcpy(&bits, term, sizeof bits);
+    return bits;
+  }
+
+  template <bool kSigned>
+  JB_INLINE static Words Add(Words sum, Words inputs, Words weights) {
+    return kSigned ? arm::AddSignedQuads(sum, weights, inputs)
+                   : arm::AddUnsignedQuads(sum, weights, inputs);
+  }
+  template <bool kSigned>
+  JB_INLINE static Words Add(Words sum, float inputs, Words weights) {
+    return kSigned ? arm::AddSignedQuadsByLane(sum, weights, inputs)
+                   : arm::AddUnsignedQuadsByLane(sum, weights, inputs);
+  }
+};
+
+struct DotPairs : DotBytes {
+  static constexpr bool kTakesUnsigned = false, kOfIntegers = false;
+
+  template <bool, class Inputs>
+  JB_INLINE static Words Add(Words sum, Inputs inputs, Words weights) {
+    return arm::AddBf16PairsByLane(sum, weights, inputs);
+  }
+};
+#endif
 
 // For inputs that have not been split into halves.
 template <class Kind, bool kSignedWeights>
@@ -193,9 +228,9 @@ JB_INLINE void CompleteUnits(const SheetProduct& p, const SheetRun& run, int64_t
       halves ? add(Constant<int(Number::kBf16)>{}) : add(Constant<int(Number::kF32)>{});
     }
     if (e.clamp != Function::kNone)
-      change([&](int, Floats x) JB_INLINE_LAMBDA { return AtLeast(x, Floats{}); });
+      change([&](int, Floats x) JB_INLINE_LAMBDA { return Floored(x, Floats{}); });
     if (e.clamp == Function::kRelu6)
-      change([&](int, Floats x) JB_INLINE_LAMBDA { return AtMost(x, Splat(6)); });
+      change([&](int, Floats x) JB_INLINE_LAMBDA { return Capped(x, Splat(6)); });
   }
   if (lane + kLanes > p.lanes) {
     change([&](int i, Floats x) JB_INLINE_LAMBDA {

@@ -1,0 +1,28 @@
+// Arm's instructions that are written out, on whole vectors of any type. Either only some CPUs have
+// them, or compilers would use them badly. A scalar factor is a lane of its register, so its load
+// takes no vector unit, where a broadcast would.
+#pragma once
+
+#define JB_INSTRUCTION(name, text)                                \
+  template <class V, class Factor>                                \
+  [[gnu::always_inline]] inline V name(V sum, V a, Factor b) {    \
+    asm(".arch armv8.6-a\n\t" text : "+w"(sum) : "w"(a), "w"(b)); \
+    return sum;                                                   \
+  }
+
+#if defined(__aarch64__)
+namespace jb::JB_ISA::arm {
+
+JB_INSTRUCTION(AddFloatsByLane, "fmla %0.4s, %1.4s, %2.s[0]")
+JB_INSTRUCTION(AddBf16PairsByLane, "bfdot %0.4s, %1.8h, %2.2h[0]")
+JB_INSTRUCTION(AddSignedQuads, "sdot %0.4s, %1.16b, %2.16b")
+JB_INSTRUCTION(AddUnsignedQuads, "udot %0.4s, %1.16b, %2.16b")
+JB_INSTRUCTION(AddSignedQuadsByLane, "sdot %0.4s, %1.16b, %2.4b[0]")
+JB_INSTRUCTION(AddUnsignedQuadsByLane, "udot %0.4s, %1.16b, %2.4b[0]")
+// Each half of `a` times each half of `b`.
+JB_INSTRUCTION(AddSignedOctets, "smmla %0.4s, %1.16b, %2.16b")
+
+}  // namespace jb::JB_ISA::arm
+#endif
+
+#undef JB_INSTRUCTION
