@@ -21,6 +21,18 @@ jobs:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v3
       - run: .ci/run ${{ github.event.pull_request.base.sha }}
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # PyPI's build holds CUDA.
+
+  # Flax holds the other jobs back from a JAX on which its NNX fails to import.
+  newest-jax:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.13"
+      - run: make test-newest ARGS=-q
 
   wheels:
     strategy:

@@ -59,6 +59,7 @@ def test_inputs_are_paired_only_for_the_instruction():
         )
         assert not _native.pairs_inputs(pointwise(16, 2))
         _native.disable_feature("avx512_bf16")
+        _native.disable_feature("arm_bf16")
         assert not _native.pairs_inputs(pointwise(16, 16))
 
 

@@ -89,8 +89,8 @@ def _unsearchable(hashed: Callable[[Any], int]) -> Callable[[Any], int]:
 
 def _asking(compare: Callable[..., Any], *, negated: bool) -> Callable[..., Any]:
     def asked(dim: Any, *others: Any) -> Any:
-        package = _package(sys._getframe(1))
-        found = _equals(dim, *others or [0], package) if is_run_time(dim) else None
+        package, other = _package(sys._getframe(1)), others[0] if others else 0
+        found = _equals(dim, other, package) if is_run_time(dim) else None
         return compare(dim, *others) if found is None else found != negated
 
     return asked
