@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 RELEASES := 09dc24e 2825772
 CPP := $(shell find cpp tests benchmarks -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-slow test-newest bench bench-models bench-layers bench-bounded bench-scaling lint clean
+.PHONY: demo test test-slow bench bench-models bench-layers bench-bounded bench-scaling lint clean
 .SECONDARY:
 
 demo: $(VENV)/built
@@ -18,11 +18,6 @@ test: $(VENV)/extra-test
 
 test-slow: $(VENV)/extra-test
 	$(PYTEST) -m slow $(ARGS)
-
-# The quick tests that need no NNX, on the JAX that a plain `pip install` gives.
-test-newest: $(VENV)/extra-test
-	$(BIN)/pip install --quiet --upgrade jax jaxlib
-	$(PYTEST) -m "not slow" $(addprefix --ignore=,$(shell grep -rlE 'nnx|qwix' tests)) $(ARGS)
 
 bench: $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks.movement $(ARGS)

@@ -32,7 +32,12 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.13"
-      - run: make test-newest ARGS=-q
+      - run: |
+          pip install --upgrade pip
+          pip install --group test .
+          pip install --upgrade jax jaxlib
+          grep -rlwE 'nnx|qwix' tests | sed 's/^/--ignore=/' |
+            xargs pytest -q -n auto --dist worksteal -m 'not slow'
 
   wheels:
     strategy:
