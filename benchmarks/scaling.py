@@ -9,7 +9,7 @@ import contextlib
 import heapq
 import re
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -81,14 +81,14 @@ def replayed(loop: Loop, hand_over: float) -> float:
 
 def recorded(call: Call, threads: int, turns: int) -> tuple[float, list[Loop]]:
     """The seconds outside all parallel loops, and those loops. Each is the least of the turns."""
-    outside, runs = [], []
     with tuned(modelled_threads=threads):
-        for _ in range(turns + 1):
-            start = time.perf_counter()
-            call()
-            outside.append(time.perf_counter() - start)
-            runs.append(_native.take_records())
-            outside[-1] -= sum(sum(map(sum, loop)) for loop in runs[-1])
+        call()
+        count = len(_native.take_records())
+        # Freeing records between calls would slow the next one's allocations.
+        seconds = timeit.repeat(call, number=1, repeat=turns)
+        records = _native.take_records()
+    runs = [records[turn * count : (turn + 1) * count] for turn in range(turns)]
+    outside = [own - sum(sum(map(sum, loop)) for loop in run) for own, run in zip(seconds, runs)]
     # XLA may run calls that do not depend on one another in any order.
     alike = [run for run in runs if _shape(run) == _shape(runs[-1])]
     loops = [[np.min(share, 0) for share in zip(*loop)] for loop in zip(*alike)]

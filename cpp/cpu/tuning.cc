@@ -152,6 +152,7 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(strip_floats, 0, 1 << 28),
     JB_FIELD(chained_image_floats, 0, kNever),
     JB_FIELD(chained_image_percent, 0, kNever),
+    JB_FIELD(shared_block_operations, 0, kNever),
 };
 static_assert(std::end(kTuningFields)[-1].name != nullptr, "a field of Tuning is not listed");
 

@@ -172,6 +172,10 @@ inline constexpr int64_t kKeptAttentionFloats = 1 << 20;
 inline constexpr int64_t kMostStripFloats = 1 << 20;
 // The most that all kernels of a chain may have, since each strip reads them.
 inline constexpr int64_t kChainedKernelFloats = 192 << 10;
+// The largest image between two parts of a chain.
+inline constexpr int64_t kMostSharedFloats = 1 << 20;
+// The time of a stage's own tasks, over that of even strips.
+inline constexpr double kLoneStageToll = 1.15;
 
 // What depends on the CPU, and what tests change so that small tensors reach a path. Those without
 // a value here follow from the CPU's caches and features, in tuning.cc.
@@ -279,6 +283,8 @@ struct Tuning {
   // those of the kernels before and after it.
   int64_t chained_image_floats = 8 << 10;
   int64_t chained_image_percent = 100;
+  // What it costs to pass a block of a pixel to another core, in vector operations.
+  int64_t shared_block_operations = 32;
 };
 
 static inline int64_t BoxBytes(const Tuning& tuning, bool streaming) {

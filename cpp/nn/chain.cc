@@ -2,6 +2,9 @@
 //
 // A task writes one strip of one example's result. For that, each stage but the last keeps the rows
 // that the next one reads. A thread that goes on to the next strip reuses those that both need.
+// Where many threads would so compute much twice, the chain runs in parts, with whole images
+// between.
+#include <cmath>
 #include <cstring>
 
 #include "nn/conv/byte_squares.h"
@@ -54,15 +57,19 @@ class ShuffleWriter final : public Writer {
   std::vector<int32_t> channels_;  // That each lane takes.
 };
 
-std::unique_ptr<Writer> WriterOf(const Stage& stage) {
+std::unique_ptr<ImageWriter> ImageWriterOf(const Stage& stage) {
   const Conv& conv = stage.conv;
-  if (!Stage::HasWindow(stage.kind)) return std::make_unique<ShuffleWriter>(stage);
-  if (conv.SuitsSheets()) return SheetRowsWriter(stage);
   if (conv.SuitsPointwise()) return PointwiseWriter(stage);
   // A stencil skips the padding, which lax multiplies.
   const bool stencil =
       conv.SuitsStencil() && (!stage.kernel || AllFinite(stage.kernel, conv.KernelSize()));
   return stencil ? StencilWriter(stage) : ProductWriter(stage, {0, conv.outputs});
+}
+
+std::unique_ptr<Writer> WriterOf(const Stage& stage) {
+  if (!Stage::HasWindow(stage.kind)) return std::make_unique<ShuffleWriter>(stage);
+  if (stage.conv.SuitsSheets()) return SheetRowsWriter(stage);
+  return ImageWriterOf(stage);
 }
 
 // Gives a depthwise stage its channels in the order that they have before a shuffle.
@@ -222,6 +229,35 @@ std::vector<Stage> WithConversions(std::vector<Stage> stages, Number from, Numbe
   return all;
 }
 
+double BlocksOfResult(const Conv& conv) {
+  return 1. * conv.examples * conv.window.OutPixels() * Blocks(conv.outputs);
+}
+
+// With the loads and the stores.
+double OperationsOf(const Conv& conv) {
+  return conv.DirectOperations() / conv.TermInputs() +
+         kStencilPixelOperations * BlocksOfResult(conv);
+}
+
+void RunInStrips(Workers& workers, int64_t threads, std::vector<Stage>& stages) {
+  const int64_t examples = stages[0].conv.examples, height = stages.back().conv.window[kHeight].out;
+  const int64_t least = MakeRoom(stages, 1).back(),
+                per_row = Max(MakeRoom(stages, 2).back() - least, 1);
+  int64_t count = CeilDiv(height, Max(ActiveTuning().strip_floats - least, 0) / per_row + 1);
+  while (count < height && examples * count % threads != 0) ++count;
+  const EvenCut strips = EvenCut::Into(height, count);
+  const std::vector<int64_t> starts = MakeRoom(stages, strips[0].size());
+
+  // With small images, planning sheets takes a quarter as long as the work.
+  const bool is_slow = std::any_of(stages.begin(), stages.end(),
+                                   [](const Stage& stage) { return stage.conv.SuitsSheets(); });
+  std::vector<std::unique_ptr<Writer>> writers(stages.size());
+  ParallelFor(workers, {is_slow ? Min(threads, stages.size()) : 1, int64_t(stages.size())},
+              [&](int64_t i) { writers[i] = WriterOf(stages[i]); });
+  ParallelFor(workers, {threads, examples * count},
+              StripTask{stages, writers, starts, strips, stages[0].x, stages.back().y});
+}
+
 }  // namespace
 
 bool GivesAnyType(const Stage& stage) {
@@ -281,31 +317,64 @@ std::vector<AlignedFloats> AbsorbShuffles(std::vector<Stage>& stages) {
   return weights;
 }
 
+// Finds the parts in which the busiest thread does least.
+std::vector<ChainPart> PartsOfChain(const std::vector<Stage>& stages, int64_t threads) {
+  const int64_t count = stages.size(), examples = stages[0].conv.examples;
+  if (threads <= examples) return {{{0, count}, true}};
+  const Tuning& tuning = ActiveTuning();
+  // For the stages before each: the least operations, and the last part that gives those.
+  std::vector<std::pair<double, ChainPart>> best(count + 1, {INFINITY, {}});
+  best[0].first = 0;
+  for (int64_t end = 1; end <= count; ++end) {
+    const Conv& last = stages[end - 1].conv;
+    if (end < count && BlocksOfResult(last) * kLanes > kMostSharedFloats) continue;
+    const auto offer = [&](double operations, ChainPart part) {
+      operations += best[part.stages.begin].first + tuning.thread_operations +
+                    BlocksOfResult(last) * tuning.shared_block_operations / threads;
+      if (operations < best[end].first) best[end] = {operations, part};
+    };
+    double operations = 0;
+    int64_t rows = CeilDiv(last.window[kHeight].out, threads / examples);
+    for (int64_t first = end - 1; first >= 0; --first) {
+      const WindowAxis& axis = stages[first].conv.window[kHeight];
+      operations += OperationsOf(stages[first].conv) * rows / axis.out / examples;
+      offer(operations, {{first, end}, true});
+      rows = Min(Reach(axis, rows), axis.in);
+    }
+    if (Stage::HasWindow(stages[end - 1].kind))
+      offer(kLoneStageToll * OperationsOf(last) / threads, {{end - 1, end}, false});
+  }
+  std::vector<ChainPart> parts;
+  for (int64_t end = count; end > 0; end = parts[0].stages.begin)
+    parts.insert(parts.begin(), best[end].second);
+  return parts;
+}
+
 void RunChain(Workers& workers, std::vector<Stage>& stages) {
-  float *const x = stages[0].x, *const y = stages.back().y;
+  float *x = stages[0].x, *const y = stages.back().y;
   const Number from = stages[0].conv.input_type, to = stages.back().conv.output_type;
   const auto unshuffled_weights = AbsorbShuffles(stages);
   stages = WithConversions(std::move(stages), from, to);
-  const int64_t examples = stages[0].conv.examples, height = stages.back().conv.window[kHeight].out;
   double operations = 0;
   for (const Stage& stage : stages) operations += stage.conv.DirectOperations();
   const int64_t threads = ThreadsFor(workers, operations / 2);
 
-  const int64_t least = MakeRoom(stages, 1).back(),
-                per_row = Max(MakeRoom(stages, 2).back() - least, 1);
-  int64_t count = CeilDiv(height, Max(ActiveTuning().strip_floats - least, 0) / per_row + 1);
-  while (count < height && examples * count % threads != 0) ++count;
-  const EvenCut strips = EvenCut::Into(height, count);
-  const std::vector<int64_t> starts = MakeRoom(stages, strips[0].size());
-
-  // With small images, planning sheets takes a quarter as long as the work.
-  const bool is_slow = std::any_of(stages.begin(), stages.end(),
-                                   [](const Stage& stage) { return stage.conv.SuitsSheets(); });
-  std::vector<std::unique_ptr<Writer>> writers(stages.size());
-  ParallelFor(workers, {is_slow ? Min(threads, stages.size()) : 1, int64_t(stages.size())},
-              [&](int64_t i) { writers[i] = WriterOf(stages[i]); });
-  ParallelFor(workers, {threads, examples * count},
-              StripTask{stages, writers, starts, strips, x, y});
+  int turn = 0;
+  for (const auto [range, in_strips] : PartsOfChain(stages, threads)) {
+    std::vector<Stage> part(std::make_move_iterator(stages.begin() + range.begin),
+                            std::make_move_iterator(stages.begin() + range.end));
+    Stage& last = part.back();
+    part[0].x = x;
+    x = last.y = range.end == int64_t(stages.size())
+                     ? y
+                     : ThreadScratch().shared[turn++ % 2].Room(BlocksOfResult(last.conv) * kLanes);
+    if (in_strips) {
+      RunInStrips(workers, threads, part);
+    } else {
+      last.conv.SuitsSheets() ? ConvolveSheets(workers, last)
+                              : ImageWriterOf(last)->WriteAll(workers);
+    }
+  }
 }
 
 }  // namespace jb::nn

@@ -89,6 +89,12 @@ bool IsChainable(const Stage& stage);
 bool GainsByJoining(const std::vector<Stage>& chain, const Stage& stage);
 // Spares shuffles their pass. The stages then point to the weights that it returns.
 [[nodiscard]] std::vector<AlignedFloats> AbsorbShuffles(std::vector<Stage>& stages);
+// Stages that run together. One alone may be cut along its channels too, and not in strips.
+struct ChainPart {
+  Range stages;
+  bool in_strips;
+};
+std::vector<ChainPart> PartsOfChain(const std::vector<Stage>& stages, int64_t threads);
 // From the first's x to the last's y. Kernels are packed, and only the last post-ops take an image.
 void RunChain(Workers& workers, std::vector<Stage>& stages);
 

@@ -133,6 +133,8 @@ void CheckChains() {
   for (int i = 0; i < ScaledCount(540); ++i) {
     VaryTuning(random);
     if (random.OneIn(2)) SetTuning("strip_floats", random.Between(0, 4000));
+    // Many threads then run it in parts.
+    if (random.OneIn(3)) SetTuning("thread_operations", 1), SetTuning("shared_block_operations", 0);
     RandomChain(random, i % 4 == 0).Check(pools[random.Bits()]);
   }
 }
@@ -151,6 +153,22 @@ void CheckAbsorption() {
   stages[1].kernel = stages[2].kernel = kernel.data();
   const auto weights = AbsorbShuffles(stages);
   Expect(stages.size() == 2 && stages[1].conv.shuffled_groups == 3, "the shuffle is still a stage");
+}
+
+void CheckParts() {
+  const auto expect = [](int64_t examples, int64_t threads, const char* expected) {
+    const Window still = WindowOf({{14, 14}, {14, 14}});
+    const WindowAxis sliding = MakeWindowAxis(14, 3, 1, 1, 1, 1, 1);
+    const std::vector<Stage> block = {
+        {Stage::kConv, {still, examples, 96, 576, 1}},
+        {Stage::kConv, {WindowOf({sliding, sliding}), examples, 576, 576, 576}},
+        {Stage::kConv, {still, examples, 576, 96, 1}}};
+    std::string found;  // The number of stages in strips, or * for one alone.
+    for (const ChainPart part : PartsOfChain(block, threads))
+      found += part.in_strips ? std::to_string(part.stages.size()) : "*";
+    Expect(found == expected, threads, " threads run the parts ", found, ", not ", expected);
+  };
+  expect(1, 2, "3"), expect(16, 16, "3"), expect(1, 16, "12"), expect(1, 64, "***");
 }
 
 Shape RecordOf(Stage::Kind kind, Shape channels, int64_t taps = 1, Shape post_ops = {},
@@ -188,7 +206,7 @@ void CheckCuts() {
   expect(64, std::vector<Shape>(70, RecordOf(Stage::kIdentity, {16, 16, 1})));
 }
 
-const bool kChainsAdded = AddSuite("chains", CheckChains) &&
+const bool kChainsAdded = AddSuite("chains", CheckChains) && AddSuite("parts", CheckParts) &&
                           AddSuite("absorption", CheckAbsorption) && AddSuite("cuts", CheckCuts);
 
 }  // namespace

@@ -45,8 +45,9 @@ struct alignas(kLineBytes) Scratch {
   AlignedFloats inputs, weights, sums;  // At the points of Winograd's algorithm.
   AlignedFloats taps;                   // Its kernel gradient's sums.
   std::vector<Range> upcoming;          // What its products prefetch.
-  AlignedFloats wide;    // A product's sums, before they are rounded to a narrower type.
-  AlignedFloats strips;  // Of a chain.
+  AlignedFloats wide;       // A product's sums, before they are rounded to a narrower type.
+  AlignedFloats strips;     // Of a chain.
+  AlignedFloats shared[2];  // The images between its parts.
 };
 Scratch& ThreadScratch();
 

@@ -9,7 +9,6 @@
 //
 // A large kernel is quicker to transform again than to fetch transformed.
 #include <atomic>
-#include <numeric>
 
 #include "nn/conv/squares.h"
 
@@ -39,18 +38,20 @@ struct WinogradPlan {
     // weights.
     const double for_inputs = squares * segments * points * kPointOperations;
     const double for_weights = weights * kPointOperations;
-    const int64_t even = CeilDiv(chunks.pieces(), threads) * threads;
-    const int64_t sharing = threads / std::gcd(chunks.pieces(), threads);
-    if (sharing <= blocks && for_inputs * (sharing - 1) < for_weights * (even - chunks.pieces()) &&
-        !keeps_weights) {
-      outputs = EvenCut::Into(blocks, sharing);
-    } else {
-      outputs = EvenCut::Into(blocks, 1);
-      chunks = EvenCut::Into(grid.Count(), even, unit);
+    const int64_t fewest = chunks.pieces();
+    double least = INFINITY;  // What the busiest thread does.
+    for (int64_t sharing = 1; sharing <= Min(threads, blocks); ++sharing) {
+      const int64_t teams = threads / sharing, turns = CeilDiv(fewest, teams);
+      const double for_outputs =
+          squares * weights / teams + for_weights * (keeps_weights ? 1 : turns);
+      const double own = for_inputs / teams + for_outputs * CeilDiv(blocks, sharing) / blocks;
+      if (own >= least) continue;
+      least = own, outputs = EvenCut::Into(blocks, sharing);
+      chunks = EvenCut::Into(grid.Count(), turns * teams, unit);
     }
     operations = squares * (weights + blocks * points * kPointOperations) +
                  for_inputs * outputs.pieces() +
-                 for_weights * (keeps_weights ? threads : chunks.pieces());
+                 for_weights * (keeps_weights ? threads / outputs.pieces() : chunks.pieces());
   }
 
   bool keeps_weights;
@@ -82,12 +83,13 @@ struct BlockWeights {
   std::vector<DirectInput> direct;
 };
 
-// Each thread has its own copy, which remembers whether its scratch holds the weights.
+// Each thread has its own copy, which remembers whose weights its scratch holds.
 struct WinogradTask {
   void operator()(int64_t task) {
-    const int64_t chunk = task / plan.outputs.pieces(), spans = plan.spans.pieces();
+    const int64_t chunk = task % plan.chunks.pieces(), spans = plan.spans.pieces();
     const Range squares = plan.chunks[chunk], all = {0, grid.Segments()};
-    const Range piece = plan.outputs[task % plan.outputs.pieces()];
+    const Range piece = plan.outputs[task / plan.chunks.pieces()];
+    const bool has_weights = plan.keeps_weights && kept_block == piece.begin;
     const EvenCut panels = EvenCut::AtMost(piece, plan.panel_blocks);
     if (AllDirect(piece)) return;
     found.resize(Blocks(conv.outputs));
@@ -138,7 +140,7 @@ struct WinogradTask {
           trusted = false;
       }
     }
-    has_weights = plan.keeps_weights;
+    kept_block = piece.begin;
   }
 
   bool AllDirect(Range blocks) const {
@@ -209,7 +211,7 @@ struct WinogradTask {
   const Conv& conv = stage.conv;
   const KernelStrides strides = conv.Strides();
   float* y = stage.y;
-  bool has_weights = false;
+  int64_t kept_block = -1;
   std::vector<BlockWeights> found = {};
 };
 
