@@ -11,8 +11,10 @@ from pathlib import Path
 _CPP = Path(__file__).parents[1] / "cpp"
 _FILES = "product", "points", "outer_product", "rows", "pairs", "sheet_product"
 _MULTIPLY = re.compile(r"(fmla|[su]dot|bfdot|smmla)\s")
+_KERNEL = re.compile(r"\d(Multiply(?!Block)[A-Za-z]+?|[A-Za-z]+Tile|Correlate[A-Za-z]+?)I")
 _FLAGS = "-std=c++17", "-O3", "-DNDEBUG", "-DJB_ISA=baseline", f"-I{_CPP}", "-S", "-o-"
 _GCC_FLAGS = ("-fno-schedule-insns",)  # As cpp/CMakeLists.txt has them.
+_CPUS = "neoverse-n1", "neoverse-n2", "neoverse-v1", "neoverse-v2", "apple-m2"
 _ITERATIONS = 200
 
 
@@ -42,14 +44,17 @@ def largest_loops(compiler: list[str]) -> dict[str, list[str]]:
     for name in _FILES:
         for function, body in loops(_output([*compiler, *flags, f"{_CPP}/nn/kernels/{name}.cc"])):
             products = list(filter(_MULTIPLY.match, body))
-            kernel = re.search(
-                r"\d\d?(Multiply(?!Block)[A-Za-z]+?|\w+Tile|Correlate\w+?)I", function
+            kernel = _KERNEL.search(function)
+            if not (products and kernel):
+                continue
+            instruction = products[0].split()[0]
+            if name == "sheet_product" and instruction == "fmla":
+                continue  # Post-ops, or bf16 that no Arm CPU is given.
+            widened = " (widened bf16)" * ("9PairTerms" in function)
+            sums = {line.split()[1] for line in products}
+            found[f"{kernel[1]} {instruction}{widened}"].append(
+                (len(sums), len(products), -len(body), body)
             )
-            if products and kernel:
-                sums = {line.split()[1] for line in products}
-                found[f"{kernel[1]} {products[0].split()[0]}"].append(
-                    (len(sums), len(products), -len(body), body)
-                )
     return {name: max(tiles)[-1] for name, tiles in sorted(found.items())}
 
 
@@ -67,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     compilers = ["aarch64-linux-gnu-g++", "clang++ --target=aarch64-linux-gnu"]
     parser.add_argument("--compilers", nargs="+", default=compilers)
-    parser.add_argument("--cpus", nargs="+", default=["neoverse-n1", "neoverse-v2", "apple-m2"])
+    parser.add_argument("--cpus", nargs="+", default=_CPUS)
     parser.add_argument("--mca", default="llvm-mca", help="that of LLVM 17 or later")
     options = parser.parse_args()
     print("The share of the rate that a loop's multiplications have alone, and its spills.")

@@ -3,11 +3,12 @@
 // takes no vector unit, where a broadcast would.
 #pragma once
 
-#define JB_INSTRUCTION(name, text)                                \
-  template <class V, class Factor>                                \
-  [[gnu::always_inline]] inline V name(V sum, V a, Factor b) {    \
-    asm(".arch armv8.6-a\n\t" text : "+w"(sum) : "w"(a), "w"(b)); \
-    return sum;                                                   \
+// Clang 14 heeds `.arch` only if it names an extension.
+#define JB_INSTRUCTION(name, text)                                    \
+  template <class V, class Factor>                                    \
+  [[gnu::always_inline]] inline V name(V sum, V a, Factor b) {        \
+    asm(".arch armv8.6-a+crc\n\t" text : "+w"(sum) : "w"(a), "w"(b)); \
+    return sum;                                                       \
   }
 
 #if defined(__aarch64__)

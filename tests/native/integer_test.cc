@@ -205,8 +205,8 @@ void CheckWhoTakesSquares() {
   ForEachIsa([&] {
     Conv conv{WindowOf({same, same}), 1, 1827, 64, 1};
     conv.kernel_type = Number::kS8, conv.microkernel = FindMicrokernel({Number::kU8, Number::kS8});
-    const bool has_vnni = ActiveFeatures() & (kAvxVnni | kAvx512Vnni);
-    Expect(ByteSquares::Suit(conv) != has_vnni, "the wrong method for ", conv.microkernel->name);
+    const bool has_dots = ActiveFeatures() & (kAvxVnni | kAvx512Vnni | kArmDotProduct);
+    Expect(ByteSquares::Suit(conv) != has_dots, "the wrong method for ", conv.microkernel->name);
     ++conv.inputs;
     Expect(!ByteSquares::Suit(conv), "four times a sum could overflow");
   });

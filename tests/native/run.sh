@@ -50,6 +50,9 @@ case $mode in
     compile aarch64-linux-gnu-g++ -O3 -DJAX_BLOCKED_PLANNER_FLAGS=-O1 -DJAX_BLOCKED_SUITE_FLAGS=-O1 \
       -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
       -DCMAKE_EXE_LINKER_FLAGS=-static
+    # Clang, which a Mac has, asks more of written-out instructions.
+    clang++ --target=aarch64-linux-gnu -std=c++17 -Icpp -DJB_ISA=baseline -c -o "$build/pairs.o" \
+      cpp/nn/kernels/pairs.cc
     check 15 qemu-aarch64
     ;;
   fuzz)

@@ -26,7 +26,8 @@ template <int kPixels, int kCount>
     JB_UNROLL
     for (int i = 0; i < kPixels; ++i) Prefetch<kSecondLevel>(sources[i] + (block + p.lead_bytes));
     const auto add = [&](auto select) JB_INLINE_LAMBDA {
-      for (int first = 0; first < kLanes; first += kVectorFloats) {
+      // Four steps unrolled would have their loads hoisted, and the sums spilled.
+      for (int first = kBlockVectors > 2 ? Opaque(0) : 0; first < kLanes; first += kVectorFloats) {
         JB_UNROLL
         for (int i = 0; i < kPixels; ++i) {
           const Floats values = select(first, Load(FloatsAt(sources[i] + block) + first));

@@ -150,10 +150,10 @@ JB_INLINE Floats MaximumOfRow(const float* row, Range keys) {
   return MaximumAcross(AtLeast(even, odd));
 }
 
-// Only AVX-512 multiplies pairs.
+// With AVX-512, only a CPU with its BF16 multiplies pairs.
 JB_INLINE void Narrow(float* row, Range keys, Floats factor) {
-  for (int64_t key = keys.begin; kVectorFloats == kLanes && key < keys.end; key += kVectorFloats)
-    StoreFloats<Number::kBf16>(row, key, Load(row + key) * factor, true);
+  for (int64_t key = keys.begin; key < keys.end; key += kVectorFloats)
+    StoreFloats<Number::kBf16>(row, key, Load(row + key) * factor, kVectorFloats == kLanes);
 }
 
 // Each is its own transpose.
