@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 RELEASES := 09dc24e 2825772
 CPP := $(shell find cpp tests benchmarks -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-slow bench bench-models bench-layers bench-bounded bench-scaling lint clean
+.PHONY: demo test test-slow bench bench-models bench-layers bench-bounded bench-scaling bench-arm lint clean
 .SECONDARY:
 
 demo: $(VENV)/built
@@ -34,6 +34,9 @@ bench-bounded: $(VENV)/extra-bench
 
 bench-scaling: $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
+bench-arm: $(BIN)/python
+	$(BIN)/python benchmarks/arm_loops.py $(ARGS)
 
 lint: $(VENV)/extra-lint
 	$(BIN)/ruff check .

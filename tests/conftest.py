@@ -1,5 +1,7 @@
+import collections
 import contextlib
 import gc
+import itertools
 import os
 import re
 import sys
@@ -55,13 +57,19 @@ def pytest_collection_finish():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--best-isa", action="store_true", help="skip the lesser instruction sets")
+    parser.addoption("--every", type=int, default=1, help="take every nth of each test's cases")
 
 
 def pytest_generate_tests(metafunc):
     if "isa" in metafunc.fixturenames:
-        first = -1 if metafunc.config.getoption("best_isa") else 0
-        metafunc.parametrize("isa", AVAILABLE_ISAS[first:], indirect=True)
+        metafunc.parametrize("isa", AVAILABLE_ISAS, indirect=True)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    counts = collections.defaultdict(itertools.count)
+    every = config.getoption("every")
+    items[:] = [item for item in items if next(counts[item.path, item.originalname]) % every == 0]
 
 
 @pytest.fixture

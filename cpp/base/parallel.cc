@@ -1,8 +1,10 @@
 #include "base/parallel.h"
 
 #include <atomic>
+#include <deque>
 #include <exception>
 #include <memory>
+#include <mutex>
 #include <new>
 #include <thread>
 #include <utility>
@@ -107,6 +109,20 @@ void ShareTasks(Workers& workers, Workload workload,
 }
 
 }  // namespace internal
+
+static std::mutex records_mutex;
+static std::deque<LoopTimes> records;
+
+LoopTimes* NewRecord() {
+  const std::lock_guard lock(records_mutex);
+  return &records.emplace_back();
+}
+
+std::vector<LoopTimes> TakeRecords() {
+  const std::lock_guard lock(records_mutex);
+  const std::deque<LoopTimes> all = std::exchange(records, {});
+  return {all.begin(), all.end()};
+}
 
 Workers& CallingThread() {
   static struct Alone final : Workers {

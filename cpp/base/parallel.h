@@ -11,6 +11,10 @@ namespace jb {
 // The seconds that each task took, for each thread's share of one parallel loop.
 using LoopTimes = std::vector<std::vector<double>>;
 
+// The process keeps these until they are taken, for a model of more threads than there are cores.
+LoopTimes* NewRecord();
+std::vector<LoopTimes> TakeRecords();
+
 class Workers {
  public:
   virtual ~Workers() = default;

@@ -1,9 +1,6 @@
 // The adapter between XLA's call frames and ours.
 #include "ffi/xla.h"
 
-#include <deque>
-#include <mutex>
-
 #include "base/huge_pages.h"
 #include "ffi/call.h"
 
@@ -145,22 +142,7 @@ XLA_FFI_Handler* EntryOf(size_t target, std::index_sequence<kEach...>) {
   return entries[target];
 }
 
-std::mutex records_mutex;
-std::deque<LoopTimes> records;
-
 }  // namespace
-
-LoopTimes* XlaWorkers::NextRecord() {
-  if (!tuning_.modelled_threads) return nullptr;
-  const std::lock_guard lock(records_mutex);
-  return &records.emplace_back();
-}
-
-std::vector<LoopTimes> TakeRecords() {
-  const std::lock_guard lock(records_mutex);
-  const std::deque<LoopTimes> all = std::exchange(records, {});
-  return {all.begin(), all.end()};
-}
 
 XLA_FFI_Error* Instantiate(XLA_FFI_CallFrame* frame) {
   // XLA wants the type before the handlers, but JAX passes handlers on first. The first call here

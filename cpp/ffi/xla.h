@@ -26,15 +26,12 @@ class XlaWorkers final : public Workers {
   std::chrono::microseconds Patience() const override {
     return std::chrono::microseconds(UsableCpus().has_quota ? 0 : kLingeringMicroseconds);
   }
-  LoopTimes* NextRecord() override;
+  LoopTimes* NextRecord() override { return tuning_.modelled_threads ? NewRecord() : nullptr; }
 
  private:
   ffi::ThreadPool& threads_;
   const Tuning& tuning_ = ActiveTuning();
 };
-
-// The loops that have ended since the last time, for a model of more threads than there are cores.
-std::vector<LoopTimes> TakeRecords();
 
 // The handler that makes each call's state, when a program is compiled.
 XLA_FFI_Error* Instantiate(XLA_FFI_CallFrame* frame);

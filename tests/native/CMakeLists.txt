@@ -16,6 +16,7 @@ if(JAX_BLOCKED_EMULATE)
     target_include_directories(${target} BEFORE PRIVATE emulated)
   endforeach()
   target_compile_options(kernels_avx512 PRIVATE -mno-avx512f -mavx2 -mf16c -include avx512.h)
+  target_compile_options(kernels_baseline PRIVATE -O0) # Quicker to build, and not the subject.
 endif()
 
 if(JAX_BLOCKED_FUZZ)

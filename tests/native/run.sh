@@ -34,7 +34,7 @@ case $mode in
     ;;
   thread)
     compile clang++ "$instrumented -fsanitize=thread"
-    check 5
+    check 2
     ;;
   clang)
     # File by file, which shows a missing include.

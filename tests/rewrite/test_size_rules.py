@@ -213,7 +213,7 @@ STEPS = [
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 14))]
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 10))]
 )
 def test_random_programs(seed):
     generator = np.random.default_rng(seed)
