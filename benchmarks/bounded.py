@@ -86,11 +86,11 @@ def network(name: str) -> nnx.Module:
 
 @functools.cache
 def compiled_once(name: str) -> Callable[..., Any]:
-    """Of a padded batch, and a row of sizes for each example."""
+    """Of a padded batch, and a row of sizes: one that is shared, or one for each example."""
     model = network(name)
 
     def run(x: jax.Array, sizes: jax.Array) -> Any:
-        xb = jb.with_sizes(x, {1 + axis: sizes[:, axis] for axis in range(sizes.shape[1])})
+        xb = jb.with_sizes(x, {1 + axis: sizes[..., axis] for axis in range(sizes.shape[-1])})
         return jb.to_dense(jb.apply(lambda x: model(x), xb))
 
     return jax.jit(run)
@@ -102,7 +102,9 @@ def time_images(name: str, rounds: int) -> None:
     for batch, size in itertools.product((1, 8), (224, LARGEST)):
         x, sizes = jax.device_put(images[:batch]), jnp.full((batch, 2), size, jnp.int32)
         ours, fixed = (compiled_once(name), x, sizes), (optimized, x[:, :size, :size])
-        report(f"{name}, batch {batch} of {size}", ours, rounds, optimize=fixed)
+        report(f"{name}, batch {batch} of {size}, ragged", ours, rounds, optimize=fixed)
+        shared = compiled_once(name), x, sizes[0]
+        report(f"{name}, batch {batch} of {size}, shared", shared, rounds, optimize=fixed)
 
 
 def time_tokens(rounds: int) -> None:
