@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
+import pytest
 from hypothesis import strategies as st
 
 import jax_blocked as jb
@@ -23,27 +24,40 @@ ROOT = Path(__file__).parent.parent
 DTYPES = st.sampled_from([np.float32, jnp.bfloat16, np.int8, np.complex64])
 ISAS = ["baseline", "avx2", "avx512"]
 AVAILABLE_ISAS = ISAS[: ISAS.index(jb.isa()) + 1]
+_IS_ARM = "arm_dot_product" in _native.features()
+CHECKIFY_SEES_SIZES = jax.__version_info__ < (0, 12, 2)
 
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses CPU affinity and /proc")
 optimized_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
+
+
+def _cap(isa):
+    # Arm's features belong to no level, so only the highest keeps them.
+    _native.cap_isa("avx512" if _IS_ARM else isa)
 
 
 @contextlib.contextmanager
 def capped_to(isa):
-    _native.cap_isa(isa)
+    _cap(isa)
     try:
         yield
     finally:
-        _native.cap_isa(AVAILABLE_ISAS[-1])
+        _cap(AVAILABLE_ISAS[-1])
+
+
+def multiplies_pairs():
+    return any("bf16" in name for name in _native.features())
 
 
 def each_integer_microkernel():
-    """Runs a loop's body on each instruction set, with VNNI and then without."""
+    """Runs a loop's body on each instruction set, and again without each product of bytes."""
     for isa in AVAILABLE_ISAS:
         with capped_to(isa):
             yield
-            if vnni := {"avx512_vnni", "avx_vnni"} & set(_native.features()):
-                list(map(_native.disable_feature, vnni))
-                yield
+            for names in {"avx512_vnni", "avx_vnni"}, {"arm_i8mm"}, {"arm_dot_product"}:
+                if active := names & set(_native.features()):
+                    list(map(_native.disable_feature, active))
+                    yield
 
 
 # `optimize` then chains whatever it can.

@@ -1,6 +1,7 @@
 #include "base/cpus.h"
 
 #include <sched.h>
+#include <unistd.h>
 
 #include <cmath>
 #include <fstream>
@@ -42,7 +43,8 @@ const Cpus& UsableCpus() {
   static const Cpus cpus = [] {
     int64_t count = Max(std::thread::hardware_concurrency(), 1);
 #if defined(CPU_COUNT)
-    if (cpu_set_t set; sched_getaffinity(0, sizeof set, &set) == 0) count = CPU_COUNT(&set);
+    // The main thread's, since the first caller may be pinned.
+    if (cpu_set_t set; sched_getaffinity(getpid(), sizeof set, &set) == 0) count = CPU_COUNT(&set);
 #endif
     const double quota = CpuQuota();
     const bool has_quota = quota > 0 && quota < count;

@@ -3,12 +3,19 @@
 // takes no vector unit, where a broadcast would.
 #pragma once
 
-// Clang 14 heeds `.arch` only if it names an extension.
-#define JB_INSTRUCTION(name, text)                                    \
-  template <class V, class Factor>                                    \
-  [[gnu::always_inline]] inline V name(V sum, V a, Factor b) {        \
-    asm(".arch armv8.6-a+crc\n\t" text : "+w"(sum) : "w"(a), "w"(b)); \
-    return sum;                                                       \
+#if defined(__clang__)
+// It holds for one statement, and Clang 14 heeds it only if it names an extension.
+#define JB_ALLOW ".arch armv8.6-a+crc\n"
+#else
+// These hold for the rest of the file, so they must take nothing away.
+#define JB_ALLOW ".arch_extension dotprod\n.arch_extension bf16\n.arch_extension i8mm\n"
+#endif
+
+#define JB_INSTRUCTION(name, text)                             \
+  template <class V, class Factor>                             \
+  [[gnu::always_inline]] inline V name(V sum, V a, Factor b) { \
+    asm(JB_ALLOW text : "+w"(sum) : "w"(a), "w"(b));           \
+    return sum;                                                \
   }
 
 #if defined(__aarch64__)
@@ -26,4 +33,5 @@ JB_INSTRUCTION(AddSignedOctets, "smmla %0.4s, %1.16b, %2.16b")
 }  // namespace jb::JB_ISA::arm
 #endif
 
+#undef JB_ALLOW
 #undef JB_INSTRUCTION

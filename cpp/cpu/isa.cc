@@ -42,14 +42,11 @@ Features DetectFeatures() {
   add(kArmI8mm, getauxval(AT_HWCAP2) >> 13 & 1);
   add(kArmBf16, getauxval(AT_HWCAP2) >> 14 & 1);
 #elif defined(__aarch64__) && defined(__APPLE__)
-  const auto has = [](const char* name) {
-    int value = 0;
-    size_t size = sizeof value;
-    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
-  };
-  add(kArmDotProduct, has("hw.optional.arm.FEAT_DotProd"));
-  add(kArmI8mm, has("hw.optional.arm.FEAT_I8MM"));
-  add(kArmBf16, has("hw.optional.arm.FEAT_BF16"));
+  // On Apple's cores, bfdot is slower than f32, and smmla no faster than sdot.
+  int value = 0;
+  size_t size = sizeof value;
+  sysctlbyname("hw.optional.arm.FEAT_DotProd", &value, &size, nullptr, 0);
+  add(kArmDotProduct, value != 0);
 #endif
   return found;
 }

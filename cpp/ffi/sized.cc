@@ -198,7 +198,13 @@ void HandleSized(Call& call) {
   int64_t count = call.HasWork();
   for (int64_t extent : batch) count *= extent;
   const int64_t threads = call.workers().Threads();
-  const bool apart = count >= threads * ActiveTuning().examples_per_thread;
+  // Threads share whole examples if that keeps them all busy: there are many, or they are alike.
+  const Buffer& all = buffers[0].buffer;
+  const int32_t *const begin = reinterpret_cast<int32_t*>(all.data), *const stop =
+                                                                         begin + CountElements(all);
+  const bool apart =
+      count >= threads * ActiveTuning().examples_per_thread ||
+      (count > 0 && count % threads == 0 && std::equal(begin + all.shape[batch.size], stop, begin));
   ParallelFor(call.workers(), {apart ? threads : 1, count}, [&](int64_t example) {
     const Buffer row = RowOf(buffers[0], batch, example).buffer;
     const int32_t* const sizes = reinterpret_cast<int32_t*>(row.data);

@@ -54,7 +54,7 @@ def quantize(
         TypeError: If a type is none of the above, or `x` is complex.
         ValueError: If `zero_point` is fractional or out of range.
         jax.errors.JaxRuntimeError: On CPU, if a traced one is out of range. Elsewhere it is
-            clamped, and `checkify` reports it.
+            clamped, and `checkify` reports it before JAX 0.12.2.
         LayoutError: If `layout` is unknown, or owns more axes than `x` has.
 
     Example:

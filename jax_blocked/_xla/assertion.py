@@ -1,7 +1,8 @@
 """Assertions that eager calls and `checkify` see, and that cost other programs nothing.
 
 A bare `checkify.debug_check` is an effect, which keeps `jit` off its fast path and a program from
-being serialized. But `checkify` also looks into the `call_jaxpr` of any primitive.
+being serialized. But before JAX 0.12.2, `checkify` also looks into the `call_jaxpr` of any
+primitive. Later ones refuse that, and have no other public way.
 """
 
 import functools
@@ -26,6 +27,8 @@ def asserted(x: jax.Array, fails: jax.Array, message: str, *numbers: jax.Array) 
     if jax.sharding.get_abstract_mesh().manual_axes:
         return x  # Under `set_mesh`, `checkify` fails on any check inside `shard_map`.
     operands = align([x, fails, *numbers], x.ndim)
+    if jax.__version_info__ >= (0, 12, 2):
+        return _assert_p.bind(*operands, message=message)[0]
     jaxpr = _assertion(message, jax.enable_x64.value, *map(jax.typeof, operands))
     return _assert_p.bind(*operands, call_jaxpr=jaxpr, message=message)[0]
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax.experimental import checkify
 from oracle import assert_same_bits, counting
+from support import CHECKIFY_SEES_SIZES
 
 import jax_blocked as jb
 
@@ -48,8 +49,11 @@ def test_the_portable_lowering_raises_or_gives_nan(case):
         with pytest.raises(jax.errors.JaxRuntimeError, match=message):
             run(bad)
         checked = jax.jit(checkify.checkify(run))
-        with pytest.raises(checkify.JaxRuntimeError, match=message):
-            checked(bad)[0].throw()
+        error, results = checked(bad)
+        assert np.isnan(results[1]).any()
+        if CHECKIFY_SEES_SIZES:
+            with pytest.raises(checkify.JaxRuntimeError, match=message):
+                error.throw()
         assert checked(good)[0].get() is None
         jitted = jax.jit(run)
         assert all(np.isnan(result).any() for result in jitted(bad))
@@ -85,6 +89,7 @@ def test_nan_reaches_all_that_reads_the_example_and_no_other(reader):
     assert_same_bits(y[0], expected[0])
 
 
+@pytest.mark.skipif(not CHECKIFY_SEES_SIZES, reason="this JAX hides our checks from checkify")
 def test_checkify_sees_through_vmap_and_scan():
     def totals(sizes):
         return jax.lax.map(jax.vmap(lambda n: bounded(n).sum()), sizes)
@@ -94,6 +99,7 @@ def test_checkify_sees_through_vmap_and_scan():
     assert "size 11 of axis 1" in error.get()
 
 
+@pytest.mark.skipif(not CHECKIFY_SEES_SIZES, reason="this JAX hides our checks from checkify")
 def test_checkify_without_jit_returns_the_error():
     with jb.portable():
         error, total = checkify.checkify(lambda n: bounded(n).sum())(9)

@@ -11,7 +11,7 @@ import pytest
 from jax.experimental import checkify
 from jax.sharding import AxisType, NamedSharding
 from oracle import assert_same_bits, counting
-from support import assert_stores, custom_calls
+from support import CHECKIFY_SEES_SIZES, assert_stores, custom_calls
 
 import jax_blocked as jb
 
@@ -96,7 +96,7 @@ def test_a_zero_point_of_the_type_needs_no_check():
 def test_a_program_that_cannot_fail_clamps_the_zero_point_and_tells_checkify():
     with jb.portable():
         error, found = checkify.checkify(jax.jit(lambda z: jb.quantize(X, 1, z, dtype="uint8")))(-1)
-    assert "zero point -1 is no value" in error.get()
+    assert ("zero point -1 is no value" in str(error.get())) == CHECKIFY_SEES_SIZES
     assert_same_bits(found, oracle.quantize(X, 1, 0, np.uint8))
 
 

@@ -11,10 +11,17 @@ from flax import nnx
 from jax import lax
 from nn_support import assert_close, dense_conv
 from rewrite_support import conv, normal, rows, run_rewritten, steps
-from support import AVAILABLE_ISAS, EAGER_CHAINS, capped_to, custom_calls, lowered_for, tuned
+from support import (
+    AVAILABLE_ISAS,
+    EAGER_CHAINS,
+    capped_to,
+    custom_calls,
+    lowered_for,
+    multiplies_pairs,
+    tuned,
+)
 
 import jax_blocked as jb
-from jax_blocked import _native
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 NARROW = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -194,7 +201,7 @@ def test_weights_stay_in_bf16_only_for_the_instruction():
     for isa in AVAILABLE_ISAS:
         with capped_to(isa):
             text = lowered_for("cpu", jb.optimize(lambda x: convolved(x, kernel)), x)
-            in_pairs = "avx512_bf16" in _native.features()
+            in_pairs = multiplies_pairs()
         assert ("3x3x3x16x16x2xbf16" if in_pairs else "3x3x3x32x16xf32") in text
         assert "jax_blocked_convert" not in text
 
@@ -230,7 +237,7 @@ def test_stems_transposed_convolutions_and_input_gradients_take_pairs(
     for found, expected in zip(jax.jit(ours)(*narrow), both(dense_conv, x, kernel)):
         np.testing.assert_array_equal(np.float32(found), np.float32(expected.astype(jnp.bfloat16)))
     text = lowered_for("cpu", ours, *narrow)
-    assert {f"{shape}xbf16" in text for shape in pairs} == {"avx512_bf16" in _native.features()}
+    assert {f"{shape}xbf16" in text for shape in pairs} == {multiplies_pairs()}
 
 
 def test_an_exported_program_runs_without_the_instruction(isa):

@@ -1,17 +1,15 @@
 import os
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from support import ROOT, run_python
+from support import ROOT, linux_only, run_python
 
 import jax_blocked as jb
 
 PROGRAMS = ROOT / "tests" / "programs"
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses CPU affinity and /proc")
 
 
 @linux_only

@@ -1,7 +1,9 @@
 """The ways to limit threads that the guide gives."""
 
 import pytest
-from support import ROOT, run_python
+from support import ROOT, linux_only, run_python
+
+pytestmark = linux_only
 
 
 @pytest.mark.parametrize(
@@ -12,3 +14,9 @@ def test_the_kernels_have_only_xlas_pool(arguments, env, size, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     output = run_python(ROOT / "tests" / "programs" / "threads.py", *arguments, **env)
     assert f"pool of {size}, 0 more" in output
+
+
+@pytest.mark.slow
+def test_a_pinned_caller_does_not_limit_the_process():
+    program = ROOT / "tests" / "programs" / "cpus.py"
+    assert run_python(program, "pinned").split("cpus:")[1] == run_python(program).split("cpus:")[1]
