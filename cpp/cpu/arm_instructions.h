@@ -3,12 +3,12 @@
 // takes no vector unit, where a broadcast would.
 #pragma once
 
-#if defined(__clang__)
-// It holds for one statement, and Clang 14 heeds it only if it names an extension.
-#define JB_ALLOW ".arch armv8.6-a+crc\n"
-#else
-// These hold for the rest of the file, so they must take nothing away.
+#if !defined(__clang__) && (defined(__ARM_FEATURE_DOTPROD) || defined(__ARM_FEATURE_SVE))
+// With GCC, a directive holds for the rest of the file, so it must take nothing from such a target.
 #define JB_ALLOW ".arch_extension dotprod\n.arch_extension bf16\n.arch_extension i8mm\n"
+#else
+// Clang 14 heeds it only if it names an extension.
+#define JB_ALLOW ".arch armv8.6-a+crc\n"
 #endif
 
 #define JB_INSTRUCTION(name, text)                             \
