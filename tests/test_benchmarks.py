@@ -6,11 +6,15 @@ import json
 import pytest
 from support import ROOT, linux_only, run_python
 
-from benchmarks import scaling
 from benchmarks.movement.limit import copy_rival
 
-# The benchmarks' networks are written with nnx.
 pytestmark = linux_only
+
+
+@pytest.fixture
+def scaling():
+    # Importing it needs Linux, and nnx. The workflow looks for that word, to leave this file out.
+    return importlib.import_module("benchmarks.scaling")
 
 
 @pytest.mark.slow
@@ -42,12 +46,12 @@ def test_the_model_benchmark_translates_a_network_for_its_peers(tmp_path):
     check_models(tmp_path, peers, [peers, peers[1:]])
 
 
-def test_the_model_of_many_threads_replays_the_schedule():
+def test_the_model_of_many_threads_replays_the_schedule(scaling):
     # The second thread starts late, ends its own share, and takes the first one's last task.
     assert scaling.replayed([[4, 3], [1]], 0.5) == 0.5 + 1 + 3 + 0.5
     assert scaling.replayed([[2], [2], [2]], 0) == 2
 
 
-def test_each_thread_records_its_share_of_a_large_move(on_cpu):
+def test_each_thread_records_its_share_of_a_large_move(scaling, on_cpu):
     _, [loop] = scaling.recorded(scaling.call_of("reorder", ""), 16, 2)
     assert len(loop) == 16 and len(set(map(len, loop))) == 1

@@ -170,6 +170,11 @@ TypedBuffer RowOf(TypedBuffer given, Ints batch, int64_t example) {
   return given;
 }
 
+bool HasEqualRows(const Buffer& sizes) {
+  const int32_t* const first = reinterpret_cast<int32_t*>(sizes.data);
+  return std::equal(first + sizes.shape.end()[-1], first + CountElements(sizes), first);
+}
+
 }  // namespace
 
 void HandleSized(Call& call) {
@@ -199,12 +204,8 @@ void HandleSized(Call& call) {
   for (int64_t extent : batch) count *= extent;
   const int64_t threads = call.workers().Threads();
   // Threads share whole examples if that keeps them all busy: there are many, or they are alike.
-  const Buffer& all = buffers[0].buffer;
-  const int32_t *const begin = reinterpret_cast<int32_t*>(all.data), *const stop =
-                                                                         begin + CountElements(all);
-  const bool apart =
-      count >= threads * ActiveTuning().examples_per_thread ||
-      (count > 0 && count % threads == 0 && std::equal(begin + all.shape[batch.size], stop, begin));
+  const bool apart = count >= threads * ActiveTuning().examples_per_thread ||
+                     (count > 0 && count % threads == 0 && HasEqualRows(buffers[0].buffer));
   ParallelFor(call.workers(), {apart ? threads : 1, count}, [&](int64_t example) {
     const Buffer row = RowOf(buffers[0], batch, example).buffer;
     const int32_t* const sizes = reinterpret_cast<int32_t*>(row.data);

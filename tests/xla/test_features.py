@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from support import AVAILABLE_ISAS, capped_to
+from support import AVAILABLE_ISAS, capped_to, multiplies_pairs
 
 import jax_blocked as jb
 from jax_blocked import _native
@@ -54,9 +54,7 @@ def test_unknown_features_are_refused():
 
 def test_inputs_are_paired_only_for_the_instruction():
     with capped_to(BEST):
-        assert _native.pairs_inputs(pointwise(16, 16)) == any(
-            "bf16" in name for name in _native.features()
-        )
+        assert _native.pairs_inputs(pointwise(16, 16)) == multiplies_pairs()
         assert not _native.pairs_inputs(pointwise(16, 2))
         _native.disable_feature("avx512_bf16")
         _native.disable_feature("arm_bf16")
