@@ -144,7 +144,9 @@ def test_a_bias_out_of_range_saturates_and_nan_gives_zero(value):
     assert_same(two_layers, *arguments, bias)
 
 
-@pytest.mark.parametrize("scale", [0.1, 1 / 3, 7.7e-3, -0.3, 0.0, np.inf, np.nan, 1e-39, 3e38])
+@pytest.mark.parametrize(
+    "scale", [0.1, 1 / 3, 7.7e-3, -0.3, 0.0, np.inf, np.nan, 1e-39, 1e-35, 3e38]
+)
 def test_quantizing_rounds_the_quotient(scale):
     """Its inputs are the floats around each tie."""
     kernel = np.ones((1, 1, 1, 16), np.int8)
@@ -165,6 +167,26 @@ def test_quantizing_rounds_the_quotient(scale):
     assert types(conv, x, scale)[-2] == ("float32", "int8")
     for _ in each_integer_microkernel():
         np.testing.assert_array_equal(jax.jit(jb.optimize(conv))(x, scale), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize(("offset", "zero_point"), [(0, 0), (100.25, 0), (0, 77), (-120, 131)])
+def test_a_dense_photo_is_quantized_by_a_kernel(dtype, offset, zero_point):
+    kernel, limits, scale = np.eye(3, dtype=dtype)[None, None], np.iinfo(dtype), np.float32(0.013)
+
+    def conv(x, scale):
+        return summed((jnp.round(x / scale + offset) + zero_point).astype(dtype), kernel)
+
+    ties = (np.arange(-400, 400, dtype=np.float32) + 0.5 - np.float32(offset)) * scale
+    x = (ties.view(np.int32) + np.arange(-24, 24, dtype=np.int32)[:, None]).view(np.float32)
+    x[0, :6] = np.nan, np.inf, -np.inf, 1e30, -1e30, 500
+    x = x.reshape(2, 80, 80, 3)
+    whole = np.round(x / scale + np.float32(offset)) + zero_point
+    assert "round" not in lowered_for("cpu", jb.optimize(conv), x, scale)
+    for _ in each_integer_microkernel():
+        np.testing.assert_array_equal(
+            jax.jit(jb.optimize(conv))(x, scale), np.nan_to_num(whole).clip(limits.min, limits.max)
+        )
 
 
 @pytest.mark.parametrize(

@@ -29,19 +29,30 @@ struct Rounder {
 
 }  // namespace
 
-// A product with the reciprocal rounds as the quotient does, unless it lies near a tie.
+// A product with the reciprocal rounds as the quotient does, unless it lies near a tie. So it is
+// raised by a half and a margin, and taken to 16 binary places. Near a tie those are under twice
+// the margin, and they are 0 for NaN and for any overflow that does not saturate.
 void RoundPixels(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const float* x, char* y,
                  int64_t step) {
+  constexpr int kPlaces = 16, kOne = 1 << kPlaces;
   Rounder rounders[kBlockVectors];
   Floats reciprocals[kBlockVectors], offsets[kBlockVectors];
-  Mask limit = Mask(Splat(0.5f - 0x1p-12f));
+  Mask is_offset = {};
   JB_UNROLL
   for (int v = 0; v < kBlockVectors; ++v) {
     const Rounder& r = rounders[v] = Rounder(epilogue, v * kVectorFloats, lanes);
-    reciprocals[v] = Keep(r.channels, 1 / r.divisor), offsets[v] = r.after + r.lowered;
-    const Mask is_usual = (Magnitude(r.divisor) < 0x1p120f) & (NearestInteger(r.after) == r.after) &
+    is_offset |= (r.before != 0) | (r.after != 0);
+  }
+  // More than the errors of both ways, in units of the last place.
+  const int margin = Any(is_offset) ? 16 : 4;
+  JB_UNROLL
+  for (int v = 0; v < kBlockVectors; ++v) {
+    const Rounder& r = rounders[v];
+    const Mask is_usual = (Magnitude(r.divisor) > 0x1p-100f) & (Magnitude(r.divisor) < 0x1p100f) &
+                          (NearestInteger(r.after) == r.after) &
                           (Magnitude(r.before) + Magnitude(r.after) <= 256);
-    limit |= ~is_usual;
+    reciprocals[v] = Keep(r.channels & is_usual, kOne / r.divisor);
+    offsets[v] = Keep(is_usual, (r.before + (r.after + r.lowered)) * kOne + (kOne / 2.f + margin));
   }
   const Number type = epilogue.type;
   const SignedBytes low = SignedBytes{} + epilogue.rounding.low,
@@ -51,17 +62,15 @@ void RoundPixels(const Epilogue& epilogue, int64_t lanes, int64_t pixels, const 
       return Load(from + Min(i / kBlockVectors, left - 1) * kLanes +
                   i % kBlockVectors * kVectorFloats);
     };
-    Mask farthest = {};
+    auto least = ~Vector<uint16_t>{};
     SignedBytes bytes = Saturated([&](int i) JB_INLINE_LAMBDA {
-      const int v = i % kBlockVectors;
-      const Floats value = load(i) * reciprocals[v] + rounders[v].before;
-      const Floats whole = NearestInteger(value);
-      // As an integer, NaN is the farthest.
-      const Mask distance = Mask(Magnitude(value - whole));
-      farthest = distance > farthest ? distance : farthest;
-      return NearestWord(Capped(whole + offsets[v], Splat(127)));
+      const Mask fixed =
+          NearestWord(load(i) * reciprocals[i % kBlockVectors] + offsets[i % kBlockVectors]);
+      const auto halves = Vector<uint16_t>(fixed);
+      least = halves < least ? halves : least;
+      return fixed >> kPlaces;
     });
-    if (__builtin_expect(Any(farthest > limit), false)) {
+    if (__builtin_expect(Any((Mask(least) & (kOne - 2 * margin)) == 0), false)) {
       bytes = Saturated([&](int i) JB_INLINE_LAMBDA {
         return rounders[i % kBlockVectors].Exactly(load(i), epilogue.rounding.clears_nan);
       });

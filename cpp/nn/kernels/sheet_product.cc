@@ -16,12 +16,13 @@ constexpr int TileUnits(int blocks) {
 template <int kBlocks>
 struct SheetPanel {
   int64_t block;
+  Range upcoming;  // The addresses of the next panel's weights that are yet to be prefetched.
   Words starts[kBlocks][kBlockVectors];
 };
 
 template <class Kind, int kUnits, int kBlocks>
 [[gnu::noinline]] void MultiplyUnits(const SheetProduct& p, const SheetRun& run, Range units,
-                                     const SheetPanel<kBlocks>& panel) {
+                                     SheetPanel<kBlocks>& panel) {
   constexpr int kPixels = kUnits * kUnitPixels, kVectors = kUnits * kUnitVectors;
   for (int64_t col = units.begin * kUnitPixels; col < units.end * kUnitPixels; col += kPixels) {
     const auto prefetch = [&](Number type) JB_INLINE_LAMBDA {
@@ -31,9 +32,8 @@ template <class Kind, int kUnits, int kBlocks>
         const float* const residual = p.epilogue.residual;
         JB_UNROLL
         for (int i = 0; i < kPixels; i += 4 / WidthOf(type)) {
-          Prefetch(Advanced(p.target, first + (kPixels + i) * p.target_step, type), 0);
-          if (residual)
-            Prefetch(Advanced(residual, first + (kPixels + i) * p.target_step, type), 0);
+          Prefetch(Advanced(p.target, first + i * p.target_step, type), 0);
+          if (residual) Prefetch(Advanced(residual, first + i * p.target_step, type), 0);
         }
       }
     };
@@ -48,8 +48,11 @@ template <class Kind, int kUnits, int kBlocks>
       JB_UNROLL
       for (int b = 0; b < kBlocks; ++b)
         weights[b] = Opaque(p.weights + (panel.block + b) * p.weights_plane);
-      const int64_t odd = p.odd_bytes;
+      const int64_t odd = p.odd_bytes, step = panel.upcoming.size() > 0 ? kLineBytes : 0;
+      uintptr_t upcoming = step ? panel.upcoming.begin : Address(source);
+      panel.upcoming.begin += step * p.terms_count;
       for (const SheetTerm *term = p.terms, *end = term + p.terms_count; term != end; ++term) {
+        Prefetch<kSecondLevel>(upcoming), upcoming += step;
         uintptr_t at = term->weights;
         JB_UNROLL
         for (int half = 0; half < Kind::kHalves; ++half) {
@@ -87,8 +90,13 @@ void MultiplyBlocks(const SheetProduct& p) {
   const int64_t count = Blocks(p.lanes);
   ForPieces<kPanelBlocks>(count, CeilDiv(count, kPanelBlocks), [&](Range all, auto blocks) {
     constexpr int kBlocks = decltype(blocks)::value, kUnits = TileUnits(kBlocks);
-    for (SheetPanel<kBlocks> panel = {all.begin, {}}; panel.block < all.end;
+    for (SheetPanel<kBlocks> panel = {all.begin, {}, {}}; panel.block < all.end;
          panel.block += kBlocks) {
+      const auto weights_from = [&](int64_t block) -> int64_t {
+        return Address(p.weights) + Min(block, count) * p.weights_plane;
+      };
+      panel.upcoming = {weights_from(panel.block + kBlocks),
+                        weights_from(panel.block + 2 * kBlocks)};
       for (int b = 0; b < kBlocks; ++b) {
         p.signed_weights ? StartSums<Kind, true>(p, panel.block + b, panel.starts[b])
                          : StartSums<Kind, false>(p, panel.block + b, panel.starts[b]);

@@ -9,24 +9,28 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jax_blocked._layout.form import Form
+from jax_blocked._layout.layout import ROW_MAJOR
 from jax_blocked._moves.scaling import Dequantize, Quantize
-from jax_blocked._nn.image import BYTE_DTYPES
+from jax_blocked._nn.image import BYTE_DTYPES, LANES, image_form
 from jax_blocked._nn.post_ops import BIAS, ROUND, Arithmetic, By, PostOp, PostOps
 from jax_blocked._rewrite.graph.facts import is_known
 from jax_blocked._rewrite.graph.graph import Node, Stored
 from jax_blocked._rewrite.rules.elementwise import aligned, scalar_operand, vector_operand
 from jax_blocked._rewrite.rules.table import rule
-from jax_blocked._rewrite.values.nodes import known_array, unwidened
-from jax_blocked._rewrite.values.value import Operand, Value, image_of
+from jax_blocked._rewrite.values.nodes import call, has_kernels, known_array, unwidened, viewed
+from jax_blocked._rewrite.values.value import Operand, Value, dense, image_of
+from jax_blocked._xla.sharding import partitions
 
 # Between these, neither a quotient nor a product of two scales and a sum leaves the normal floats.
 _LEAST_SCALE, _MOST_SCALE = 2.0**-40, 2.0**40
+_LEAST_PIXELS = 1024
 
 
 @rule("quantize")
 def _quantize(node: Node, operand: Operand, *others: Operand) -> Value | None:
     if (x := image_of(operand)) is None:
-        return None
+        return _quantize_dense(node, operand, *others)
     ops, operands, rest = list[PostOp](), [], iter(others)
     for step in node.params["steps"]:
         if not isinstance(step, str):
@@ -37,6 +41,23 @@ def _quantize(node: Node, operand: Operand, *others: Operand) -> Value | None:
         else:
             return None
     return _rounded(x, node.dtype, ops, operands)
+
+
+def _quantize_dense(node: Node, operand: Operand, *others: Operand) -> Value | None:
+    """XLA's loop is slow. With only scalars as operands, any 16 elements can stand for a pixel."""
+    shape = node.shape
+    is_ours = all(
+        user and user.name in ("conv_general_dilated", "dot_general") for user in node.users
+    )
+    if not is_ours or not all(isinstance(n, int) for n in shape) or any(partitions(node.aval)):
+        return None
+    pixels, rest = divmod(math.prod(shape[1:]), LANES)
+    if rest or pixels < _LEAST_PIXELS or any(math.prod(x.shape) != 1 for x in node.inputs[1:]):
+        return None
+    image = viewed(dense(operand), image_form((pixels,), LANES, shape[:1]))
+    scalars = (call(jnp.squeeze, [dense(x)], ()) for x in others)
+    flat = has_kernels(image) and _quantize(node, Value.whole(image), *scalars)
+    return Value.whole(viewed(flat.source, Form(ROW_MAJOR, shape))) if flat else None
 
 
 def _small_operand(operand: Operand, x: Value) -> tuple[By, Node] | None:
