@@ -43,7 +43,12 @@ class Octets {
   }
 
  private:
-  static constexpr int kTerms = 4, kMostPairs = 3, kOutputPairs = kLanes / 2;
+  static constexpr int kTerms = 4, kOutputPairs = kLanes / 2;
+#if defined(__clang__)
+  static constexpr int kMostPairs = 2;  // It would spill the sums of three.
+#else
+  static constexpr int kMostPairs = 3;
+#endif
   // The stack holds the weights, and fewer pixels would not pay for rearranging them.
   static constexpr int64_t kMostTerms = 1152, kLeastPixels = 16;
 
