@@ -76,6 +76,14 @@ def tuned(**values):
             _native.set_tuning(name, usual[name])
 
 
+def tasks_of_loops(threads, fun, *args):
+    """What it gives when its work is cut for so many threads, and each parallel loop's tasks."""
+    with tuned(modelled_threads=threads, thread_operations=1):
+        _native.take_records()
+        result = jax.block_until_ready(fun(*args))
+        return result, [sum(map(len, loop)) for loop in _native.take_records()]
+
+
 def results(fun, *args):
     """What `fun` gives on each instruction set, and then with the portable lowering."""
     compiled, found = jax.jit(fun), []

@@ -2,6 +2,8 @@
 // them. So only those queries' scores exist at once, and each row gets the program's own softmax.
 #include "nn/attention.h"
 
+#include <numeric>
+
 #include "cpu/workload.h"
 #include "nn/conv/patches.h"
 
@@ -31,14 +33,33 @@ class Head {
     kernels_.UnpackRows(a_.y.Of(example, head, queries), y_, v_line_, has_bf16_);
   }
 
-  void PullBack(int64_t example, int64_t key_head) {
+  // The pieces of queries that meet one head of keys, and the floats of that head's gradients.
+  int64_t Items() const { return group_ * pieces_.pieces(); }
+  int64_t SumFloats() const { return a_.keys * (k_line_ + v_line_); }
+
+  // Takes every `step`-th item, since a causal mask makes the later ones longer. Without `sums` to
+  // leave the gradients of the keys and values in, it writes them.
+  void PullBack(int64_t index, int64_t first, int64_t step, float* sums) {
+    const int64_t example = index / a_.key_heads, key_head = index % a_.key_heads;
     Start(example, key_head);
-    std::fill_n(dk_, a_.keys * k_line_, 0.f), std::fill_n(dv_, a_.keys * v_line_, 0.f);
-    for (int64_t head = key_head * group_; head < (key_head + 1) * group_; ++head) {
-      for (const Range queries : pieces_) PullBackQueries(example, head, queries);
+    dk_ = sums ? sums : sums_, dv_ = dk_ + a_.keys * k_line_;
+    std::fill_n(dk_, SumFloats(), 0.f);
+    for (int64_t i = first, pieces = pieces_.pieces(); i < Items(); i += step)
+      PullBackQueries(example, key_head * group_ + i / pieces, pieces_[i % pieces]);
+    if (!sums) WriteSums(index, {0, a_.keys}, sums_, 1);
+  }
+
+  // Adds so many consecutive sums in a fixed order, which keeps the result repeatable.
+  void WriteSums(int64_t index, Range keys, float* sums, int64_t count) const {
+    for (const auto& [result, line] : {std::pair{&a_.dk, k_line_}, {&a_.dv, v_line_}}) {
+      float* const rows = std::exchange(sums, sums + a_.keys * line) + keys.begin * line;
+      for (int64_t share = 1; share < count; ++share) {
+        const float* const more = rows + share * SumFloats();
+        for (int64_t i = 0, end = keys.size() * line; i < end; ++i) rows[i] += more[i];
+      }
+      kernels_.UnpackRows(result->Of(index / a_.key_heads, index % a_.key_heads, keys), rows, line,
+                          has_bf16_);
     }
-    kernels_.UnpackRows(a_.dk.Of(example, key_head, {0, a_.keys}), dk_, k_line_, has_bf16_);
-    kernels_.UnpackRows(a_.dv.Of(example, key_head, {0, a_.keys}), dv_, v_line_, has_bf16_);
   }
 
  private:
@@ -130,8 +151,7 @@ class Head {
                                                  {&gradients_, is_gradient_ * rows * line_},
                                                  {&k_rows_, is_gradient_ * keys * k_line_},
                                                  {&dq_, is_gradient_ * rows * k_line_},
-                                                 {&dk_, is_gradient_ * keys * k_line_},
-                                                 {&dv_, is_gradient_ * keys * v_line_}};
+                                                 {&sums_, is_gradient_ * SumFloats()}};
     int64_t size = 0;
     for (const auto& part : parts) size += part.second;
     float* room = (size > kKeptAttentionFloats ? large_ : ThreadScratch().inputs).Room(size);
@@ -155,7 +175,7 @@ class Head {
   Range packed_ = {};
   AlignedFloats large_;
   float *k_{}, *v_{}, *q_{}, *y_{}, *scores_{}, *spare_{};
-  float *gradients_{}, *k_rows_{}, *dq_{}, *dk_{}, *dv_{};
+  float *gradients_{}, *k_rows_{}, *dq_{}, *sums_{}, *dk_{}, *dv_{};
 };
 
 int64_t ThreadsOf(const Workers& workers, const Attention& a) {
@@ -176,11 +196,23 @@ void Attend(Workers& workers, const Attention& a) {
               });
 }
 
+// Where heads are too few for the threads, shares of their queries are summed apart.
 void AttentionGradient(Workers& workers, const Attention& a) {
-  ParallelFor(workers, {ThreadsOf(workers, a), a.examples * a.key_heads},
-              [&, head = Head(a, true)](int64_t task) mutable {
-                head.PullBack(task / a.key_heads, task % a.key_heads);
-              });
+  const Head first(a, true);
+  const int64_t threads = ThreadsOf(workers, a), heads = a.examples * a.key_heads;
+  const int64_t even = Min(threads / std::gcd(threads, heads), first.Items());
+  const int64_t shares = Max(Min(even, kGradientTasksPerThread * threads / Max(heads, 1)), 1);
+  const int64_t size = first.SumFloats();
+  const std::unique_ptr<float[]> sums(shares > 1 ? new float[heads * shares * size] : nullptr);
+  ParallelFor(workers, {threads, heads * shares}, [&, head = first](int64_t task) mutable {
+    head.PullBack(task / shares, task % shares, shares, sums ? &sums[task * size] : nullptr);
+  });
+  if (!sums) return;
+  const EvenCut keys = EvenCut::Into(a.keys, shares);
+  ParallelFor(workers, {threads, heads * keys.pieces()}, [&](int64_t task) {
+    const int64_t head = task / keys.pieces();
+    first.WriteSums(head, keys[task % keys.pieces()], &sums[head * shares * size], shares);
+  });
 }
 
 }  // namespace jb::nn

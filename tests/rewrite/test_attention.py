@@ -12,7 +12,7 @@ from flax import linen, nnx
 from jax import lax
 from nn_support import assert_close
 from rewrite_support import normal, steps, with_gradients
-from support import custom_calls, tuned
+from support import custom_calls, tasks_of_loops, tuned
 
 import jax_blocked as jb
 
@@ -323,6 +323,15 @@ def test_large_operands_are_read_where_they_lie():
 
     assert temporaries(jb.optimize(given), (1, 1, 2048, 2048), LONG, dtypes=[bool]) < 1 << 20
     assert temporaries(jb.optimize(turned), (8, 1, 64), (8, 64, 4096), (8, 4096, 64)) < 1 << 20
+
+
+@pytest.mark.parametrize(("key_heads", "threads"), [(1, 16), (2, 16), (4, 6), (2, 64)])
+def test_the_gradient_of_few_heads_divides(key_heads, threads):
+    function = functools.partial(attend, is_causal=True)
+    arguments = normal(1, 200, H, D), K[:1, :, :key_heads], V[:1, :, :key_heads]
+    found, tasks = tasks_of_loops(threads, with_gradients(jb.optimize(function)), *arguments)
+    assert min(tasks[-2:]) >= min(threads, 20)
+    assert_close(found, with_gradients(function)(*arguments), 2e-5)
 
 
 def test_other_derivatives_and_transformations():
