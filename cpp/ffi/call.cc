@@ -10,6 +10,18 @@ Number NumberOf(int64_t type) {
   Refuse("XLA type ", type, " is none of f32, bf16, f16, s8 and u8");
 }
 
+std::shared_ptr<const CallPlan> KeptPlan::Find() {
+  const std::pair active = {ActiveFeatures(), &ActiveTuning()};
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(settings_, active) != active) plan_ = nullptr;
+  return plan_;
+}
+
+void KeptPlan::Keep(CallPlan plan) {
+  const std::lock_guard lock(mutex_);
+  plan_ = std::make_shared<const CallPlan>(std::move(plan));
+}
+
 Call::Call(const Frame& frame, int64_t version, Workers& workers)
     : frame_(frame), version_(version), workers_(workers) {
   const int64_t given = Scalar("version");
@@ -90,6 +102,11 @@ void Call::Accept() {
   }
 }
 
+void Call::Run(CallPlan plan) {
+  plan(frame_, workers_);
+  if (frame_.kept) frame_.kept->Keep(std::move(plan));
+}
+
 void RequireShape(const char* name, Ints shape, Ints batch, Ints rest) {
   const int64_t rank = batch.size + rest.size;
   Require(shape.size == rank, name, " has ", shape.size, " axes, not ", rank);
@@ -105,6 +122,8 @@ std::optional<Failure> Execute(const CallTarget& target, const Frame& frame, Wor
     return std::string("jax_blocked ") + target.operation + ": " + problem;
   };
   try {
+    if (const auto plan = frame.kept ? frame.kept->Find() : nullptr)
+      return (*plan)(frame, workers), std::nullopt;
     Call call(frame, target.version, workers);
     target.handler(call);
     return std::nullopt;

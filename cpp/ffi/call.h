@@ -2,6 +2,9 @@
 // fuzzer run the very code that XLA runs.
 #pragma once
 
+#include <functional>
+#include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,6 +13,7 @@
 #include "base/error.h"
 #include "base/parallel.h"
 #include "cpu/kernels.h"
+#include "cpu/tuning.h"
 #include "layout/buffer.h"
 
 namespace jb {
@@ -25,6 +29,23 @@ struct TypedBuffer {
   int type;
 };
 
+class Frame;
+// Runs a call that was accepted, on the buffers of any frame that differs only in their addresses.
+using CallPlan = std::function<void(const Frame&, Workers&)>;
+
+// What a compiled program remembers of one of its calls. Any thread may use it.
+class KeptPlan {
+ public:
+  // Null if there is none for the active features and tuning.
+  std::shared_ptr<const CallPlan> Find();
+  void Keep(CallPlan plan);
+
+ private:
+  std::mutex mutex_;
+  std::pair<Features, const Tuning*> settings_ = {};
+  std::shared_ptr<const CallPlan> plan_;
+};
+
 // What a call came with, unchecked.
 class Frame {
  public:
@@ -36,6 +57,7 @@ class Frame {
   virtual std::optional<Ints> Array(std::string_view name) const = 0;
 
   int64_t operand_count = 0, result_count = 0, attribute_count = 0;
+  KeptPlan* kept = nullptr;  // Unless its shapes or attributes may change.
 };
 
 // Hands out a call's attributes, and its operands and results in order. Each function refuses a
@@ -49,6 +71,8 @@ class Call {
   Workers& workers() const { return workers_; }
 
   size_t buffer_count() const { return memory_.size(); }
+  int64_t operands_taken() const { return operands_taken_; }
+  int64_t results_taken() const { return results_taken_; }
 
   // Take each attribute once.
   int64_t Scalar(std::string_view name);
@@ -73,6 +97,8 @@ class Call {
   // Whether any result of an accepted call has elements. The extents of empty buffers are bounded
   // by no memory.
   bool HasWork() const { return has_work_; }
+  // Later runs of the same compiled call then skip the handler.
+  void Run(CallPlan plan);
 
  private:
   struct Memory {

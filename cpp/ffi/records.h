@@ -86,8 +86,17 @@ std::vector<Record> DecodeRecords(Ints stages);
 int64_t ChainLength(Ints stages, List size);
 nn::Conv ConvOfRecord(Ints stage);  // Without extents or padding.
 
-// stages.cc. `ragged` is 0, or the number of spatial axes if the call has run-time sizes.
-void RunStages(Call& call, const std::vector<Record>& records, int64_t ragged);
+// The attributes of those names.
+struct StageOptions {
+  int64_t ragged = 0, joined = 0;
+};
+
+// stages.cc
+void HandleStages(Call& call);
+void RunStages(Call& call, const std::vector<Record>& records, StageOptions options = {});
+// Runs `count` calls as one, if that gains, with the bits that each would give. Their operands and
+// then their results lie `steps` bytes after those of the call before.
+bool RunStagesRepeated(Call& call, int64_t count, Ints steps);
 // attention.cc
 void RunAttention(Call& call, const Record& record);
 

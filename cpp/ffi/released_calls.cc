@@ -78,7 +78,7 @@ void HandleWindowed(Call& call) {
     if (kKind <= Stage::kKernelGradient) fields[Record::kWinograd] = {call.ScalarOr0("winograd")};
     if (kKind == Stage::kConv) fields[Record::kPacked] = {call.ScalarOr0("blocked_kernel")};
   }
-  RunStages(call, {record.View()}, call.ScalarOr0("ragged"));
+  RunStages(call, {record.View()}, {call.ScalarOr0("ragged")});
 }
 
 // These subtract the operand `center`. Their images have two spatial axes unless they are ragged.
@@ -92,7 +92,7 @@ void RunCentered(Call& call, Stage::Kind kind, int center, const Signature* sign
     Append(record.fields[Record::kPostOps] = {PostOp::kSubtract, PostOp::kVector, 0},
            TakeBiasedEpilogue(call, true));
   }
-  RunStages(call, {record.View()}, ragged);
+  RunStages(call, {record.View()}, {ragged});
 }
 
 // A post-op gradient whose dx is left out, or else has a slope and an offset.
@@ -117,7 +117,7 @@ void HandleLayerNorm(Call& call) {
                                kKind == Stage::kLayerNorm ? TakeEpilogue(call) : List{});
   record.fields[Record::kEpsilon] = {call.Scalar("epsilon")};
   record.fields[Record::kCentered] = {call.Scalar("centered")};
-  RunStages(call, {record.View()}, 0);
+  RunStages(call, {record.View()});
 }
 
 void HandleResample(Call& call) {
@@ -126,7 +126,7 @@ void HandleResample(Call& call) {
   record.fields[Record::kCounts] = ListOf(call.Array("counts"));
   record.fields[Record::kSources] = ListOf(call.Array("sources"));
   record.fields[Record::kWeights] = ListOf(call.Array("weights"));
-  RunStages(call, {record.View()}, 0);
+  RunStages(call, {record.View()});
 }
 
 // A stage is 21 numbers: its kind, its channels, a window of two axes and an epilogue. The last
@@ -153,7 +153,7 @@ void HandleChain(Call& call) {
     record.fields[Record::kPacked] = {kind == Stage::kConv};
     records.push_back(record.View());
   }
-  RunStages(call, records, 0);
+  RunStages(call, records);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include "base/integers.h"
 #include "cpu/tuning.h"
+#include "ffi/records.h"
 #include "move/slice.h"
 
 namespace jb {
@@ -175,6 +176,18 @@ bool HasEqualRows(const Buffer& sizes) {
   return std::equal(first + sizes.shape.end()[-1], first + CountElements(sizes), first);
 }
 
+// The bytes between the rows of each buffer but the sizes, unless some have no one distance.
+std::optional<List> RowSteps(const std::vector<TypedBuffer>& buffers, int64_t examples) {
+  List steps;
+  for (size_t i = 1; i < buffers.size(); ++i) {
+    const Buffer& buffer = buffers[i].buffer;
+    const int64_t row = buffer.shape.end()[-1], all = CountElements(buffer);
+    if (row == 0 || (all != row && all / row != examples)) return std::nullopt;
+    steps.push_back(all == row ? 0 : row * buffer.width);
+  }
+  return steps;
+}
+
 }  // namespace
 
 void HandleSized(Call& call) {
@@ -202,19 +215,35 @@ void HandleSized(Call& call) {
 
   int64_t count = call.HasWork();
   for (int64_t extent : batch) count *= extent;
-  const int64_t threads = call.workers().Threads();
-  // Threads share whole examples if that keeps them all busy: there are many, or they are alike.
-  const bool apart = count >= threads * ActiveTuning().examples_per_thread ||
-                     (count > 0 && count % threads == 0 && HasEqualRows(buffers[0].buffer));
-  ParallelFor(call.workers(), {apart ? threads : 1, count}, [&](int64_t example) {
+  // Calls run(its frame, whether any size or operand is empty).
+  const auto with_example = [&](int64_t example, Workers& workers, const auto& run) {
     const Buffer row = RowOf(buffers[0], batch, example).buffer;
     const int32_t* const sizes = reinterpret_cast<int32_t*>(row.data);
     const int32_t* const end = sizes + row.shape[batch.size];
-    Workers& workers = apart ? CallingThread() : call.workers();
     std::vector<TypedBuffer> rows(buffers.begin() + 1, buffers.end());
     for (TypedBuffer& given : rows) given = RowOf(given, batch, example);
     const ExampleFrame frame(outer, target.version, Evaluate(steps, sizes, end - sizes), shapes,
                              rooms, std::move(rows), workers);
+    return run(frame, frame.CountEmpty(0, frame.operand_count) || std::count(sizes, end, 0));
+  };
+  const bool are_alike = count > 1 && HasEqualRows(buffers[0].buffer);
+  if (are_alike && target.handler == HandleStages &&
+      std::count(rooms.begin(), rooms.end(), 0) == rooms.size) {
+    const std::optional<List> apart = RowSteps(buffers, count);
+    const auto run_all = [&](const ExampleFrame& frame, bool is_empty) {
+      Call inner(frame, target.version, call.workers());
+      return !is_empty && !frame.CountEmpty(0, apart->size()) &&
+             RunStagesRepeated(inner, count, *apart);
+    };
+    if (apart && with_example(0, call.workers(), run_all)) return;
+  }
+
+  const int64_t threads = call.workers().Threads();
+  // Threads share whole examples if that keeps them all busy: there are many, or they are alike.
+  const bool apart =
+      count >= threads * ActiveTuning().examples_per_thread || (are_alike && count % threads == 0);
+  Workers& workers = apart ? CallingThread() : call.workers();
+  const auto run = [&](const ExampleFrame& frame, bool is_empty) {
     const int64_t operands = frame.operand_count, results = frame.result_count;
     if (frame.CountEmpty(operands, operands + results) == results) return;
     try {
@@ -222,13 +251,15 @@ void HandleSized(Call& call) {
       target.handler(inner);
     } catch (const InvalidInput&) {
       // Some handlers take nothing empty, and JAX's formulas need not agree for a size of 0.
-      if (!frame.CountEmpty(0, operands) && !std::count(sizes, end, 0)) throw;
+      if (!is_empty) throw;
       for (int64_t i = 0; i < results; ++i) {
         const Buffer result = frame.Result(i).buffer;
         std::fill_n(result.data, CountElements(result) * result.width, 0);
       }
     }
-  });
+  };
+  ParallelFor(call.workers(), {apart ? threads : 1, count},
+              [&](int64_t example) { with_example(example, workers, run); });
 }
 
 }  // namespace jb

@@ -102,10 +102,6 @@ void HandleCheck(Call& call) {
   CheckSizes(kind, axis, value, low, high, divisor, quotient);
 }
 
-void HandleStages(Call& call) {
-  RunStages(call, DecodeRecords(call.Array("stages")), call.ScalarOr0("ragged"));
-}
-
 }  // namespace
 
 const std::vector<CallTarget>& CallTargets() {

@@ -27,7 +27,8 @@ int64_t WidthOf(ffi::DataType type) {
 // It reads the C structures, since XLA's wrappers would add a third to the cost of a tiny call.
 class XlaFrame final : public Frame {
  public:
-  explicit XlaFrame(const XLA_FFI_CallFrame& frame) : frame_(frame) {
+  XlaFrame(const XLA_FFI_CallFrame& frame, KeptPlan& plan) : frame_(frame) {
+    kept = &plan;
     operand_count = frame.args.size;
     result_count = frame.rets.size;
     attribute_count = frame.attrs.size;
@@ -79,6 +80,7 @@ class XlaFrame final : public Frame {
 struct CallSite {
   static inline ffi::TypeId id = {};
   std::shared_ptr<Reach> reach = std::make_shared<Reach>();  // Of its first result.
+  KeptPlan plan;
 };
 
 Range AddressesOf(const void* raw) {
@@ -89,15 +91,14 @@ Range AddressesOf(const void* raw) {
   return {first, first + bytes};
 }
 
-void PrepareMemory(const XLA_FFI_CallFrame& frame) {
+void PrepareMemory(const XLA_FFI_CallFrame& frame, const CallSite& site) {
   if (frame.rets.size == 0 || AddressesOf(frame.rets.rets[0]).size() < kHugePageBytes) return;
   ffi::DiagnosticEngine errors;
-  const auto site = ffi::CtxDecoding<ffi::State<CallSite>>::Decode(frame.api, frame.ctx, errors);
   const auto run = ffi::CtxDecoding<ffi::RunId>::Decode(frame.api, frame.ctx, errors);
-  if (!site || !run) return;
+  if (!run) return;
   for (int64_t i = 0; i < frame.rets.size; ++i) {
     const Range bytes = AddressesOf(frame.rets.rets[i]);
-    const std::shared_ptr<Reach> reach = i == 0 ? (*site)->reach : nullptr;
+    const std::shared_ptr<Reach> reach = i == 0 ? site.reach : nullptr;
     if (bytes.size() >= kHugePageBytes) NoteBuffer(run->run_id, bytes, reach);
     AdviseHugePages(
         reach ? Range{bytes.begin - reach->before, Max(bytes.end, bytes.begin + reach->after)}
@@ -115,17 +116,23 @@ XLA_FFI_Error* RunTarget(const CallTarget& target, XLA_FFI_CallFrame* frame) {
   // XLA's own handler answers questions about versions and checks the frame. It then calls back on
   // this thread, but has no way to pass the frame on.
   thread_local std::pair<const CallTarget*, const XLA_FFI_CallFrame*> current;
-  const auto handle = [](ffi::ThreadPool threads, ffi::RemainingArgs, ffi::RemainingRets) {
-    PrepareMemory(*current.second);
+  const auto handle = [](ffi::ThreadPool threads, CallSite* site, ffi::RemainingArgs,
+                         ffi::RemainingRets) {
+    PrepareMemory(*current.second, *site);
     XlaWorkers workers(threads);
-    auto failure = Execute(*current.first, XlaFrame(*current.second), workers);
+    auto failure = Execute(*current.first, XlaFrame(*current.second, site->plan), workers);
     if (!failure) return ffi::Error::Success();
     using Code = ffi::ErrorCode;
     return ffi::Error(failure->out_of_memory ? Code::kResourceExhausted : Code::kInvalidArgument,
                       std::move(failure->message));
   };
-  static const ffi::Ffi* const handler =
-      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().To(handle).release();
+  static const ffi::Ffi* const handler = ffi::Ffi::Bind()
+                                             .Ctx<ffi::ThreadPool>()
+                                             .Ctx<ffi::State<CallSite>>()
+                                             .RemainingArgs()
+                                             .RemainingRets()
+                                             .To(handle)
+                                             .release();
   current = {&target, frame};
   return handler->Call(frame);
 }

@@ -30,10 +30,11 @@ from jax_blocked._nn.stages import (
 )
 from jax_blocked._xla.custom_call import custom_call
 from jax_blocked._xla.dispatch import LONG_CALL, of_long_call
-from jax_blocked._xla.primitive import Arrays, Site
+from jax_blocked._xla.primitive import Arrays, Site, chosen
 
 KERNEL_DTYPES = jnp.float32, *NARROW_DTYPES
 _TARGET = "jax_blocked_stages_v3"
+_LEAST_JOINED = 3
 
 
 def lower(site: Site, operands: Arrays, stages: Stages, batch_ndim: int) -> Arrays:
@@ -99,12 +100,14 @@ def _lower_native(operands: Arrays, stages: Stages, batch_ndim: int, devices: in
         image_dtypes(stages, image.dtype),
     )
     (stages, operands), dtype = _with_packed_kernels(stages, operands), dtypes[-1]
+    operands = [
+        _converted(x, slot.kernel_dtype(images), len(outer))
+        for x, (slot, images) in zip(operands, typed_slots(stages, image.dtype))
+    ]
+    operands, options = _with_joined_vectors(stages, operands, outer)
     results = custom_call(
         _TARGET,
-        [
-            _converted(x, slot.kernel_dtype(images), len(outer))
-            for x, (slot, images) in zip(operands, typed_slots(stages, image.dtype))
-        ],
+        operands,
         [jax.ShapeDtypeStruct(shape(slot), slot.kernel_dtype(dtype)) for slot in last.written],
         batch_ndim=len(outer),
         stages=[
@@ -112,6 +115,7 @@ def _lower_native(operands: Arrays, stages: Stages, batch_ndim: int, devices: in
             for stage, images in zip(stages, dtypes)
             for number in stage.record_for(images) or ()
         ],
+        **options,
         **({"ragged": len(last.ragged.shifts)} if last.ragged else {}),
     )
     if devices == 1 and _is_long(stages, leading):  # On several, XLA never runs it inline.
@@ -123,6 +127,21 @@ def _lower_native(operands: Arrays, stages: Stages, batch_ndim: int, devices: in
         for x, slot in zip(results, last.written)
     ]
     return [image] * last.op.results[0].is_passed_on + written
+
+
+def _with_joined_vectors(
+    stages: Stages, operands: Arrays, outer: Shape
+) -> tuple[Arrays, dict[str, int]]:
+    """XLA spends time on each constant in every run, and it folds a concatenation of them."""
+    joins = [False]
+    for stage in stages:
+        own = len(stage.op.operands)
+        joins += (i >= own and not s.by_example for i, s in enumerate(stage.operands) if i > 0)
+    if sum(joins) < _LEAST_JOINED:
+        return operands, {}
+    vectors = [x if x.ndim > len(outer) else x[..., None] for x in chosen(operands, joins)]
+    others = chosen(operands, [not flag for flag in joins])
+    return [*others, lax.concatenate(vectors, len(outer))], {"joined": 1}
 
 
 def _converted(x: jax.Array, dtype: Any, batch_ndim: int) -> jax.Array:

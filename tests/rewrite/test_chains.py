@@ -126,3 +126,18 @@ def test_a_gradient_saves_one_image_for_each_layer(between):
         x = jax.ShapeDtypeStruct((4 * devices, 64, 64, 3), "f4", sharding=batch)
         memory = gradient.lower(x, kernels).compile().memory_analysis()
         assert memory.temp_size_in_bytes < (len(kernels) + 6) * 4 * 64 * 64 * 16 * 4
+
+
+def test_constant_vectors_reach_a_call_as_one():
+    def normalized(x):
+        for seed in range(3):
+            mean, scale, bias = normal(3, 20, seed=seed)
+            x = (conv(x, taps=1) - mean) * scale + bias
+        return x
+
+    x = normal(2, 9, 10, 20)
+    with tuned(**EAGER_CHAINS):
+        assert_unchanged(normalized, x)
+        text = jax.jit(jb.optimize(normalized)).lower(x).compile().as_text()
+    assert "f32[180]{0} constant" in text
+    assert "f32[20]{0} constant" not in text

@@ -12,7 +12,7 @@ import pytest
 from flax import linen, nnx
 from rewrite_support import conv, normal, rows
 from sizes_support import assert_as_cropped, assert_near, bounded, crop, example_of, with_nan_beyond
-from support import custom_calls
+from support import custom_calls, tasks_of_loops, tuned
 
 import jax_blocked as jb
 
@@ -29,6 +29,42 @@ def net(x):
 def assert_examples(y, function=net):
     for example in range(len(X)):
         assert_near(example_of(y, example), jax.jit(function)(crop(X, SIZES, example)), 1e-4)
+
+
+def on_heights(function, x):
+    """Gives the result and the loops' tasks on two threads, for each example's height."""
+
+    @jax.jit
+    def run(heights):
+        return jb.apply(function, bounded(x, {1: heights})).to_dense()
+
+    return lambda *heights: tasks_of_loops(2, run, np.int32(heights))
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_examples_of_equal_sizes_go_to_threads_whole():
+    run = on_heights(lambda x: conv(x, taps=1), normal(4, 40, 9, 20))
+    (alike, few), (other, many) = run(30, 30, 30, 30), run(30, 30, 30, 29)
+    assert set(few) == {4}
+    assert len(many) > len(few)
+    np.testing.assert_array_equal(alike[:3], other[:3])
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("filler", [1, np.inf])
+def test_examples_of_equal_sizes_share_transformed_weights(filler):
+    def block(x):
+        y = conv(x, 40)
+        return jax.nn.relu(conv(y, 40, seed=1) + y)
+
+    x = normal(3, 12, 7, 40)
+    x[1, 2, 3, 4], x[:, 9:] = filler, np.nan
+    run = on_heights(block, x)
+    with tuned(winograd_percent=0):
+        (alike, few), (other, many) = run(9, 9, 9), run(9, 9, 8)
+    assert len(few) <= len(many) - 4  # Each convolution had a loop for each example.
+    np.testing.assert_array_equal(alike[:2], other[:2])
+    assert_near(alike[::2, :9], block(x[::2, :9]), 1e-5)
 
 
 class Encoder(linen.Module):

@@ -83,10 +83,9 @@ void Convolve(Workers& workers, Stage& stage) {
   if (conv.SuitsPointwise() && (!is_tiny || stage.ragged))
     return PointwiseWriter(stage)->WriteAll(workers);
   // How many neighbours share an example's sizes must not choose its method, and so its rounding.
-  Conv alone = conv;
-  alone.examples = 1;
-  if (stage.ragged) conv.may_transform = WinogradRank(alone) > 0;
-  if (const int rank = WinogradRank(conv)) return ConvolveByWinograd(workers, stage, rank);
+  Conv judged = conv;
+  if (stage.ragged) judged.examples = 1;
+  if (const int rank = WinogradRank(judged)) return ConvolveByWinograd(workers, stage, rank);
 
   const bool multiplies_zeros = MultipliesZeros(conv), stencil = conv.SuitsStencil();
   conv.window = WithLongRows(conv.window);

@@ -96,11 +96,11 @@ struct Conv {
     return kept_output_plane ? kept_output_plane : window.Out().StoredPixels() * kLanes;
   }
   int64_t InputExampleSize() const {
-    if (kept_input_plane) return 0;
+    if (kept_input_plane || input_example) return input_example;
     return window.In().StoredPixels() * (dense_input ? inputs : Blocks(inputs) * kLanes);
   }
   int64_t OutputExampleSize() const {
-    if (kept_output_plane) return 0;
+    if (kept_output_plane || output_example) return output_example;
     return window.Out().StoredPixels() * (dense_output ? outputs : Blocks(outputs) * kLanes);
   }
   // Where a channel has its first pixel.
@@ -148,6 +148,8 @@ struct Conv {
   // Unless 0, only a few rows of one example are kept of that image, with this between their
   // blocks.
   int64_t kept_input_plane = 0, kept_output_plane = 0;
+  // Unless 0, the examples lie so far apart. Only for Winograd's algorithm.
+  int64_t input_example = 0, output_example = 0;
   // The inputs have yet to be shuffled in so many groups. Only for a pointwise stage.
   int64_t shuffled_groups = 1;
   const Kernels* kernels = &ActiveKernels();
