@@ -316,7 +316,7 @@ void RunStages(Call& call, const std::vector<Record>& records, StageOptions opti
   for (const Record& record : records) {
     if (record.kind < Stage::kAttention) continue;
     Require(records.size() == 1 && !options.ragged && !options.joined,
-            "attention cannot be chained, ragged or joined");
+            "attention cannot be chained or ragged, and has no vectors to join");
     return RunAttention(call, record);
   }
   call.Run(Problems(call, records, options));
