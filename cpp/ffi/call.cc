@@ -11,15 +11,13 @@ Number NumberOf(int64_t type) {
 }
 
 std::shared_ptr<const CallPlan> KeptPlan::Find() {
-  const std::pair active = {ActiveFeatures(), &ActiveTuning()};
   const std::lock_guard lock(mutex_);
-  if (std::exchange(settings_, active) != active) plan_ = nullptr;
-  return plan_;
+  return plan_ && settings_ == Active() ? plan_ : nullptr;
 }
 
-void KeptPlan::Keep(CallPlan plan) {
+void KeptPlan::Keep(CallPlan plan, Settings settings) {
   const std::lock_guard lock(mutex_);
-  plan_ = std::make_shared<const CallPlan>(std::move(plan));
+  plan_ = std::make_shared<const CallPlan>(std::move(plan)), settings_ = settings;
 }
 
 Call::Call(const Frame& frame, int64_t version, Workers& workers)
@@ -104,7 +102,7 @@ void Call::Accept() {
 
 void Call::Run(CallPlan plan) {
   plan(frame_, workers_);
-  if (frame_.kept) frame_.kept->Keep(std::move(plan));
+  if (frame_.kept) frame_.kept->Keep(std::move(plan), settings_);
 }
 
 void RequireShape(const char* name, Ints shape, Ints batch, Ints rest) {

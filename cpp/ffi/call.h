@@ -36,13 +36,16 @@ using CallPlan = std::function<void(const Frame&, Workers&)>;
 // What a compiled program remembers of one of its calls. Any thread may use it.
 class KeptPlan {
  public:
-  // Null if there is none for the active features and tuning.
+  using Settings = std::pair<Features, const Tuning*>;
+  static Settings Active() { return {ActiveFeatures(), &ActiveTuning()}; }
+
+  // Null if there is none for the active settings.
   std::shared_ptr<const CallPlan> Find();
-  void Keep(CallPlan plan);
+  void Keep(CallPlan plan, Settings settings);
 
  private:
   std::mutex mutex_;
-  std::pair<Features, const Tuning*> settings_ = {};
+  Settings settings_ = {};
   std::shared_ptr<const CallPlan> plan_;
 };
 
@@ -113,6 +116,7 @@ class Call {
   const Frame& frame_;
   const int64_t version_;
   Workers& workers_;
+  const KeptPlan::Settings settings_ = KeptPlan::Active();
   int64_t operands_taken_ = 0, results_taken_ = 0, attributes_taken_ = 0;
   std::optional<int> shared_type_;
   bool has_work_ = false;

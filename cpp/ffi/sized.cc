@@ -229,19 +229,23 @@ void HandleSized(Call& call) {
   const bool are_alike = count > 1 && HasEqualRows(buffers[0].buffer);
   if (are_alike && target.handler == HandleStages &&
       std::count(rooms.begin(), rooms.end(), 0) == rooms.size) {
-    const std::optional<List> apart = RowSteps(buffers, count);
+    const std::optional<List> row_steps = RowSteps(buffers, count);
     const auto run_all = [&](const ExampleFrame& frame, bool is_empty) {
       Call inner(frame, target.version, call.workers());
-      return !is_empty && !frame.CountEmpty(0, apart->size()) &&
-             RunStagesRepeated(inner, count, *apart);
+      return !is_empty && !frame.CountEmpty(frame.operand_count, row_steps->size()) &&
+             RunStagesRepeated(inner, count, *row_steps);
     };
-    if (apart && with_example(0, call.workers(), run_all)) return;
+    if (row_steps && with_example(0, call.workers(), run_all)) return;
   }
 
   const int64_t threads = call.workers().Threads();
   // Threads share whole examples if that keeps them all busy: there are many, or they are alike.
-  const bool apart =
-      count >= threads * ActiveTuning().examples_per_thread || (are_alike && count % threads == 0);
+  // But the others' sizes must not change an example's rounding.
+  const Ints record = outer.Array("stages").value_or(Ints());
+  const bool adds_tasks = record.size > 1 && Within(record[1], nn::Stage::kKinds) &&
+                          nn::Stage::AddsTasks(nn::Stage::Kind(record[1]));
+  const bool apart = count >= threads * ActiveTuning().examples_per_thread ||
+                     (are_alike && count % threads == 0 && !adds_tasks);
   Workers& workers = apart ? CallingThread() : call.workers();
   const auto run = [&](const ExampleFrame& frame, bool is_empty) {
     const int64_t operands = frame.operand_count, results = frame.result_count;

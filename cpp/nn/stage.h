@@ -41,14 +41,19 @@ struct Stage {
   static bool HasWindow(Kind kind) { return kind <= kSumPoolGradient; }
   static bool IsSumPool(Kind kind) { return kind == kSumPool || kind == kSumPoolGradient; }
   static bool IsLayerNorm(Kind kind) { return kind == kLayerNorm || kind == kLayerNormGradient; }
+  // Whether it adds its tasks' sums, so that the number of threads changes its rounding.
+  static bool AddsTasks(Kind kind) {
+    return kind == kKernelGradient || kind == kMoments || kind == kPostOpGradient ||
+           kind == kLayerNormGradient || kind == kAttentionGradient;
+  }
 
   Kind kind;
   // The shape of its forward pass. A pool is depthwise, and a kind without a window has one tap.
   Conv conv;
   PostOps post_ops = {};
   float epsilon = 0;
-  bool centered = false;  // Otherwise a layer norm takes the mean as 0.
-  bool ragged = false;
+  bool centered = false;                  // Otherwise a layer norm takes the mean as 0.
+  bool ragged = false;                    // Run-time sizes have chosen which examples run together.
   std::vector<SampledAxis> samples = {};  // For all three axes, in resampling.
   // In place of an axis's samples: a weight for each position of y and each of x.
   float *depth_matrix{}, *height_matrix{}, *width_matrix{};

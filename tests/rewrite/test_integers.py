@@ -384,3 +384,14 @@ def test_weights_that_the_program_widens(dtype):
     x = np.float32(integers(2, 7, 9, 20) // 16)
     assert_same(layers, x)
     assert steps(layers, x) == ["reorder", "conv", "conv", "reorder"]
+
+
+def test_dense_photos_in_an_empty_batch_and_under_a_sharded_vmap():
+    def conv(x):
+        return summed(rounded(x / 0.25), integers(3, 3, 3, 16))
+
+    assert jax.jit(jb.optimize(conv))(normal(0, 80, 80, 3)).shape == (0, 80, 80, 16)
+    explicit = (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((2,), ("a",), explicit, devices=jax.devices("cpu")[:2])):
+        x = jax.device_put(normal(2, 2, 80, 80, 3), jax.P("a"))
+        np.testing.assert_array_equal(*(jax.jit(jax.vmap(f))(x) for f in (jb.optimize(conv), conv)))

@@ -67,6 +67,28 @@ def test_examples_of_equal_sizes_share_transformed_weights(filler):
     assert_near(alike[::2, :9], block(x[::2, :9]), 1e-5)
 
 
+@pytest.mark.usefixtures("on_cpu", "small_products")
+@pytest.mark.parametrize("function", ["attention", "moments"])
+def test_no_bit_of_an_example_depends_on_another_ones_size(function):
+    def attention(x):
+        x = x.reshape(len(x), -1, 1, 20)
+        return jax.nn.dot_product_attention(x, x / 2, x + 1)
+
+    def moments(x):
+        y = conv(x, 16)
+        return conv(y - y.mean((1, 2), keepdims=True))
+
+    def loss(x, heights):
+        y = jb.apply(
+            {"attention": attention, "moments": moments}[function], bounded(x, {1: heights})
+        )
+        return (y.to_dense() ** 2).sum()
+
+    x, run = normal(2, 41, 9, 20), jax.jit(jax.grad(loss))
+    alike, other = (tasks_of_loops(2, run, x, np.int32([39, n]))[0] for n in (39, 38))
+    np.testing.assert_array_equal(alike[0], other[0])
+
+
 class Encoder(linen.Module):
     @linen.compact
     def __call__(self, words):

@@ -148,7 +148,7 @@ struct Conv {
   // Unless 0, only a few rows of one example are kept of that image, with this between their
   // blocks.
   int64_t kept_input_plane = 0, kept_output_plane = 0;
-  // Unless 0, the examples lie so far apart. Only for Winograd's algorithm.
+  // Unless 0, the examples lie so far apart. Only for a convolution in f32.
   int64_t input_example = 0, output_example = 0;
   // The inputs have yet to be shuffled in so many groups. Only for a pointwise stage.
   int64_t shuffled_groups = 1;

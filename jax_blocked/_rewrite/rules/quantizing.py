@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_blocked._layout.form import Form
 from jax_blocked._layout.layout import ROW_MAJOR
@@ -18,13 +19,13 @@ from jax_blocked._rewrite.graph.facts import is_known
 from jax_blocked._rewrite.graph.graph import Node, Stored
 from jax_blocked._rewrite.rules.elementwise import aligned, scalar_operand, vector_operand
 from jax_blocked._rewrite.rules.table import rule
-from jax_blocked._rewrite.values.nodes import call, has_kernels, known_array, unwidened, viewed
+from jax_blocked._rewrite.values.nodes import call, has_kernels, known_array, unwidened
 from jax_blocked._rewrite.values.value import Operand, Value, dense, image_of
 from jax_blocked._xla.sharding import partitions
 
 # Between these, neither a quotient nor a product of two scales and a sum leaves the normal floats.
 _LEAST_SCALE, _MOST_SCALE = 2.0**-40, 2.0**40
-_LEAST_PIXELS = 1024
+_LEAST_PIXELS, _LEAST_ALL_PIXELS = 32, 1024  # Of one example and of all, to pay for a call.
 
 
 @rule("quantize")
@@ -52,12 +53,19 @@ def _quantize_dense(node: Node, operand: Operand, *others: Operand) -> Value | N
     if not is_ours or not all(isinstance(n, int) for n in shape) or any(partitions(node.aval)):
         return None
     pixels, rest = divmod(math.prod(shape[1:]), LANES)
-    if rest or pixels < _LEAST_PIXELS or any(math.prod(x.shape) != 1 for x in node.inputs[1:]):
+    if rest or pixels < _LEAST_PIXELS or pixels * shape[0] < _LEAST_ALL_PIXELS:
         return None
-    image = viewed(dense(operand), image_form((pixels,), LANES, shape[:1]))
+    if any(math.prod(x.shape) != 1 for x in node.inputs[1:]):
+        return None
+    image = _reshaped(dense(operand), image_form((pixels,), LANES, shape[:1]))
     scalars = (call(jnp.squeeze, [dense(x)], ()) for x in others)
     flat = has_kernels(image) and _quantize(node, Value.whole(image), *scalars)
-    return Value.whole(viewed(flat.source, Form(ROW_MAJOR, shape))) if flat else None
+    return Value.whole(_reshaped(flat.source, Form(ROW_MAJOR, shape))) if flat else None
+
+
+def _reshaped(x: Node, form: Form) -> Node:
+    """Under a sharded `vmap`, JAX cannot merge and split axes in one step."""
+    return call(lambda data: lax.collapse(data, 1).reshape(form.stored_shape), [x], form)
 
 
 def _small_operand(operand: Operand, x: Value) -> tuple[By, Node] | None:
