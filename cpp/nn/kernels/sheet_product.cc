@@ -49,10 +49,11 @@ template <class Kind, int kUnits, int kBlocks>
       for (int b = 0; b < kBlocks; ++b)
         weights[b] = Opaque(p.weights + (panel.block + b) * p.weights_plane);
       const int64_t odd = p.odd_bytes, step = panel.upcoming.size() > 0 ? kLineBytes : 0;
-      uintptr_t upcoming = step ? panel.upcoming.begin : Address(source);
+      [[maybe_unused]] uintptr_t upcoming = step ? panel.upcoming.begin : Address(source);
       panel.upcoming.begin += step * p.terms_count;
       for (const SheetTerm *term = p.terms, *end = term + p.terms_count; term != end; ++term) {
-        Prefetch<kSecondLevel>(upcoming), upcoming += step;
+        // Narrower tiles read slowly enough for the hardware's prefetcher.
+        if constexpr (kBlockVectors == 1) Prefetch<kSecondLevel>(upcoming), upcoming += step;
         uintptr_t at = term->weights;
         JB_UNROLL
         for (int half = 0; half < Kind::kHalves; ++half) {
