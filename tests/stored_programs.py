@@ -80,6 +80,32 @@ def training_loss(weights, x):
     return (jax.lax.conv(y, kernel, (2, 2), "VALID") ** 2).mean()
 
 
+def mixed(x):
+    """Under `optimize`: integers, joined vectors, bf16 and attention. Only the last rounds."""
+
+    def conv(x, dtype, result):
+        kernel = (counting(3, 3, x.shape[-1], 32) % 3 - 1).astype(dtype)
+        numbers = "NHWC", "HWIO", "NHWC"
+        return jax.lax.conv_general_dilated(
+            x, kernel, (1, 1), "SAME", None, None, numbers, preferred_element_type=result
+        )
+
+    y = conv(jax.numpy.round(x / 0.25).astype("int8"), "int8", "int32").astype("float32")
+    y = jax.nn.relu((y - counting(32) % 5) * (counting(32) % 2 + 1) + counting(32) % 3)
+    y = conv((y > 2).astype("bfloat16"), "bfloat16", None).astype("float32")
+    heads = y.reshape(len(x), -1, 2, 16) / 16
+    return jax.nn.dot_product_attention(heads, heads, heads, is_causal=True)
+
+
+def unchanged_model(x):
+    y = jax.lax.conv(x, np.cos(counting(20, 3, 3), dtype=np.float32), (2,), "SAME")
+    return (jax.nn.relu(y - y.mean(2, keepdims=True)) ** 2).sum(2)
+
+
+def on_lengths(x, lengths):
+    return jb.apply(unchanged_model, jb.with_sizes(x, {2: lengths[:, None]}))
+
+
 def _contents():
     blocked = jb.to_blocked(counting(2, 6, 5), "aBc4b")
     ragged = jb.with_sizes(blocked, {1: [6, 2]}, minimum={1: 1})
@@ -96,6 +122,10 @@ def _contents():
         "training_2825772.jaxexport": export(
             jb.optimize(training_loss), [spec("5, 5, 3, 3"), spec("5")], spec("b, 5, 6, 6")
         ).serialize(vjp_order=1),
+        "mixed_v3.jaxexport": export(jb.optimize(mixed), spec("2, 16, 16, 3")).serialize(),
+        "sized_v1.jaxexport": export(on_lengths, spec("3, 3, 9"), spec("3", np.int32)).serialize(
+            vjp_order=1
+        ),
         "objects_v1.pickle": pickle.dumps((blocked.layout, jb.Bounded(1, 6), *arrays)),
     }
 

@@ -136,6 +136,27 @@ def test_an_optimized_training_step(on_cpu):
     assert_close(found(*arguments), expected(*arguments), 1e-4)
 
 
+def test_integers_bf16_and_attention(on_cpu):
+    exported = stored_export("mixed_v3")
+    assert all(part in exported.mlir_module() for part in ("stages_v3", "joined", "xi8>"))
+    assert "stablehlo.exponential" not in exported.mlir_module()
+    x = np.sin(counting(2, 16, 16, 3), dtype=np.float32)
+    assert_close(exported.call(x), stored_programs.mixed(x), 1e-4)
+
+
+def test_an_unchanged_model_on_run_time_sizes(on_cpu):
+    exported, lengths = stored_export("sized_v1"), np.int32([9, 4, 7])
+    assert "sized_v1" in exported.mlir_module()
+
+    def on_crops(x):
+        crops = (x[i : i + 1, :, :n] for i, n in enumerate(lengths))
+        return jax.numpy.concatenate(list(map(stored_programs.unchanged_model, crops)))
+
+    found, expected = map(with_gradients, (lambda x: exported.call(x, lengths), on_crops))
+    arguments = integers(3, 20), integers(3, 3, 9)
+    assert_close(found(*arguments), expected(*arguments), 1e-4)
+
+
 def test_an_explanation_with_layers():
     explanation, text = unpickled("layers_explanation", "2825772")
     for found, stored in zip(json.loads(explanation.to_json()), json.loads(text), strict=True):
