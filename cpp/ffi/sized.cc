@@ -188,6 +188,29 @@ std::optional<List> RowSteps(const std::vector<TypedBuffer>& buffers, int64_t ex
   return steps;
 }
 
+bool AddsTasks(const Frame& frame) {
+  const Ints record = frame.Array("stages").value_or(Ints());
+  return record.size > 1 && Within(record[1], nn::Stage::kKinds) &&
+         nn::Stage::AddsTasks(nn::Stage::Kind(record[1]));
+}
+
+void RunExample(const CallTarget& target, const ExampleFrame& frame, bool has_zero_size,
+                Workers& workers) {
+  const int64_t operands = frame.operand_count, results = frame.result_count;
+  if (frame.CountEmpty(operands, operands + results) == results) return;
+  try {
+    Call inner(frame, target.version, workers);
+    target.handler(inner);
+  } catch (const InvalidInput&) {
+    // Some handlers take nothing empty, and JAX's formulas need not agree for a size of 0.
+    if (!frame.CountEmpty(0, operands) && !has_zero_size) throw;
+    for (int64_t i = 0; i < results; ++i) {
+      const Buffer result = frame.Result(i).buffer;
+      std::fill_n(result.data, CountElements(result) * result.width, 0);
+    }
+  }
+}
+
 }  // namespace
 
 void HandleSized(Call& call) {
@@ -215,55 +238,40 @@ void HandleSized(Call& call) {
 
   int64_t count = call.HasWork();
   for (int64_t extent : batch) count *= extent;
-  // Calls run(its frame, whether any size or operand is empty).
-  const auto with_example = [&](int64_t example, Workers& workers, const auto& run) {
-    const Buffer row = RowOf(buffers[0], batch, example).buffer;
-    const int32_t* const sizes = reinterpret_cast<int32_t*>(row.data);
-    const int32_t* const end = sizes + row.shape[batch.size];
+  const int64_t axes = buffers[0].buffer.shape[batch.size];
+  const auto sizes_of = [&](int64_t example) {
+    return reinterpret_cast<const int32_t*>(RowOf(buffers[0], batch, example).buffer.data);
+  };
+  const auto has_zero_size = [&](int64_t example) {
+    const int32_t* const sizes = sizes_of(example);
+    return std::count(sizes, sizes + axes, 0) > 0;
+  };
+  const auto frame_of = [&](int64_t example, Workers& workers) {
     std::vector<TypedBuffer> rows(buffers.begin() + 1, buffers.end());
     for (TypedBuffer& given : rows) given = RowOf(given, batch, example);
-    const ExampleFrame frame(outer, target.version, Evaluate(steps, sizes, end - sizes), shapes,
-                             rooms, std::move(rows), workers);
-    return run(frame, frame.CountEmpty(0, frame.operand_count) || std::count(sizes, end, 0));
+    return ExampleFrame(outer, target.version, Evaluate(steps, sizes_of(example), axes), shapes,
+                        rooms, std::move(rows), workers);
   };
+
   const bool are_alike = count > 1 && HasEqualRows(buffers[0].buffer);
-  if (are_alike && target.handler == HandleStages &&
-      std::count(rooms.begin(), rooms.end(), 0) == rooms.size) {
-    const std::optional<List> row_steps = RowSteps(buffers, count);
-    const auto run_all = [&](const ExampleFrame& frame, bool is_empty) {
-      Call inner(frame, target.version, call.workers());
-      return !is_empty && !frame.CountEmpty(frame.operand_count, row_steps->size()) &&
-             RunStagesRepeated(inner, count, *row_steps);
-    };
-    if (row_steps && with_example(0, call.workers(), run_all)) return;
+  const bool may_repeat = are_alike && target.handler == HandleStages && !has_zero_size(0) &&
+                          std::count(rooms.begin(), rooms.end(), 0) == rooms.size;
+  if (const auto row_steps = may_repeat ? RowSteps(buffers, count) : std::nullopt) {
+    const ExampleFrame frame = frame_of(0, call.workers());
+    Call inner(frame, target.version, call.workers());
+    if (!frame.CountEmpty(0, row_steps->size()) && RunStagesRepeated(inner, count, *row_steps))
+      return;
   }
 
   const int64_t threads = call.workers().Threads();
   // Threads share whole examples if that keeps them all busy: there are many, or they are alike.
   // But the others' sizes must not change an example's rounding.
-  const Ints record = outer.Array("stages").value_or(Ints());
-  const bool adds_tasks = record.size > 1 && Within(record[1], nn::Stage::kKinds) &&
-                          nn::Stage::AddsTasks(nn::Stage::Kind(record[1]));
   const bool apart = count >= threads * ActiveTuning().examples_per_thread ||
-                     (are_alike && count % threads == 0 && !adds_tasks);
+                     (are_alike && count % threads == 0 && !AddsTasks(outer));
   Workers& workers = apart ? CallingThread() : call.workers();
-  const auto run = [&](const ExampleFrame& frame, bool is_empty) {
-    const int64_t operands = frame.operand_count, results = frame.result_count;
-    if (frame.CountEmpty(operands, operands + results) == results) return;
-    try {
-      Call inner(frame, target.version, workers);
-      target.handler(inner);
-    } catch (const InvalidInput&) {
-      // Some handlers take nothing empty, and JAX's formulas need not agree for a size of 0.
-      if (!is_empty) throw;
-      for (int64_t i = 0; i < results; ++i) {
-        const Buffer result = frame.Result(i).buffer;
-        std::fill_n(result.data, CountElements(result) * result.width, 0);
-      }
-    }
-  };
-  ParallelFor(call.workers(), {apart ? threads : 1, count},
-              [&](int64_t example) { with_example(example, workers, run); });
+  ParallelFor(call.workers(), {apart ? threads : 1, count}, [&](int64_t example) {
+    RunExample(target, frame_of(example, workers), has_zero_size(example), workers);
+  });
 }
 
 }  // namespace jb
