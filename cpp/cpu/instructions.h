@@ -17,6 +17,8 @@ template <class V>
 V AddByteQuads(V sum, V positive, V any);
 template <class V>
 V AddSaturatedQuads(V sum, V positive, V any);
+template <class V>
+V AddDotInt16Pairs(V sum, V a, V b);
 
 #else
 
@@ -40,6 +42,15 @@ JB_INSTRUCTION AddByteQuads(V sum, V positive, V any) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(positive), "v"(any));
   } else {
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(positive), "x"(any));
+  }
+  return sum;
+}
+
+JB_INSTRUCTION AddDotInt16Pairs(V sum, V a, V b) {
+  if constexpr (sizeof(V) == 64) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else {
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
   }
   return sum;
 }

@@ -19,6 +19,8 @@
   void ConvolveQuadBytes(const nn::SheetProduct&);                    \
   void MultiplyPairedBytes(const nn::SheetProduct&);                  \
   void ConvolvePairedBytes(const nn::SheetProduct&);                  \
+  void MultiplyInt16Sheets(const nn::SheetProduct&);                  \
+  void MultiplyDotInt16Sheets(const nn::SheetProduct&);               \
   void MultiplyRows(const nn::RowProduct&);                           \
   void MultiplyPairRows(const nn::RowProduct&);                       \
   void MultiplyFewRows(const nn::FewRows&);                           \
@@ -33,12 +35,14 @@
 #define JB_PAIRS_OF(isa, rows)                                                        \
   nullptr, isa::MultiplyPairs, isa::MultiplyAdjacentPairs, nullptr, nullptr, nullptr, \
       isa::MultiplyFewPairRows, rows, isa::MultiplyPairSheets
-#define JB_QUADS_OF(isa) \
-  {}, {}, {}, {}, {}, {}, {}, {}, isa::MultiplyQuadBytes, isa::ConvolveQuadBytes
+#define JB_QUADS_OF(isa)                                                          \
+  {}, {}, {}, {}, {}, {}, {}, {}, isa::MultiplyQuadBytes, isa::ConvolveQuadBytes, \
+      isa::MultiplyDotInt16Sheets
 #define JB_DOTS_BY(multiply) \
-  {}, {}, {}, {}, {}, {}, {}, {}, baseline::multiply, baseline::ConvolveQuadBytes, false, true
-#define JB_BYTES_OF(isa) \
-  {}, {}, {}, {}, {}, {}, {}, {}, isa::MultiplyPairedBytes, isa::ConvolvePairedBytes, true
+  {}, {}, {}, {}, {}, {}, {}, {}, baseline::multiply, baseline::ConvolveQuadBytes, {}, false, true
+#define JB_BYTES_OF(isa)                                                              \
+  {}, {}, {}, {}, {}, {}, {}, {}, isa::MultiplyPairedBytes, isa::ConvolvePairedBytes, \
+      isa::MultiplyInt16Sheets, true
 
 namespace jb {
 

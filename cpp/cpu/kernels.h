@@ -88,8 +88,7 @@ struct WeightSquares;
   X(bool, CopySheet, const nn::SheetCopy&)                                                       \
   X(void, TransformSheets, const nn::SheetSquares&)                                              \
   X(void, TransformBytes, const nn::ByteWeights&)                                                \
-  X(void, MultiplyInt16Sheets, const nn::SheetProduct&)                                          \
-  X(void, UntransformSums, const nn::SheetProduct&, int64_t point_bytes)                         \
+  X(void, UntransformSums, const nn::SheetProduct&, int64_t point_bytes, char* room)             \
   X(bool, FoldEpilogue, const nn::Epilogue&, int64_t lanes, float largest_sum, nn::FoldedBlock*) \
   X(void, MixLanes, const nn::Mixing&)                                                           \
   X(void, ConvolveBand, const nn::Stencil&, const nn::Band&, const float* weights,               \
@@ -155,6 +154,7 @@ struct Microkernel {
   // A row for integers has just these, and one for bf16 the first too.
   void (*MultiplySheets)(const nn::SheetProduct&) = nullptr;
   void (*ConvolveBytes)(const nn::SheetProduct&) = nullptr;  // Depthwise.
+  void (*MultiplyInt16)(const nn::SheetProduct&) = nullptr;  // Winograd's, where it can gain.
   bool splits_bytes = false;   // Whether it multiplies pairs of int16.
   bool matches_signs = false;  // Whether its inputs are signed as the weights are.
 };

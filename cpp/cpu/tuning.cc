@@ -146,7 +146,6 @@ constexpr TuningField kTuningFields[] = {
     JB_FIELD(sheet_pixels, 1, 1 << 12),
     JB_FIELD(sheet_bytes, 0, 1 << 20),
     JB_FIELD(least_sheet_pixels, 0, kNever),
-    JB_FIELD(least_square_inputs, 0, kNever),
     JB_FIELD(least_few_row_inputs, 0, kNever),
     JB_FIELD(attention_queries, 1, 1 << 10),
     JB_FIELD(strip_floats, 0, 1 << 28),

@@ -151,6 +151,11 @@ inline constexpr int64_t kRoundedPixels = 72;
 inline constexpr int64_t kSheetColumns = 64;
 // A stencil copies several blocks at once if they have no more pixels than this.
 inline constexpr int64_t kStencilSheetPixels = 768;
+// What Winograd's transforms cost, in vector operations: of a square's block of sums, of one of its
+// inputs, and of an input's weights for a block.
+inline constexpr double kByteSumOperations = 360, kByteInputOperations = 19,
+                        kByteWeightOperations = 110;
+inline constexpr int64_t kLeastByteSquares = 32;  // In a chunk.
 // The taps times the inputs, if they are bf16. A sum in f32 then errs by less than its rounding.
 inline constexpr int64_t kMostSheetInputs = 1 << 15;
 
@@ -264,8 +269,6 @@ struct Tuning {
   int64_t sheet_bytes = 192 << 10;
   // Smaller images of bf16 take patches.
   int64_t least_sheet_pixels = 32;
-  // For Winograd's algorithm in integers. It also needs half as many outputs, and squares.
-  int64_t least_square_inputs = 32;
 
   // ---- A few rows: see nn/conv/few_rows.cc
   // With fewer, finishing each block alone would take much of its time.

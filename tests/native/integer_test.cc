@@ -201,11 +201,11 @@ class RandomIntegers {
 
 // The values would be right without it, too.
 void CheckWhoTakesSquares() {
-  const WindowAxis same = MakeWindowAxis(14, 3, 1, 1, 1, 1, 1);
+  const WindowAxis same = MakeWindowAxis(28, 3, 1, 1, 1, 1, 1);
   ForEachIsa([&] {
     Conv conv{WindowOf({same, same}), 1, 1827, 64, 1};
     conv.kernel_type = Number::kS8, conv.microkernel = FindMicrokernel({Number::kU8, Number::kS8});
-    const bool has_dots = ActiveFeatures() & (kAvxVnni | kAvx512Vnni | kArmDotProduct);
+    const bool has_dots = ActiveFeatures() & kArmDotProduct;
     Expect(ByteSquares::Suit(conv) != has_dots, "the wrong method for ", conv.microkernel->name);
     ++conv.inputs;
     Expect(!ByteSquares::Suit(conv), "four times a sum could overflow");
@@ -218,7 +218,7 @@ const bool kIntegersAdded = AddSuite("integers", [] {
   ThreadPools pools;
   for (int i = 0; i < ScaledCount(600); ++i) {
     VaryTuning(random);
-    SetTuning("least_square_inputs", random.Of({0, 0, 0, 32}));
+    SetTuning("winograd_percent", random.Of({0, 0, 0, 105}));
     RandomIntegers(random).Check(pools[random.Bits()], i % 5 == 0 ? 2 : 1);
   }
 });

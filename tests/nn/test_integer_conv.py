@@ -1,6 +1,7 @@
 """Convolutions of 8-bit integers, bit for bit against lax on int32."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -93,16 +94,26 @@ def test_no_pair_of_extremes_saturates(value, weight, groups):
         assert set(np.unique(conv(x, kernel).data)) == {int(value) * int(weight) * 288 // groups}
 
 
-@pytest.mark.parametrize(
-    ("weight", "inputs"),
-    [(np.int8(-128), 1827), (np.int8(-128), 1828), (np.uint8(255), 917), (np.uint8(255), 918)],
-)
-def test_the_largest_sums_of_winograds_algorithm(weight, inputs):
-    x, kernel = np.full((1, 10, 10, inputs), 255, np.uint8), np.full((3, 3, inputs, 16), weight)
-    for _ in each_integer_microkernel():
-        assert set(np.unique(summed(x, kernel, padding="VALID").data)) == {
-            255 * int(weight) * 9 * inputs
-        }
+@pytest.mark.parametrize("inputs", [1827, 1828])
+def test_the_largest_sums_of_winograds_algorithm(inputs):
+    x, kernel = (
+        np.full((1, 10, 10, inputs), 255, np.uint8),
+        np.full((3, 3, inputs, 16), -128, np.int8),
+    )
+    with tuned(winograd_percent=0):
+        for _ in each_integer_microkernel():
+            found = summed(x, kernel, padding="VALID").data
+            assert set(np.unique(found)) == {255 * -128 * 9 * inputs}
+
+
+def test_the_largest_points_of_winograds_algorithm():
+    """Whatever the signs of a transform's factors, one of these squares has them."""
+    signs = np.array(list(itertools.product([-1, 1], repeat=6)))
+    x = np.where(signs[:, None, :, None] * signs[None, :, None] > 0, 127, -128).astype(np.int8)
+    x, kernel = x.transpose(0, 2, 3, 1), np.full((3, 3, 64, 16), -128, np.int8)
+    with tuned(winograd_percent=0):
+        for _ in each_integer_microkernel():
+            np.testing.assert_array_equal(summed(x, kernel, padding="VALID"), exact(x, kernel))
 
 
 def test_sums_beyond_int32_wrap_as_in_lax():

@@ -1,5 +1,5 @@
-// Winograd's F(2x2, 3x3) for integers, where the CPU multiplies only pairs of int16. Those hold the
-// points of both sides, and four times a sum fits int32. So the sums stay exact.
+// Winograd's F(4x4, 3x3) for integers. Pairs of int16 hold the points of both sides, and four times
+// a sum fits int32. So the sums stay exact.
 #pragma once
 
 #include "nn/conv/sheets.h"
@@ -9,11 +9,11 @@ namespace jb::nn {
 class ByteSquares {
  public:
   static bool Suit(const Conv& conv);
-  // The window whose outputs are the squares, and whose taps are their inputs.
-  static Conv AsRead(Conv conv);
+  // The pixels of a chunk.
   static int64_t MostInChunk(const Conv& conv);
 
-  // The sheets are those of AsRead, with split bytes.
+  // The sheets' bytes are unsigned, and not split. What a square reads of them beyond a chunk
+  // reaches no output that is written.
   ByteSquares(const Conv& conv, const Sheets& sheets);
 
   // Makes the chunk's points, in this thread's scratch.

@@ -33,10 +33,11 @@ class SheetWriter final : public ImageWriter {
   }
 
   void WriteAll(Workers& workers) const override {
-    const EvenCut rows = EvenCut::AtMost(window_[kHeight].phases[0].count, sheets_.rows());
     const int64_t cols = CeilDiv(window_[kWidth].phases[0].count, sheets_.cols());
     const int64_t depths = window_[kDepth].phases[0].count, phases = window_.Phases();
-    const int64_t chunks = conv_.examples * depths * rows.pieces() * cols * phases;
+    const int64_t others = conv_.examples * depths * cols * phases;
+    const EvenCut rows = RowsFor(others);
+    const int64_t chunks = others * rows.pieces();
     const EvenCut channels = EvenCut::Into(blocks_, channel_pieces_);
     const EvenCut shares = EvenCut::Into(
         chunks, channel_pieces_ >= threads_ ? 1 : TasksFor(threads_, kProductTasksPerThread));
@@ -74,17 +75,28 @@ class SheetWriter final : public ImageWriter {
   };
 
   // Threads that share the outputs each copy all inputs, and the others each read all weights.
+  // Squares' weights take longer to transform than their inputs.
   int64_t ChannelPieces() const {
     const int64_t pixels = conv_.examples * conv_.window.OutPixels();
-    const bool is_apart = conv_.IsByteStencil() ? blocks_ % threads_ == 0 || blocks_ > 8 * threads_
-                                                : pixels < conv_.GroupOutputs();
+    const bool is_apart = conv_.IsByteStencil()
+                              ? blocks_ % threads_ == 0 || blocks_ > 8 * threads_
+                              : pixels < conv_.GroupOutputs() * (in_squares_ ? 8 : 1);
     return is_apart && (!conv_.IsByteStencil() || conv_.examples < threads_)
                ? Min(threads_, blocks_)
                : 1;
   }
 
+  // With so many chunks along the other axes. Threads that get only a few get equally many.
+  EvenCut RowsFor(int64_t others) const {
+    const int64_t height = window_[kHeight].phases[0].count;
+    const int64_t least = CeilDiv(height, sheets_.rows()),
+                  turns = CeilDiv(others * least, threads_);
+    const bool shares = channel_pieces_ < threads_;
+    return EvenCut::Into(height, shares ? turns * threads_ / others : least, side_);
+  }
+
   int64_t MostPixels() const {
-    const int64_t all = conv_.examples * read_.window.OutPixels() / window_.Phases();
+    const int64_t all = conv_.examples * conv_.window.OutPixels() / window_.Phases();
     const int64_t most = in_squares_
                              ? ByteSquares::MostInChunk(conv_)
                              : ActiveTuning().sheet_pixels * (conv_.IsByteStencil() ? 2 : 1);
@@ -136,7 +148,7 @@ class SheetWriter final : public ImageWriter {
   // How many blocks from this one on have the same terms.
   int64_t TogetherFrom(int64_t block) const {
     if (is_stencil_) return copied_cells_;
-    if (in_squares_) return row_.tile_channels / kLanes;
+    if (in_squares_) return Min(row_.tile_channels / kLanes, 2);
     if (conv_.groups == 1) return blocks_;
     const int64_t outputs = conv_.GroupOutputs(), end = (block * kLanes / outputs + 1) * outputs;
     return Max((end == conv_.outputs ? blocks_ : end / kLanes) - block, 1);
@@ -150,12 +162,11 @@ class SheetWriter final : public ImageWriter {
     if (chunk.depth >= phases[kDepth].count || chunk.rows.size() <= 0 || chunk.cols.size() <= 0)
       return;
 
-    const SheetChunk written = in_squares_ ? OutputsOf(chunk) : chunk;
-    const Position first = {written.depth, written.rows.begin, written.cols.begin};
+    const Position first = {chunk.depth, chunk.rows.begin, chunk.cols.begin};
     int64_t pixel = 0;
     for (int i = 0; i < kAxes; ++i)
       pixel = pixel * room_[i] + phases[i].first + first[i] * window_[i].steps.step;
-    SheetProduct product = ProductOf(written);
+    SheetProduct product = ProductOf(chunk);
     const int64_t bytes = sheets_.odd_bytes() * (1 + row_.splits_bytes);
     char* const sheets =
         reinterpret_cast<char*>(ThreadScratch().inputs.Room(bytes / sizeof(float)));
@@ -181,15 +192,6 @@ class SheetWriter final : public ImageWriter {
       in_squares_ ? squares_->Write(chunk, product)
                   : (is_stencil_ ? row_.ConvolveBytes : row_.MultiplySheets)(product);
     }
-  }
-
-  SheetChunk OutputsOf(SheetChunk squares) const {
-    const auto widened = [&](Range range, int axis) {
-      return Range{range.begin * kWinogradSide,
-                   Min(range.end * kWinogradSide, conv_.window[axis].out)};
-    };
-    squares.rows = widened(squares.rows, kHeight), squares.cols = widened(squares.cols, kWidth);
-    return squares;
   }
 
   void SetTerms(int64_t phase, int64_t block, const char* sheets, SheetProduct& product) const {
@@ -238,7 +240,7 @@ class SheetWriter final : public ImageWriter {
     if (product.small_inputs) return;
     const bool reads_signed = !row_.splits_bytes && product.signed_weights == row_.matches_signs;
     coding.flip = reads_signed == (conv_.input_type == Number::kS8) ? 0 : 0x80;
-    coding.splits = row_.splits_bytes && !is_stencil_;
+    coding.splits = row_.splits_bytes && !is_stencil_ && !in_squares_;
     sheets_.Copy(chunk, cells, x, coding, sheets);
     const uint8_t zero_point = coding.zero_point ^ coding.flip;
     product.zero_point = reads_signed ? int8_t(zero_point) : zero_point;
@@ -256,8 +258,8 @@ class SheetWriter final : public ImageWriter {
   const Conv& conv_ = stage_.conv;
   const Microkernel& row_ = *conv_.microkernel;
   const bool in_squares_;
-  const Conv read_ = in_squares_ ? ByteSquares::AsRead(conv_) : conv_;
-  const PhasedWindow window_{read_.window};
+  const int64_t side_ = in_squares_ ? kByteSquareSide : 1;
+  const PhasedWindow window_{conv_.window};
   const Position room_ = conv_.window.Out().room;
   const bool is_stencil_ = conv_.IsByteStencil();
   const int64_t threads_, blocks_ = Blocks(conv_.outputs), channel_pieces_ = ChannelPieces();
@@ -266,7 +268,7 @@ class SheetWriter final : public ImageWriter {
   const int64_t copied_cells_ =
       is_stencil_ ? std::clamp<int64_t>(kStencilSheetPixels / conv_.window.InPixels(), 1, blocks_)
                   : CeilDiv(conv_.inputs, 4 * conv_.TermInputs());
-  const Sheets sheets_{read_, window_, copied_cells_, MostPixels()};
+  const Sheets sheets_{conv_, window_, copied_cells_, MostPixels(), side_};
   const bool halves_ = conv_.output_type == Number::kBf16 && !epilogue_.HasRest() &&
                        row_.vector_lanes == kLanes && (ActiveFeatures() & kAvx512Bf16);
   std::optional<ByteSquares> squares_;

@@ -13,7 +13,8 @@ Sheets::Axis::Axis(const Steps& steps, int64_t count, bool shares) : count(count
   extent = count + (CeilDiv(taps, sheets) - 1) * shift;
 }
 
-Sheets::Sheets(const Conv& conv, const PhasedWindow& window, int64_t cells, int64_t most_pixels)
+Sheets::Sheets(const Conv& conv, const PhasedWindow& window, int64_t cells, int64_t most_pixels,
+               int64_t side)
     : conv_(conv), window_(window), cells_(cells) {
   const int64_t height = window[kHeight].phases[0].count, width = window[kWidth].phases[0].count;
   // Much of a thin chunk's sheets would be the rows around it.
@@ -21,18 +22,19 @@ Sheets::Sheets(const Conv& conv, const PhasedWindow& window, int64_t cells, int6
   for (int64_t pixels = most_pixels;; pixels = pixels * 3 / 4) {
     const int64_t cols =
         EvenCut::AtMost(width, Max(pixels / least_rows, kSheetColumns), 16)[0].size();
-    Cut(EvenCut::AtMost(height, pixels / cols)[0].size(), cols);
+    Cut(EvenCut::AtMost(height, pixels / cols + side - 1, side)[0].size(), cols, side);
     if (half_ <= ActiveTuning().sheet_bytes || pixels <= kSheetColumns) return;
   }
 }
 
-void Sheets::Cut(int64_t rows, int64_t cols) {
+void Sheets::Cut(int64_t rows, int64_t cols, int64_t side) {
   // With a sheet for each column of taps, the rows adjoin. Tiles can then run on from one to the
   // next, which pays where short rows would leave much of them empty.
-  const bool joins_rows = !conv_.IsByteStencil() && cols % 4 != 0 && cols < kSheetColumns / 2;
+  const bool joins_rows =
+      side == 1 && !conv_.IsByteStencil() && cols % 4 != 0 && cols < kSheetColumns / 2;
   axes_[kDepth] = Axis(window_[kDepth].steps, 1, false);
-  axes_[kHeight] = Axis(window_[kHeight].steps, rows, true);
-  axes_[kWidth] = Axis(window_[kWidth].steps, cols, !joins_rows);
+  axes_[kHeight] = Axis(window_[kHeight].steps, CeilDiv(rows, side) * side, true);
+  axes_[kWidth] = Axis(window_[kWidth].steps, CeilDiv(cols, side) * side, !joins_rows);
   // Copies and tiles run up to a line too far. An odd number of lines keeps the blocks out of each
   // other's sets in the cache.
   plane_ = ((CeilDiv(axes_[kHeight].extent * row_bytes(), kLineBytes) + 1) | 1) * kLineBytes;

@@ -22,8 +22,9 @@ struct SheetCoding {
 // source.
 class Sheets {
  public:
-  // A chunk has up to so many cells and pixels.
-  Sheets(const Conv& conv, const PhasedWindow& window, int64_t cells, int64_t most_pixels);
+  // A chunk has up to so many cells and pixels. There is room for whole squares of `side` pixels.
+  Sheets(const Conv& conv, const PhasedWindow& window, int64_t cells, int64_t most_pixels,
+         int64_t side);
 
   // The largest chunk.
   int64_t rows() const { return axes_[kHeight].count; }
@@ -49,7 +50,7 @@ class Sheets {
     int64_t count, sheets, shift, extent;
   };
 
-  void Cut(int64_t rows, int64_t cols);
+  void Cut(int64_t rows, int64_t cols, int64_t side);
 
   const Conv& conv_;
   const PhasedWindow& window_;

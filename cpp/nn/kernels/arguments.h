@@ -395,21 +395,22 @@ struct PointProduct {
 
 // ---- The same for integers (byte_squares.cc)
 
-// TransformSheets makes a sheet for each point, half and cell, whose rows of squares adjoin.
+inline constexpr int kByteSquareSide = 4, kByteSquareReach = 6;
+
+// TransformSheets makes a sheet for each point, cell and half, whose rows of squares adjoin.
 struct SheetSquares {
   const char* source;
-  uint32_t taps[kSheetPoints];
-  int64_t source_row, source_plane, odd_bytes, rows, cols, cells;
+  int64_t source_row, source_plane, rows, cols, cells;
   int16_t zero_point;
   char* target;
   int64_t target_plane, point_bytes;
 };
 
-// TransformBytes reads (squares, 9 taps, terms), and writes (squares, terms, halves) at each point.
+// TransformBytes reads (squares, 9 taps, terms) of int8, and writes (squares, terms, halves) at
+// each point of a row.
 struct ByteWeights {
   const char* source;
-  int64_t squares, terms;
-  bool is_signed;
+  int64_t squares, terms, row;
   char* target;
   int64_t point_bytes;
 };

@@ -154,6 +154,8 @@ void MultiplyPairedBytes(const SheetProduct& p) {
 
 #if defined(__AVX2__)
 void MultiplyQuadBytes(const SheetProduct& p) { MultiplyBlocks<QuadBytes>(p); }
+
+void MultiplyDotInt16Sheets(const SheetProduct& p) { MultiplyBlocks<DotInt16Pairs>(p); }
 #elif defined(__aarch64__)
 void MultiplyDotPairSheets(const SheetProduct& p) { MultiplyBlocks<DotPairs>(p); }
 

@@ -78,6 +78,14 @@ struct Int16Pairs : SmallBytes {
   }
 };
 
+// The same in one instruction, where there is VNNI.
+struct DotInt16Pairs : SmallBytes {
+  template <bool>
+  JB_INLINE static Words Add(Words sum, Words inputs, Words weights) {
+    return x86::AddDotInt16Pairs(sum, inputs, weights);
+  }
+};
+
 // Its sums are the bits of floats.
 struct Bf16Pairs : SmallBytes {
   static constexpr bool kOfIntegers = false;

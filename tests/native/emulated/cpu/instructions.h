@@ -53,6 +53,11 @@ V AddInt16Pairs(V sum, V a, V b) {
 }
 
 template <class V>
+V AddDotInt16Pairs(V sum, V a, V b) {
+  return AddInt16Pairs(sum, a, b);
+}
+
+template <class V>
 V AddSaturatedQuads(V sum, V positive, V any) {
   const auto two = [&](int i) {
     return std::clamp<int64_t>(TwoProducts<uint8_t, int8_t>(positive, any, i), -32768, 32767);
