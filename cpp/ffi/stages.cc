@@ -233,7 +233,8 @@ class Problems {
         conv.TermInputs() > 1 || (first.kind == Stage::kConv && conv.dense_input);
     const bool is_pass = first.kind == Stage::kIdentity || first.kind == Stage::kMoments ||
                          first.kind == Stage::kPostOpGradient ||
-                         (first.kind == Stage::kLayerNorm && AreInRegisters(first.post_ops));
+                         ((first.kind == Stage::kLayerNorm || first.kind == Stage::kResample) &&
+                          AreInRegisters(first.post_ops));
     if (chained_ || is_product || is_pass) {
       first.conv.input_type = bindings_[0].type,
       stages_.back().conv.output_type = NumberOrSums(output_);

@@ -52,10 +52,11 @@ void Resample(Workers& workers, Stage& stage) {
           }
         }
         const int64_t at = (plane * lines + index) * width.out * kLanes;
-        conv.kernels->ResampleRow({stage.x + plane * conv.InputPlaneSize(), offsets.data(),
-                                   weights.data(), int64_t(offsets.size()), width.in, width.out,
-                                   LanesOf(block, conv.outputs), samples, mixed.Room(line)},
-                                  epilogue.At(block, at), stage.y + at);
+        conv.kernels->ResampleRow(
+            {Advanced(stage.x, plane * conv.InputPlaneSize(), conv.input_type), offsets.data(),
+             weights.data(), int64_t(offsets.size()), width.in, width.out,
+             LanesOf(block, conv.outputs), samples, mixed.Room(line)},
+            epilogue.At(block, at), Advanced(stage.y, at, conv.output_type));
       }
     });
   };

@@ -209,6 +209,7 @@ class SheetWriter final : public ImageWriter {
     product.odd_bytes = sheets_.odd_bytes(), product.taps = taps_.data(),
     product.taps_count = conv_.window.Taps();
     product.weights_plane = (is_stencil_ ? 1 : conv_.window.Taps()) * terms_each_ * 4 * kLanes;
+    product.tap_terms = slides_ ? terms_each_ : 0;
     product.signed_weights = conv_.kernel_type == Number::kS8;
     product.rows = chunk.rows.size(), product.cols = chunk.cols.size();
     product.target_step = window_[kWidth].steps.step * kLanes;
@@ -271,6 +272,8 @@ class SheetWriter final : public ImageWriter {
   const Sheets sheets_{conv_, window_, copied_cells_, MostPixels(), side_};
   const bool halves_ = conv_.output_type == Number::kBf16 && !epilogue_.HasRest() &&
                        row_.vector_lanes == kLanes && (ActiveFeatures() & kAvx512Bf16);
+  const bool slides_ = conv_.groups == 1 && window_.Phases() == 1 &&
+                       conv_.window[kWidth].taps == 3 && sheets_.OffsetOf({0, 0, 1}) == kLanes;
   std::optional<ByteSquares> squares_;
   std::vector<SheetTerm> terms_;
   std::vector<uint32_t> taps_;

@@ -300,6 +300,8 @@ struct SheetProduct {
   int64_t source_row, source_plane, odd_bytes;
   const SheetTerm* terms;
   int64_t terms_count;
+  // Unless 0, each tap has so many terms, and the three taps of a row read neighbouring cells.
+  int64_t tap_terms;
   const uint32_t* taps;  // In a stencil, four offsets into a block's source for each term.
   int64_t taps_count;
   const char* weights;
@@ -577,6 +579,7 @@ struct Samples {
 };
 
 // ResampleRow sums whole lines of the source into `mixed`, and samples that for the target.
+// Both have the epilogue's type. If that is narrow, it has no rest and no residual.
 struct ResampledRow {
   const float* source;
   const int64_t* lines;  // Offsets into it.

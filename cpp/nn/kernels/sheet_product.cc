@@ -20,6 +20,31 @@ struct SheetPanel {
   Words starts[kBlocks][kBlockVectors];
 };
 
+// A tile of one vector's width would load a factor for each multiplication. So the three taps of a
+// row share theirs.
+template <class Kind, bool kSigned, int kPixels>
+JB_INLINE void AddRowsOfTaps(const SheetProduct& p, const char* source, const char* weights,
+                             Words (&sums)[kPixels]) {
+  const int64_t count = p.tap_terms;
+  for (const SheetTerm *row = p.terms, *end = row + p.terms_count; row != end; row += 3 * count) {
+    for (const SheetTerm* term = row; term != row + count; ++term) {
+      const char* const inputs = Opaque(source + term->source);
+      Words taps[3];
+      JB_UNROLL
+      for (int k = 0; k < 3; ++k) taps[k] = Words(Load(weights + term[k * count].weights));
+      JB_UNROLL
+      for (int i = 0; i < kPixels + 2; ++i) {
+        const auto factor = Kind::Factor(inputs + i * kLanes);
+        JB_UNROLL
+        for (int k = 0; k < 3; ++k) {
+          if (Within(i - k, kPixels))
+            sums[i - k] = Kind::template Add<kSigned>(sums[i - k], factor, taps[k]);
+        }
+      }
+    }
+  }
+}
+
 template <class Kind, int kUnits, int kBlocks>
 [[gnu::noinline]] void MultiplyUnits(const SheetProduct& p, const SheetRun& run, Range units,
                                      SheetPanel<kBlocks>& panel) {
@@ -48,6 +73,10 @@ template <class Kind, int kUnits, int kBlocks>
       JB_UNROLL
       for (int b = 0; b < kBlocks; ++b)
         weights[b] = Opaque(p.weights + (panel.block + b) * p.weights_plane);
+      if constexpr (kBlocks * kBlockVectors * Kind::kHalves == 1) {
+        if (p.tap_terms)
+          return AddRowsOfTaps<Kind, is_signed.value>(p, source, weights[0], sums[0]);
+      }
       const int64_t odd = p.odd_bytes, step = panel.upcoming.size() > 0 ? kLineBytes : 0;
       [[maybe_unused]] uintptr_t upcoming = step ? panel.upcoming.begin : Address(source);
       panel.upcoming.begin += step * p.terms_count;
