@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from flax import linen, nnx
 from nn_support import assert_close, dirty_image, integers, with_gradients
-from support import lowered_for
+from support import custom_calls, lowered_for
 
 import jax_blocked as jb
 import jax_blocked.nnx as jbx
@@ -40,6 +40,19 @@ def test_convolution_with_a_large_window(groups, on_cpu):
     x, kernel = np.full((1, 512, 512, 2), TENTH), np.ones((512, 512, 2 // groups, 2), np.float32)
     y = nn.conv(dirty_image(x), kernel, padding="VALID", groups=groups)
     np.testing.assert_allclose(y, kernel[..., 0].size * 0.1, 2e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
+def test_groups_of_many_inputs_share_a_block_of_outputs(dtype, on_cpu):
+    rng = np.random.default_rng(0)
+    x, kernel = rng.integers(-1, 2, (1, 8, 9, 3, 600)), rng.integers(-1, 2, (600, 3, 22))
+    weights = {"params": {"kernel": jnp.asarray(kernel.reshape(1, 1, 600, 66), dtype)}}
+    conv = linen.Conv(66, (1, 1), feature_group_count=3, use_bias=False)
+    optimized = jax.jit(jb.optimize(lambda x: conv.apply(weights, x)))
+    image = jnp.asarray(x.reshape(1, 8, 9, -1), dtype)
+    assert "conv" in custom_calls(optimized, image)
+    expected = np.einsum("nhwgi,igo->nhwgo", x, kernel).reshape(1, 8, 9, -1)
+    np.testing.assert_array_equal(optimized(image), expected)
 
 
 @pytest.mark.slow

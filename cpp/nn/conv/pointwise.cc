@@ -51,12 +51,11 @@ class Pointwise final : public ImageWriter {
     };
     const int64_t most = kPointwiseFloats * (is_large_ ? kLongChunk : 1) / spans_[0].size();
     if (conv_.output_type == Number::kF32 || rounds_) {
-      for (const Range span : spans_) {
+      return ForEachSpan(channels, [&](Range own, Range span) {
         for_chunks(most, [&](const float* source, int64_t at, Range chunk) {
-          Multiply(chunk, channels, span, source, {y, at, plane, true});
+          Multiply(chunk, own, span, source, {y, at, plane, true});
         });
-      }
-      return;
+      });
     }
     // Sums wait in the first-level cache for their post-ops and their rounding.
     for_chunks(kRoundedPixels, [&](const float* source, int64_t at, Range chunk) {
@@ -65,13 +64,25 @@ class Pointwise final : public ImageWriter {
         const Range blocks = {some.begin / kLanes, Blocks(some.end)};
         float* const sums = ThreadScratch().wide.Room(blocks.size() * wide_plane);
         const int64_t start = -blocks.begin * wide_plane - chunk.begin * kLanes;
-        for (const Range span : spans_)
-          Multiply(chunk, some, span, source, {sums, start, wide_plane, false});
+        ForEachSpan(some, [&](Range own, Range span) {
+          Multiply(chunk, own, span, source, {sums, start, wide_plane, false});
+        });
         for (int64_t block = blocks.begin; block < blocks.end; ++block) {
           Finish(block, chunk.size(), sums + (block - blocks.begin) * wide_plane, Number::kF32, y,
                  at + block * plane + chunk.begin * kLanes);
         }
       }
+    });
+  }
+
+  // Calls visit(some of the channels, a span). A group zeros the lanes after its own, so it must be
+  // complete before the next one has sums there.
+  template <class Visit>
+  void ForEachSpan(Range channels, const Visit& visit) const {
+    const int64_t size = spans_.pieces() > 1 ? conv_.GroupOutputs() : conv_.outputs;
+    ForEachPart(channels, size, [&](int64_t group, Range part) {
+      for (const Range span : spans_)
+        visit(Range{group * size + part.begin, group * size + part.end}, span);
     });
   }
 
