@@ -46,11 +46,17 @@ void NoteBuffer(int64_t run, Range bytes, std::shared_ptr<Reach> reach) {
   latest.by_end.emplace(bytes.end, std::move(joined));
 }
 
-void AdviseHugePages([[maybe_unused]] Range bytes) {
+void AdviseHugePages([[maybe_unused]] int64_t run, [[maybe_unused]] Range bytes) {
 #if defined(MADV_HUGEPAGE)
   constexpr int64_t kHugePage = 2 << 20;
   const int64_t first = (bytes.begin + kHugePage - 1) & -kHugePage, last = bytes.end & -kHugePage;
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  // Most of a run's results lie in one block.
+  thread_local int64_t latest_run;
+  thread_local Range advised;
+  if (first >= last || (run == latest_run && advised.begin <= first && last <= advised.end)) return;
+  if (run != latest_run || last - first >= advised.size())
+    latest_run = run, advised = {first, last};
+  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }
 

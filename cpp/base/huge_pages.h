@@ -24,6 +24,6 @@ struct Reach {
 void NoteBuffer(int64_t run, Range bytes, std::shared_ptr<Reach> reach = nullptr);
 
 // Asks for the huge pages that lie wholly inside these addresses.
-void AdviseHugePages(Range bytes);
+void AdviseHugePages(int64_t run, Range bytes);
 
 }  // namespace jb

@@ -100,9 +100,9 @@ void PrepareMemory(const XLA_FFI_CallFrame& frame, const CallSite& site) {
     const Range bytes = AddressesOf(frame.rets.rets[i]);
     const std::shared_ptr<Reach> reach = i == 0 ? site.reach : nullptr;
     if (bytes.size() >= kHugePageBytes) NoteBuffer(run->run_id, bytes, reach);
-    AdviseHugePages(
-        reach ? Range{bytes.begin - reach->before, Max(bytes.end, bytes.begin + reach->after)}
-              : bytes);
+    AdviseHugePages(run->run_id, reach ? Range{bytes.begin - reach->before,
+                                               Max(bytes.end, bytes.begin + reach->after)}
+                                       : bytes);
   }
   for (int64_t i = 0; i < frame.args.size; ++i) {
     const bool is_buffer = frame.args.types[i] == XLA_FFI_ArgType_BUFFER;
