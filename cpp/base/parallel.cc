@@ -43,13 +43,12 @@ class Claims {
  public:
   // With `times`, it keeps to its own share.
   Claims(Progress& progress, size_t thread, std::vector<double>* times = nullptr)
-      : progress_(progress), thread_(thread), times_(times) {}
+      : progress_(progress), thread_(thread), times_(times) {
+    if (times) Lap();
+  }
 
   int64_t Next() {
-    if (times_) {
-      const auto start = std::exchange(start_, std::chrono::steady_clock::now());
-      if (claimed_ > 0) times_->push_back(std::chrono::duration<double>(start_ - start).count());
-    }
+    if (times_ && claimed_ > 0) times_->push_back(Lap());
     for (const size_t count = progress_.shares.size(); turn_ < (times_ ? 1 : count); ++turn_) {
       Share& share = progress_.shares[(thread_ + turn_) % count];
       if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
@@ -68,9 +67,16 @@ class Claims {
       while (Next() >= 0) continue;
     }
     progress_.finished.fetch_add(claimed_, std::memory_order_release);
+    // Each thread ends its own copy of the task, so that is no serial work.
+    if (times_ && !times_->empty()) times_->back() += Lap();
   }
 
  private:
+  double Lap() {
+    const auto start = std::exchange(start_, std::chrono::steady_clock::now());
+    return std::chrono::duration<double>(start_ - start).count();
+  }
+
   Progress& progress_;
   const size_t thread_;
   std::vector<double>* const times_;
@@ -86,6 +92,7 @@ void ShareTasks(Workers& workers, Workload workload,
   // Shared, because a helper may start after this call has returned.
   const auto progress = std::make_shared<Progress>(EvenCut::Into(workload.tasks, workload.threads));
   LoopTimes* const record = workers.NextRecord();
+  if (record) record->reserve(progress->shares.size());
   for (size_t share = 0; record && share < progress->shares.size(); ++share)
     Claims(*progress, share, &record->emplace_back()).RunAll(&work);
   try {
