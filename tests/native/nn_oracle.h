@@ -69,6 +69,10 @@ inline Values ImageOf(int64_t examples, const Shape& size, int64_t channels, Sha
   return image;
 }
 
+inline WindowAxis Same(int64_t in, int64_t taps, int64_t stride = 1) {
+  return MakeWindowAxis(in, taps, stride, 1, 1, taps / 2, taps / 2);
+}
+
 inline Window WindowOf(std::vector<WindowAxis> axes) {
   Window window = {{}, static_cast<int>(axes.size())};
   std::copy_backward(axes.begin(), axes.end(), window.axes.end());

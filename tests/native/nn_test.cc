@@ -152,10 +152,6 @@ WindowAxis SparseAxis(bool spreads) {
                         low, high);
 }
 
-WindowAxis Same(int64_t in, int64_t taps, int64_t stride = 1) {
-  return MakeWindowAxis(in, taps, stride, 1, 1, taps / 2, taps / 2);
-}
-
 Window RandomWindow(int64_t width, int64_t width_taps, bool spreads) {
   std::vector<WindowAxis> axes;
   const int64_t rank = generator.Of({1, 2, 2, 3});
