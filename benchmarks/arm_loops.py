@@ -48,13 +48,10 @@ def largest_loops(compiler: list[str]) -> dict[str, list[str]]:
             if not (products and kernel):
                 continue
             instruction = products[0].split()[0]
-            if name == "sheet_product" and instruction == "fmla":
-                continue  # Post-ops, or bf16 that no Arm CPU is given.
-            widened = " (widened bf16)" * ("9PairTerms" in function)
+            if name in ("pairs", "sheet_product") and instruction == "fmla":
+                continue  # Post-ops.
             sums = {line.split()[1] for line in products}
-            found[f"{kernel[1]} {instruction}{widened}"].append(
-                (len(sums), len(products), -len(body), body)
-            )
+            found[f"{kernel[1]} {instruction}"].append((len(sums), len(products), -len(body), body))
     return {name: max(tiles)[-1] for name, tiles in sorted(found.items())}
 
 

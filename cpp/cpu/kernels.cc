@@ -32,9 +32,6 @@
 #define JB_PRODUCTS_OF(isa)                                                                 \
   isa::Pack, isa::Multiply, isa::MultiplyAdjacent, isa::MultiplyOuter, isa::MultiplyPoints, \
       isa::CorrelatePoints, isa::MultiplyFewRows, isa::MultiplyRows
-#define JB_PAIRS_OF(isa, rows)                                                        \
-  nullptr, isa::MultiplyPairs, isa::MultiplyAdjacentPairs, nullptr, nullptr, nullptr, \
-      isa::MultiplyFewPairRows, rows, isa::MultiplyPairSheets
 #define JB_QUADS_OF(isa)                                                          \
   {}, {}, {}, {}, {}, {}, {}, {}, isa::MultiplyQuadBytes, isa::ConvolveQuadBytes, \
       isa::MultiplyDotInt16Sheets
@@ -51,13 +48,8 @@ JB_INSTRUCTION_SET(baseline, 0)
 JB_INSTRUCTION_SET(avx2, kAvx2 | kFma | kF16c)
 JB_INSTRUCTION_SET(avx512, kAvx2 | kFma | kF16c | kAvx512)
 #elif defined(__aarch64__)
-// NEON is its baseline, in which these have their instructions written out.
+// NEON is its baseline, in which this has its instruction written out.
 namespace baseline {
-void MultiplyDotPairs(const nn::PatchProduct&);
-void MultiplyAdjacentDotPairs(const nn::PixelProduct&);
-void MultiplyFewDotPairRows(const nn::FewRows&);
-void MultiplyDotPairRows(const nn::RowProduct&);
-void MultiplyDotPairSheets(const nn::SheetProduct&);
 void MultiplyOctetBytes(const nn::SheetProduct&);
 }  // namespace baseline
 #endif
@@ -80,26 +72,24 @@ constexpr Microkernel kMicrokernels[] = {
 #if defined(__x86_64__)
     {"f32_avx512", kAllF32, avx512::kKernels.needs, 16, 24, 64, 6, 16, JB_PRODUCTS_OF(avx512)},
     {"f32_avx2", kAllF32, avx2::kKernels.needs, 8, 24, 64, 6, 16, JB_PRODUCTS_OF(avx2)},
-    {"bf16_avx512", kAllBf16, avx512::kKernels.needs | kAvx512Bf16, 16, 24, 64, 6, 16,
-     JB_PAIRS_OF(avx512, avx512::MultiplyPairRows)},
-    {"bf16_avx2", kAllBf16, avx2::kKernels.needs, 8, 24, 64, 6, 16, JB_PAIRS_OF(avx2, nullptr)},
+    {"bf16_avx512", kAllBf16, avx512::kKernels.needs | kAvx512Bf16, 16, 24, 64, 6, 16, nullptr,
+     avx512::MultiplyPairs, avx512::MultiplyAdjacentPairs, nullptr, nullptr, nullptr,
+     avx512::MultiplyFewPairRows, avx512::MultiplyPairRows, avx512::MultiplyPairSheets},
     {"int8_avx512_vnni", kBytes, avx512::kKernels.needs | kAvx512Vnni, 16, 24, 48, 0, 16,
      JB_QUADS_OF(avx512)},
     {"int8_avx512", kBytes, avx512::kKernels.needs, 16, 24, 48, 0, 16, JB_BYTES_OF(avx512)},
     {"int8_avx_vnni", kBytes, avx2::kKernels.needs | kAvxVnni, 8, 24, 16, 0, 16, JB_QUADS_OF(avx2)},
     {"int8_avx2", kBytes, avx2::kKernels.needs, 8, 24, 16, 0, 16, JB_BYTES_OF(avx2)},
 #elif defined(__aarch64__)
-    {"bf16_arm_bf16", kAllBf16, kArmBf16, 4, 24, 64, 6, 16, nullptr, baseline::MultiplyDotPairs,
-     baseline::MultiplyAdjacentDotPairs, nullptr, nullptr, nullptr,
-     baseline::MultiplyFewDotPairRows, baseline::MultiplyDotPairRows,
-     baseline::MultiplyDotPairSheets},
+    {"bf16_arm_bf16", kAllBf16, kArmBf16, 4, 24, 64, 6, 16, nullptr, baseline::MultiplyPairs,
+     baseline::MultiplyAdjacentPairs, nullptr, nullptr, nullptr, baseline::MultiplyFewPairRows,
+     baseline::MultiplyPairRows, baseline::MultiplyPairSheets},
     {"int8_arm_i8mm", kBytes, kArmDotProduct | kArmI8mm, 4, 24, 16, 0, 16,
      JB_DOTS_BY(MultiplyOctetBytes)},
     {"int8_arm_dot_product", kBytes, kArmDotProduct, 4, 24, 16, 0, 16,
      JB_DOTS_BY(MultiplyQuadBytes)},
 #endif
     {"f32_baseline", kAllF32, 0, 4, 24, 64, 6, 16, JB_PRODUCTS_OF(baseline)},
-    {"bf16_baseline", kAllBf16, 0, 4, 24, 64, 6, 16, JB_PAIRS_OF(baseline, nullptr)},
     {"int8_baseline", kBytes, 0, 4, 24, 16, 0, 16, JB_BYTES_OF(baseline)},
 };
 

@@ -149,8 +149,7 @@ struct Microkernel {
   void (*MultiplyPoints)(const nn::PointProduct&);    // Winograd's algorithm.
   void (*CorrelatePoints)(const nn::PointProduct&);   // Its kernel gradient.
   void (*MultiplyFewRows)(const nn::FewRows&);        // A dense layer with packed weights.
-  // Attention. Without it, bf16 takes the row for f32.
-  void (*MultiplyRows)(const nn::RowProduct&);
+  void (*MultiplyRows)(const nn::RowProduct&);        // Attention.
   // A row for integers has just these, and one for bf16 the first too.
   void (*MultiplySheets)(const nn::SheetProduct&) = nullptr;
   void (*ConvolveBytes)(const nn::SheetProduct&) = nullptr;  // Depthwise.

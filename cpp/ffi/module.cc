@@ -37,10 +37,8 @@ NB_MODULE(_native, module) {
   });
   module.def("pairs_inputs", [](List stage) {
     const jb::nn::Conv conv = jb::ConvOfRecord(stage);
-    // Without the instruction, f32 is faster.
-    const auto* const row = jb::FindMicrokernel({jb::Number::kBf16, jb::Number::kBf16});
     return conv.GainsByPacking() && conv.MayPair() &&
-           (row->needs & (jb::kAvx512Bf16 | jb::kArmBf16)) != 0;
+           jb::FindMicrokernel({jb::Number::kBf16, jb::Number::kBf16});
   });
   module.def("reorder", ReorderArrays, nb::arg("source"), nb::arg("target").noconvert(),
              nb::arg("width"), nb::arg("source_descriptor"), nb::arg("target_descriptor"));

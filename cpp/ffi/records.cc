@@ -53,8 +53,8 @@ Conv ConvOf(const Record& record, Ints size, bool dense) {
   conv.may_transform = record.Scalar(Record::kWinograd);
   conv.packed = record.Scalar(Record::kPacked);
   conv.paired = IsPaired(record);
-  const Number type = conv.paired ? Number::kBf16 : Number::kF32;
-  conv.microkernel = FindMicrokernel({type, type});
+  if (conv.paired) conv.microkernel = FindMicrokernel({Number::kBf16, Number::kBf16});
+  if (!conv.microkernel) conv.microkernel = FindMicrokernel({Number::kF32, Number::kF32});
   if (const Ints types = record.fields[Record::kTypes]; IsByte(record.InputType())) {
     Require(kind == Stage::kConv && conv.packed && types.size > 2 && IsByte(types[1]),
             "integers need a convolution with a packed kernel of 8 bits");

@@ -161,10 +161,10 @@ class Head {
   const Attention& a_;
   const Kernels& kernels_ = ActiveKernels();
   const bool is_gradient_, has_bf16_ = ActiveFeatures() & kAvx512Bf16;
-  const Microkernel& pairs_ = *FindMicrokernel({Number::kBf16, Number::kBf16});
+  const Microkernel* const pairs_ = FindMicrokernel({Number::kBf16, Number::kBf16});
   // A gradient's sums cancel, so their terms stay in f32.
-  const bool paired_ = !is_gradient_ && a_.q.type == Number::kBf16 && pairs_.MultiplyRows;
-  const Microkernel& row_ = paired_ ? pairs_ : *FindMicrokernel({Number::kF32, Number::kF32});
+  const bool paired_ = !is_gradient_ && a_.q.type == Number::kBf16 && pairs_;
+  const Microkernel& row_ = paired_ ? *pairs_ : *FindMicrokernel({Number::kF32, Number::kF32});
   const int64_t group_ = a_.heads / a_.key_heads, k_terms_ = CeilDiv(a_.k.width, 1 + paired_);
   // An odd number of lines keeps the rows of scores out of each other's sets in the cache.
   const int64_t k_line_ = Padded(k_terms_), v_line_ = Padded(a_.v.width),

@@ -10,6 +10,7 @@
 #include "nn/conv/byte_squares.h"
 #include "nn/conv/methods.h"
 #include "nn/conv/patches.h"
+#include "nn/widened.h"
 
 namespace jb::nn {
 namespace {
@@ -60,10 +61,7 @@ class ShuffleWriter final : public Writer {
 std::unique_ptr<ImageWriter> ImageWriterOf(const Stage& stage) {
   const Conv& conv = stage.conv;
   if (conv.SuitsPointwise()) return PointwiseWriter(stage);
-  // A stencil skips the padding, which lax multiplies.
-  const bool stencil =
-      conv.SuitsStencil() && (!stage.kernel || AllFinite(stage.kernel, conv.KernelSize()));
-  return stencil ? StencilWriter(stage) : ProductWriter(stage, {0, conv.outputs});
+  return stage.is_stencil ? StencilWriter(stage) : ProductWriter(stage, {0, conv.outputs});
 }
 
 std::unique_ptr<Writer> WriterOf(const Stage& stage) {
@@ -190,15 +188,15 @@ bool SlidesInBf16(const Stage& stage) {
   const auto taps_of = [&](int64_t row) {
     return StepsWithin(row * down.stride - down.pad, down.dilation, down.taps, down.in).size();
   };
-  return Convolves(stage) && conv.IsDepthwise() && conv.TermInputs() == 1 && down.taps <= 3 &&
-         down.dilation == 1 && Min(taps_of(0), taps_of(down.out - 1)) >= 2 && across.taps == 3 &&
-         across.dilation == 1 && across.stride <= 2 &&
-         (!stage.kernel || AllFinite(stage.kernel, conv.KernelSize()));
+  return Convolves(stage) && conv.IsDepthwise() && down.taps <= 3 && down.dilation == 1 &&
+         Min(taps_of(0), taps_of(down.out - 1)) >= 2 && across.taps == 3 && across.dilation == 1 &&
+         across.stride <= 2 && stage.is_stencil;
 }
 
 // Inner images are in the type that their reader takes. Where a stage cannot read or write its
 // type, an identity converts it.
-std::vector<Stage> WithConversions(std::vector<Stage> stages, Number from, Number to) {
+std::vector<Stage> WithConversions(std::vector<Stage> stages, Number from, Number to,
+                                   Widened& widened) {
   const auto read_by = [](const Stage& stage) {
     return stage.conv.IsInteger() ? stage.conv.input_type
            : stage.conv.paired    ? Number::kBf16
@@ -217,6 +215,12 @@ std::vector<Stage> WithConversions(std::vector<Stage> stages, Number from, Numbe
   for (size_t i = 0; i < stages.size(); ++i) {
     Stage& stage = stages[i];
     const Number type = i + 1 < stages.size() ? read_by(stages[i + 1]) : to;
+    if (stage.conv.LacksPairs()) {
+      widened.Unpair(stage);
+      if (!stage.conv.dense_input)
+        add(IdentityOf(stage.conv, &WindowAxis::in, stage.conv.inputs), Number::kF32);
+      from = Number::kF32;
+    }
     const bool slides =
         type == Number::kBf16 && AreInRegisters(stage.post_ops) && SlidesInBf16(stage);
     if (type != Number::kF32 && !GivesAnyType(stage) && !slides) {
@@ -351,10 +355,20 @@ std::vector<ChainPart> PartsOfChain(const std::vector<Stage>& stages, int64_t th
 }
 
 void RunChain(Workers& workers, std::vector<Stage>& stages) {
-  float *x = stages[0].x, *const y = stages.back().y;
+  float* const y = stages.back().y;
   const Number from = stages[0].conv.input_type, to = stages.back().conv.output_type;
+  float* x = stages[0].x;
   const auto unshuffled_weights = AbsorbShuffles(stages);
-  stages = WithConversions(std::move(stages), from, to);
+  // A stencil skips the padding, which lax multiplies.
+  for (Stage& stage : stages) {
+    const Conv& conv = stage.conv;
+    stage.is_stencil = Stage::HasWindow(stage.kind) && conv.TermInputs() == 1 &&
+                       conv.SuitsStencil() &&
+                       (!stage.kernel || AllFinite(workers, stage.kernel, conv.KernelSize()));
+  }
+  Widened widened(workers);
+  stages = WithConversions(std::move(stages), from, to, widened);
+  if (stages[0].conv.dense_input) x = stages[0].x;
   double operations = 0;
   for (const Stage& stage : stages) operations += stage.conv.DirectOperations();
   const int64_t threads = ThreadsFor(workers, operations / 2);

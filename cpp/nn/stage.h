@@ -54,6 +54,7 @@ struct Stage {
   float epsilon = 0;
   bool centered = false;                  // Otherwise a layer norm takes the mean as 0.
   bool ragged = false;                    // Run-time sizes have chosen which examples run together.
+  bool is_stencil = false;                // A chain has chosen that method.
   std::vector<SampledAxis> samples = {};  // For all three axes, in resampling.
   // In place of an axis's samples: a weight for each position of y and each of x.
   float *depth_matrix{}, *height_matrix{}, *width_matrix{};

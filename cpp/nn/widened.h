@@ -15,6 +15,8 @@ class Widened {
   // Gives the copy of an operand, or the room for that of a result. `count` is whole blocks.
   float* Add(float* image, int64_t count, Number type, bool is_result);
   void RoundResults();
+  // Makes a convolution of pairs one in f32, with copies of its kernel and of a dense input.
+  void Unpair(Stage& stage);
 
  private:
   struct Copy {
@@ -24,9 +26,10 @@ class Widened {
 
   Workers& workers_;
   std::vector<Copy> copies_;
+  std::vector<AlignedFloats> others_;
 };
 
-// Runs a convolution of pairs in f32, which can mend what is not finite.
+// Runs a convolution of pairs in f32, which every CPU has, and which can mend what is not finite.
 void ConvolveWidened(Workers& workers, Stage& stage);
 
 }  // namespace jb::nn

@@ -26,11 +26,9 @@ void ExpectRows(Features allowed) {
   Expect((bytes == "int8_arm_i8mm") == (has_dots && (active & kArmI8mm)) &&
              (bytes.find("arm") != bytes.npos) == has_dots,
          "the features ", active, " should not choose ", bytes);
-  const std::string pairs = "bf16_" + (active & kArmBf16                            ? "arm_bf16"
-                                       : isa == "avx512" && !(active & kAvx512Bf16) ? "avx2"
-                                                                                    : isa);
-  Expect(FindMicrokernel({Number::kBf16, Number::kBf16})->name == pairs, "the features ", active,
-         " should choose ", pairs);
+  const bool has_pairs = (active & kArmBf16) || (isa == "avx512" && (active & kAvx512Bf16));
+  Expect(has_pairs == bool(FindMicrokernel({Number::kBf16, Number::kBf16})), "the features ",
+         active, " have the wrong row for bf16");
 }
 
 const bool kFeaturesAdded = AddSuite("features", [] {

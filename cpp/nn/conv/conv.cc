@@ -74,7 +74,8 @@ void Convolve(Workers& workers, Stage& stage) {
   if (conv.window.OutPixels() == 0) return;
   conv.window = WithSomeInput(conv.window);
   const bool spreads = !conv.window.AllOnes(&WindowAxis::spread);
-  if (conv.paired && spreads && !AllFinite(stage.kernel, conv.KernelSize(), true))
+  if (conv.LacksPairs() ||
+      (conv.paired && spreads && !AllFinite(workers, stage.kernel, conv.KernelSize(), true)))
     return ConvolveWidened(workers, stage);
   if (HasFewRows(stage)) return ConvolveFewRows(workers, stage);
   if (conv.SuitsSheets()) return ConvolveSheets(workers, stage);
@@ -92,7 +93,7 @@ void Convolve(Workers& workers, Stage& stage) {
   // Without zeros between its inputs, a product multiplies just the zeros that lax does.
   const bool exact = conv.paired || conv.IsWidened() || conv.packed_forward ||
                      (!stencil && multiplies_zeros && !spreads);
-  const bool mends = !exact && stage.kernel && !AllFinite(stage.kernel, conv.KernelSize());
+  const bool mends = !exact && stage.kernel && !AllFinite(workers, stage.kernel, conv.KernelSize());
   PostOps later;
   if (mends) std::swap(later, stage.post_ops);
   (stencil ? StencilWriter(stage) : ProductWriter(stage, {0, conv.outputs}))->WriteAll(workers);

@@ -67,6 +67,8 @@ struct Conv {
     return 1. * window.Taps() * inputs <= kMostSheetInputs && (!dense_input || inputs < kLanes) &&
            (groups == 1 || GroupOutputs() % kLanes == 0);
   }
+  // As in a program that was exported on another CPU.
+  bool LacksPairs() const { return paired && microkernel->types.source != Number::kBf16; }
   bool SuitsSheets() const;
   bool IsInteger() const { return jb::IsInteger(kernel_type); }
   bool IsWidened() const { return stored_type != Number::kF32; }

@@ -70,7 +70,7 @@ void SumShares(Workers& workers, const Stage& stage, Workload pieces, int64_t ta
 // kernel's gradient.
 bool MultipliesZeros(const Conv& conv);
 bool GradientMultipliesZeros(const Conv& conv);
-bool AllFinite(const float* values, int64_t count, bool are_pairs = false);
+bool AllFinite(Workers& workers, const float* values, int64_t count, bool are_pairs = false);
 // Redoes the sums of the channels that have a weight that is not finite.
 void MendOutputs(Workers& workers, const Stage& stage, bool multiplies_zeros);
 // Adds the products with zeros, which the kernels skip.

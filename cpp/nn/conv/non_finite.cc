@@ -2,6 +2,7 @@
 //
 // lax mostly multiplies the zeros around and between its inputs, so 0 * inf gives NaN. The kernels
 // skip or multiply those as suits them, which shows only where the other factor is not finite.
+#include <atomic>
 #include <cmath>
 #include <cstring>
 
@@ -84,14 +85,19 @@ bool GradientMultipliesZeros(const Conv& conv) {
 }
 
 // On the bits, and without leaving early, so that it vectorizes.
-bool AllFinite(const float* values, int64_t count, bool are_pairs) {
+bool AllFinite(Workers& workers, const float* values, int64_t count, bool are_pairs) {
   const uint32_t each = are_pairs ? 0x10001 : 0x10000;
-  uint32_t carries = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    uint32_t bits;
-    std::memcpy(&bits, values + i, sizeof bits);
-    carries |= (bits & 0x7f80 * each) + 0x80 * each;
-  }
+  const EvenCut cut = EvenCut::Into(count, ThreadsFor(workers, count / 2));
+  std::atomic<uint32_t> carries{0};
+  ParallelFor(workers, {cut.pieces(), cut.pieces()}, [&, values, each](int64_t task) {
+    uint32_t own = 0;
+    for (auto [i, end] = cut[task]; i < end; ++i) {
+      uint32_t bits;
+      std::memcpy(&bits, values + i, sizeof bits);
+      own |= (bits & 0x7f80 * each) + 0x80 * each;
+    }
+    carries |= own;
+  });
   return (carries & 0x8000 * each) == 0;
 }
 
@@ -131,10 +137,10 @@ void MendKernelGradient(Workers& workers, const Stage& stage) {
   // A value of dy shows in the result if its window meets x at all, so either may be looked at.
   const int64_t blocks = Blocks(conv.outputs), weights = conv.KernelSize();
   const int64_t size = conv.examples * blocks * conv.window.OutPixels() * kLanes;
-  if (!some_meet_only_zeros && weights < size && AllFinite(stage.kernel, weights)) return;
+  if (!some_meet_only_zeros && weights < size && AllFinite(workers, stage.kernel, weights)) return;
   ParallelFor(workers, {ThreadsFor(workers, size / 4), blocks}, [&](int64_t block) {
     const auto is_finite = [&](int64_t at, int64_t pixels) {
-      return AllFinite(stage.dy + at, pixels * kLanes);
+      return AllFinite(CallingThread(), stage.dy + at, pixels * kLanes);
     };
     if (conv.AllOutputRuns(block, INT64_MAX, is_finite)) return;
     for (int64_t lane = 0; lane < LanesOf(block, conv.outputs); ++lane)

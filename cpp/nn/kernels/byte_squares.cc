@@ -7,7 +7,6 @@ namespace jb::JB_ISA {
 namespace {
 
 using Halves = Vector<int16_t>;
-constexpr int kSide = kByteSquareSide, kReach = kByteSquareReach;
 
 // It reads only the taps that the point needs.
 template <class Read>
@@ -48,17 +47,17 @@ JB_INLINE void TransformRowOfWeights(const ByteWeights w) {
         }
         char* to = points + half * kLineBytes;
         JB_UNROLL
-        for (int point = 0; point < kReach; ++point, to = Opaque(to + w.point_bytes))
+        for (int point = 0; point < kByteSquareReach; ++point, to = Opaque(to + w.point_bytes))
           Store(to, WeightPoint(point, [&](int col) JB_INLINE_LAMBDA { return line[col]; }));
       }
     }
   }
 }
 
-JB_INLINE void ToInputPoints(Halves (&d)[kReach]) {
-  Halves e[kSide];
+JB_INLINE void ToInputPoints(Halves (&d)[kByteSquareReach]) {
+  Halves e[kByteSquareSide];
   JB_UNROLL
-  for (int i = 0; i < kSide; ++i) e[i] = 2 * (d[i + 2] - d[i] - d[i + 1]) - d[i + 1];
+  for (int i = 0; i < kByteSquareSide; ++i) e[i] = 2 * (d[i + 2] - d[i] - d[i + 1]) - d[i + 1];
   const Halves odd = d[3] - d[1], even = d[4] - d[2];
   d[0] = e[2] - e[0], d[1] = e[2] + e[1], d[2] = e[2] - e[1];
   d[3] = odd + 2 * even, d[4] = 2 * odd - even, d[5] = e[3] - e[1];
@@ -78,14 +77,15 @@ JB_INLINE void UntransformSquare(const char* points, int64_t point_bytes, char* 
   // The points give 900 times a sum, modulo 2^32. There the odd factor has an inverse.
   constexpr uint32_t kOver225 = 0x87654321;
   static_assert(kOver225 * 225 == 1);
-  Words lines[kReach][kSide];
+  Words lines[kByteSquareReach][kByteSquareSide];
   JB_UNROLL
-  for (int i = 0; i < kReach; ++i, points = Opaque(points + kReach * point_bytes)) {
+  for (int i = 0; i < kByteSquareReach;
+       ++i, points = Opaque(points + kByteSquareReach * point_bytes)) {
     ForOutputs([&](int j) JB_INLINE_LAMBDA { return Words(Load(points + j * point_bytes)); },
                [&](int col, Words value) JB_INLINE_LAMBDA { lines[i][col] = value; });
   }
   JB_UNROLL
-  for (int col = 0; col < kSide; ++col) {
+  for (int col = 0; col < kByteSquareSide; ++col) {
     ForOutputs([&](int i) JB_INLINE_LAMBDA { return lines[i][col]; },
                [&](int row, Words value) JB_INLINE_LAMBDA {
                  Store(sums + row * row_bytes + col * kLineBytes, Mask(value * kOver225) >> 2);
@@ -103,7 +103,8 @@ struct Corners {
 }  // namespace
 
 void TransformBytes(const ByteWeights& w) {
-  WithConstant<kReach>(w.row + 1, [&](auto next) { TransformRowOfWeights<next.value - 1>(w); });
+  WithConstant<kByteSquareReach>(w.row + 1,
+                                 [&](auto next) { TransformRowOfWeights<next.value - 1>(w); });
 }
 
 // Steps on the way may wrap around. The points themselves are within 98 * 255.
@@ -116,14 +117,15 @@ void TransformSheets(const SheetSquares& given) {
     JB_UNROLL
     for (int i = 0; i < kUnitPixels; ++i) {
       const uint32_t square = Min(first + i, count - 1), cols = s.cols;
-      corners[i] = s.source + kSide * (square / cols * s.source_row + square % cols * kLanes);
+      corners[i] =
+          s.source + kByteSquareSide * (square / cols * s.source_row + square % cols * kLanes);
     }
     for (int64_t cell = 0; cell < s.cells; ++cell) {
-      Halves lines[2][kReach][kReach];
-      for (int i = 0; i < kReach; ++i) {
-        Halves d[2][kReach];
+      Halves lines[2][kByteSquareReach][kByteSquareReach];
+      for (int i = 0; i < kByteSquareReach; ++i) {
+        Halves d[2][kByteSquareReach];
         JB_UNROLL
-        for (int j = 0; j < kReach; ++j) {
+        for (int j = 0; j < kByteSquareReach; ++j) {
           Bytes<> bytes[1] = {};
           Corners from = {corners, Opaque(cell * s.source_plane + i * s.source_row) + j * kLanes};
           LoadGranules(bytes, from);
@@ -135,19 +137,20 @@ void TransformSheets(const SheetSquares& given) {
         for (int half = 0; half < 2; ++half) {
           ToInputPoints(d[half]);
           JB_UNROLL
-          for (int j = 0; j < kReach; ++j) lines[half][j][i] = d[half][j];
+          for (int j = 0; j < kByteSquareReach; ++j) lines[half][j][i] = d[half][j];
         }
       }
       for (int half = 0; half < 2; ++half) {
         char* const target = s.target + (2 * cell + half) * s.target_plane + first * kLanes;
-        for (int j = 0; j < kReach; ++j) {
-          Halves d[kReach];
+        for (int j = 0; j < kByteSquareReach; ++j) {
+          Halves d[kByteSquareReach];
           JB_UNROLL
-          for (int i = 0; i < kReach; ++i) d[i] = lines[half][j][i];
+          for (int i = 0; i < kByteSquareReach; ++i) d[i] = lines[half][j][i];
           ToInputPoints(d);
           if (j == 1) d[1] -= zero_points;
           JB_UNROLL
-          for (int i = 0; i < kReach; ++i) Store(target + (i * kReach + j) * s.point_bytes, d[i]);
+          for (int i = 0; i < kByteSquareReach; ++i)
+            Store(target + (i * kByteSquareReach + j) * s.point_bytes, d[i]);
         }
       }
     }
@@ -155,16 +158,17 @@ void TransformSheets(const SheetSquares& given) {
 }
 
 void UntransformSums(const SheetProduct& p, int64_t point_bytes, char* room) {
-  const int64_t row_bytes = kSide * p.source_row;
+  const int64_t row_bytes = kByteSquareSide * p.source_row;
   for (int64_t block = 0; block < Blocks(p.lanes); ++block) {
     ForRuns<1>(p, {block, block + 1}, [&](const SheetRun& run) JB_INLINE_LAMBDA {
-      char* const sums = room + run.row % kSide * row_bytes + run.col * kLineBytes;
+      char* const sums = room + run.row % kByteSquareSide * row_bytes + run.col * kLineBytes;
       const char* const points = p.source + block * p.source_plane +
-                                 run.row / kSide * p.source_row + run.col / kSide * kLineBytes;
-      for (int64_t i = 0; run.row % kSide == 0 && i * kSide < run.count; ++i) {
+                                 run.row / kByteSquareSide * p.source_row +
+                                 run.col / kByteSquareSide * kLineBytes;
+      for (int64_t i = 0; run.row % kByteSquareSide == 0 && i * kByteSquareSide < run.count; ++i) {
         for (int at = 0; at < kLineBytes; at += kVectorBytes) {
           UntransformSquare(points + i * kLineBytes + at, point_bytes,
-                            sums + i * kSide * kLineBytes + at, row_bytes);
+                            sums + i * kByteSquareSide * kLineBytes + at, row_bytes);
         }
       }
       for (int64_t col = 0; col < run.count; col += kUnitPixels) {

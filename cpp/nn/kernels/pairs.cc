@@ -1,15 +1,19 @@
 // The bf16 microkernel. Each term is a pair of inputs, and each weight a pair to match.
-#include "nn/kernels/pairs.h"
-
 #include "nn/kernels/rows.h"
 #include "nn/kernels/tiles.h"
 
+#if defined(__AVX512F__) || defined(__aarch64__)
 namespace jb::JB_ISA {
 namespace {
 
-struct PairTerms {
+struct PairTerms : FloatTerms {
   static constexpr int kOfBlock = kLanes / 2;
 
+#if defined(__aarch64__)
+  JB_INLINE static void Add(Floats& sum, float factor, Floats weights) {
+    sum = arm::AddBf16PairsByLane(sum, weights, factor);
+  }
+#else
   JB_INLINE static Floats Factor(const float* term) {
     int32_t bits;
     __builtin_memcpy(&bits, term, sizeof bits);
@@ -17,19 +21,10 @@ struct PairTerms {
   }
 
   JB_INLINE static void Add(Floats& sum, Floats factor, Floats weights) {
-    sum = AddPairs(sum, factor, weights);
+    sum = x86::AddBf16Pairs(sum, factor, weights);
   }
-};
-
-#if defined(__aarch64__)
-struct DotPairTerms : FloatTerms {
-  static constexpr int kOfBlock = kLanes / 2;
-
-  JB_INLINE static void Add(Floats& sum, float factor, Floats weights) {
-    sum = arm::AddBf16PairsByLane(sum, weights, factor);
-  }
-};
 #endif
+};
 
 }  // namespace
 
@@ -45,13 +40,7 @@ void MultiplyAdjacentPairs(const PixelProduct& p) {
 
 void MultiplyFewPairRows(const FewRows& p) { MultiplyFewRowsOf<PairTerms, Number::kF32>(p); }
 
-#if defined(__AVX512F__)
 void MultiplyPairRows(const RowProduct& p) { MultiplyRowsOf<PairTerms>(p); }
-#elif defined(__aarch64__)
-void MultiplyDotPairs(const PatchProduct& p) { MultiplyVectors<DotPairTerms>(p); }
-void MultiplyAdjacentDotPairs(const PixelProduct& p) { MultiplyPixels<DotPairTerms>(p); }
-void MultiplyFewDotPairRows(const FewRows& p) { MultiplyFewRowsOf<DotPairTerms, Number::kF32>(p); }
-void MultiplyDotPairRows(const RowProduct& p) { MultiplyRowsOf<DotPairTerms>(p); }
-#endif
 
 }  // namespace jb::JB_ISA
+#endif

@@ -170,7 +170,9 @@ void FinishRun(const SheetProduct& p, const SheetRun& run, Range blocks) {
   }
 }
 
+#if defined(__AVX512F__) || defined(__aarch64__)
 void MultiplyPairSheets(const SheetProduct& p) { MultiplyBlocks<Bf16Pairs>(p); }
+#endif
 
 void MultiplyInt16Sheets(const SheetProduct& p) { MultiplyBlocks<Int16Pairs>(p); }
 
@@ -186,8 +188,6 @@ void MultiplyQuadBytes(const SheetProduct& p) { MultiplyBlocks<QuadBytes>(p); }
 
 void MultiplyDotInt16Sheets(const SheetProduct& p) { MultiplyBlocks<DotInt16Pairs>(p); }
 #elif defined(__aarch64__)
-void MultiplyDotPairSheets(const SheetProduct& p) { MultiplyBlocks<DotPairs>(p); }
-
 void MultiplyQuadBytes(const SheetProduct& p) { MultiplyBlocks<DotBytes>(p); }
 
 void MultiplyOctetBytes(const SheetProduct& p) {

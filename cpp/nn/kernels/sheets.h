@@ -1,7 +1,6 @@
 // What the kernels on sheets share: each kind of term, and the way of their sums to the target.
 #pragma once
 
-#include "nn/kernels/pairs.h"
 #include "nn/kernels/rounding.h"
 #include "nn/kernels/typed.h"
 
@@ -86,17 +85,17 @@ struct DotInt16Pairs : SmallBytes {
   }
 };
 
+#if defined(__AVX512F__)
 // Its sums are the bits of floats.
 struct Bf16Pairs : SmallBytes {
   static constexpr bool kOfIntegers = false;
 
   template <bool>
   JB_INLINE static Words Add(Words sum, Words inputs, Words weights) {
-    return AddPairs(sum, inputs, weights);
+    return x86::AddBf16Pairs(sum, inputs, weights);
   }
 };
-
-#if defined(__aarch64__)
+#elif defined(__aarch64__)
 // Arm's dot products, whose inputs are signed if the weights are. A term is a lane of a register.
 struct DotBytes : QuadBytes {
   JB_INLINE static float Factor(const char* term) {
@@ -117,7 +116,7 @@ struct DotBytes : QuadBytes {
   }
 };
 
-struct DotPairs : DotBytes {
+struct Bf16Pairs : DotBytes {
   static constexpr bool kTakesUnsigned = false, kOfIntegers = false;
 
   template <bool, class Inputs>
