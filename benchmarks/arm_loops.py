@@ -38,7 +38,7 @@ def loops(assembly: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def largest_loops(compiler: list[str]) -> dict[str, list[str]]:
-    """For each kernel and instruction, that of the tile with the most sums."""
+    """For each kernel and instruction, the longest of the tile with the most sums."""
     flags = [*_FLAGS, *_GCC_FLAGS * ("clang" not in compiler[0])]
     found = collections.defaultdict(list)
     for name in _FILES:

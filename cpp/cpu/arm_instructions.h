@@ -11,24 +11,25 @@
 #define JB_ALLOW ".arch armv8.6-a+crc\n"
 #endif
 
-#define JB_INSTRUCTION(name, text)                             \
-  template <class V, class Factor>                             \
-  [[gnu::always_inline]] inline V name(V sum, V a, Factor b) { \
-    asm(JB_ALLOW text : "+w"(sum) : "w"(a), "w"(b));           \
-    return sum;                                                \
+#define JB_INSTRUCTION(name, text, qualifier)                              \
+  template <int kLane = 0, class V, class Factor>                          \
+  [[gnu::always_inline]] inline V name(V sum, V a, Factor b) {             \
+    asm qualifier(JB_ALLOW text : "+w"(sum) : "w"(a), "w"(b), "i"(kLane)); \
+    return sum;                                                            \
   }
 
 #if defined(__aarch64__)
 namespace jb::JB_ISA::arm {
 
-JB_INSTRUCTION(AddFloatsByLane, "fmla %0.4s, %1.4s, %2.s[0]")
-JB_INSTRUCTION(AddBf16PairsByLane, "bfdot %0.4s, %1.8h, %2.2h[0]")
-JB_INSTRUCTION(AddSignedQuads, "sdot %0.4s, %1.16b, %2.16b")
-JB_INSTRUCTION(AddUnsignedQuads, "udot %0.4s, %1.16b, %2.16b")
-JB_INSTRUCTION(AddSignedQuadsByLane, "sdot %0.4s, %1.16b, %2.4b[0]")
-JB_INSTRUCTION(AddUnsignedQuadsByLane, "udot %0.4s, %1.16b, %2.4b[0]")
+// Being volatile, those by lane keep Clang from loading so far ahead that it spills the sums.
+JB_INSTRUCTION(AddFloatsByLane, "fmla %0.4s, %1.4s, %2.s[%c3]", volatile)
+JB_INSTRUCTION(AddBf16PairsByLane, "bfdot %0.4s, %1.8h, %2.2h[%c3]", volatile)
+JB_INSTRUCTION(AddSignedQuads, "sdot %0.4s, %1.16b, %2.16b", )
+JB_INSTRUCTION(AddUnsignedQuads, "udot %0.4s, %1.16b, %2.16b", )
+JB_INSTRUCTION(AddSignedQuadsByLane, "sdot %0.4s, %1.16b, %2.4b[%c3]", volatile)
+JB_INSTRUCTION(AddUnsignedQuadsByLane, "udot %0.4s, %1.16b, %2.4b[%c3]", volatile)
 // Each half of `a` times each half of `b`.
-JB_INSTRUCTION(AddSignedOctets, "smmla %0.4s, %1.16b, %2.16b")
+JB_INSTRUCTION(AddSignedOctets, "smmla %0.4s, %1.16b, %2.16b", )
 
 }  // namespace jb::JB_ISA::arm
 #endif

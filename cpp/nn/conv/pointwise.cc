@@ -95,6 +95,7 @@ class Pointwise final : public ImageWriter {
     product.weights_plane = terms_ * kLanes;
     product.targets = nullptr, product.target_step = kLanes, product.target_plane = target.plane;
     product.dense = false, product.accumulates = span.begin > 0, product.leads = leads_;
+    product.are_in_order = conv_.shuffled_groups == 1 && (conv_.groups == 1 || terms_ % 4 == 0);
     product.source = Advanced(x, chunk.begin * kLanes, conv_.input_type);
     ForEachPart(channels, outputs, [&](int64_t group, Range part) {
       const int64_t first = group * outputs, block = (first + part.begin) / kLanes;

@@ -209,6 +209,7 @@ class SheetWriter final : public ImageWriter {
     product.odd_bytes = sheets_.odd_bytes(), product.taps = taps_.data(),
     product.taps_count = conv_.window.Taps();
     product.weights_plane = (is_stencil_ ? 1 : conv_.window.Taps()) * terms_each_ * 4 * kLanes;
+    product.has_whole_cells = conv_.groups == 1 && terms_each_ % 4 == 0;
     product.tap_terms = slides_ ? terms_each_ : 0;
     product.signed_weights = conv_.kernel_type == Number::kS8;
     product.rows = chunk.rows.size(), product.cols = chunk.cols.size();

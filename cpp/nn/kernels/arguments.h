@@ -196,6 +196,7 @@ struct PatchProduct : Product {
 
 // MultiplyAdjacent: for adjacent pixels of a blocked source and target.
 struct PixelProduct : Product {
+  bool are_in_order;  // Each four terms adjoin.
   const float* source;
   const uintptr_t* offsets;  // In bytes, from it to each of the first pixel's terms.
   int64_t terms;
@@ -302,6 +303,7 @@ struct SheetProduct {
   int64_t terms_count;
   // Unless 0, each tap has so many terms, and the three taps of a row read neighbouring cells.
   int64_t tap_terms;
+  bool has_whole_cells;  // Each four terms are a cell, and their weights adjoin.
   const uint32_t* taps;  // In a stencil, four offsets into a block's source for each term.
   int64_t taps_count;
   const char* weights;

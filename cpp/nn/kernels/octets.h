@@ -12,11 +12,8 @@ namespace jb::JB_ISA {
 class Octets {
  public:
   static bool Suit(const SheetProduct& p) {
-    bool suits = p.signed_weights && p.terms_count % kTerms == 0 && p.terms_count <= kMostTerms &&
-                 p.rows * p.cols >= kLeastPixels && p.cols > 1;
-    for (int64_t i = 0; suits && i < p.terms_count; ++i)
-      suits = p.terms[i].source == p.terms[i - i % kTerms].source + i % kTerms * 4;
-    return suits;
+    return p.signed_weights && p.has_whole_cells && p.terms_count <= kMostTerms &&
+           p.rows * p.cols >= kLeastPixels && p.cols > 1;
   }
 
   // For the weights of one block of outputs.

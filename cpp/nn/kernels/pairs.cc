@@ -10,8 +10,9 @@ struct PairTerms : FloatTerms {
   static constexpr int kOfBlock = kLanes / 2;
 
 #if defined(__aarch64__)
-  JB_INLINE static void Add(Floats& sum, float factor, Floats weights) {
-    sum = arm::AddBf16PairsByLane(sum, weights, factor);
+  template <int kLane = 0, class Factors>
+  JB_INLINE static void Add(Floats& sum, Factors factor, Floats weights) {
+    sum = arm::AddBf16PairsByLane<kLane>(sum, weights, factor);
   }
 #else
   JB_INLINE static Floats Factor(const float* term) {

@@ -8,9 +8,18 @@ namespace jb::JB_ISA {
 
 inline constexpr int kPanelVectors = kRegisters > 16 ? 4 : 3;
 
+// NEON multiplies by any lane of a register, so one load brings so many factors that adjoin.
+#if defined(__aarch64__)
+inline constexpr int kLaneTerms = 4;
+#else
+inline constexpr int kLaneTerms = 0;
+#endif
+
 // A tile's sums, one row of vectors and one scalar fill the registers. Each of a tile's scalars may
-// also need a register for its address.
-constexpr int TileScalars(int vectors) { return Min((kRegisters - 1) / vectors - 1, 8); }
+// also need a register for its address. With lanes, all scalars and one vector are held.
+constexpr int TileScalars(int vectors) {
+  return Min(kLaneTerms ? (kRegisters - 1) / (vectors + 1) : (kRegisters - 1) / vectors - 1, 8);
+}
 
 // Cuts `count` into `pieces` of at most kMost, whose sizes are even: a small last tile would wait
 // on the latency of its few sums. Calls body(run, Constant<size>) for each run of equal ones.
@@ -56,8 +65,9 @@ struct FloatTerms {
 
 #if defined(__aarch64__)
   JB_INLINE static float Factor(const float* term) { return *term; }
-  JB_INLINE static void Add(Floats& sum, float factor, Floats weights) {
-    sum = arm::AddFloatsByLane(sum, weights, factor);
+  template <int kLane = 0, class Factors>
+  JB_INLINE static void Add(Floats& sum, Factors factor, Floats weights) {
+    sum = arm::AddFloatsByLane<kLane>(sum, weights, factor);
   }
 #else
   JB_INLINE static Floats Factor(const float* term) { return Splat(*term); }
@@ -79,6 +89,32 @@ JB_INLINE void AddOuterProduct(Floats (&sums)[kScalars][kVectors], Scalar scalar
     JB_UNROLL
     for (int v = 0; v < kVectors; ++v) Kind::Add(sums[i][v], factor, vectors[v]);
   }
+}
+
+// Calls add(Constant<k>, i, v, the factors at scalars(i), *vector(k, v)) for kLaneTerms terms k.
+template <int kScalars, int kVectors, class Scalars, class Vector, class Add>
+JB_INLINE void ForLaneTerms(Scalars scalars, Vector vector, Add add) {
+  decltype(Load(scalars(0))) factors[kScalars];
+  JB_UNROLL
+  for (int i = 0; i < kScalars; ++i) factors[i] = Load(scalars(i));
+  const auto term = [&](auto k) JB_INLINE_LAMBDA {
+    JB_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const auto weights = Load(vector(k, v));
+      JB_UNROLL
+      for (int i = 0; i < kScalars; ++i) add(k, i, v, factors[i], weights);
+    }
+  };
+  term(Constant<0>{}), term(Constant<1>{}), term(Constant<2>{}), term(Constant<3>{});
+}
+
+// For each of those: sums[i][v] += scalars(i)[k] * the vector at rows(v) + k * kLanes.
+template <class Kind = FloatTerms, int kScalars, int kVectors, class Scalars, class Rows>
+JB_INLINE void AddLaneTerms(Floats (&sums)[kScalars][kVectors], Scalars scalars, Rows rows) {
+  ForLaneTerms<kScalars, kVectors>(
+      scalars, [&](int k, int v) JB_INLINE_LAMBDA { return Opaque(rows(v)) + k * kLanes; },
+      [&](auto k, int i, int v, Floats factors, Floats weights)
+          JB_INLINE_LAMBDA { Kind::template Add<k.value>(sums[i][v], factors, weights); });
 }
 
 // The vectors from `lane` on, in blocks that are `plane` apart.

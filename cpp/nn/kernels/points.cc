@@ -38,6 +38,12 @@ JB_INLINE void AddTerms(Floats (&sums)[kScalars][kVectors], const float* scalars
     AddOuterProduct(sums, JB_AT(i, scalars + i * kScalarStep + k * kTermStep),
                     JB_AT(v, vectors + panel.Apart(v) + k * kVectorStep));
   };
+  if constexpr (kLaneTerms > 0 && kTermStep == 1 && kVectorStep == kLanes) {
+    for (; count >= kLaneTerms; count -= kLaneTerms) {
+      AddLaneTerms(sums, JB_AT(i, scalars + i * kScalarStep), JB_AT(v, vectors + panel.apart[v]));
+      scalars = Opaque(scalars + kLaneTerms), vectors = Opaque(vectors + kLaneTerms * kVectorStep);
+    }
+  }
   for (; count >= kRun; count -= kRun, scalars += kRun * kTermStep, vectors += kRun * kVectorStep) {
     JB_UNROLL
     for (int k = 0; k < kRun; ++k) add(k);

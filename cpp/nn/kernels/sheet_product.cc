@@ -45,6 +45,23 @@ JB_INLINE void AddRowsOfTaps(const SheetProduct& p, const char* source, const ch
   }
 }
 
+// With NEON, one load brings the factors of a cell's four terms.
+template <class Kind, bool kSigned, int kVectors>
+JB_INLINE void AddCells(const SheetProduct& p, const char* source, const char* weights,
+                        Words (&sums)[kVectors]) {
+  for (const SheetTerm *term = p.terms, *end = term + p.terms_count; term != end; term += 4) {
+    const char *const inputs = Opaque(source + term->source), *const rows =
+                                                                  Opaque(weights + term->weights);
+    ForLaneTerms<kVectors / kBlockVectors, kBlockVectors>(
+        JB_AT(i, inputs + i * kLanes),
+        [&](int k, int v) JB_INLINE_LAMBDA { return rows + k * kLineBytes + v * kVectorBytes; },
+        [&](auto k, int i, int v, auto factors, auto vector) JB_INLINE_LAMBDA {
+          Words& sum = sums[i * kBlockVectors + v];
+          sum = Kind::template AddByLane<kSigned, k.value>(sum, Words(factors), Words(vector));
+        });
+  }
+}
+
 template <class Kind, int kUnits, int kBlocks>
 [[gnu::noinline]] void MultiplyUnits(const SheetProduct& p, const SheetRun& run, Range units,
                                      SheetPanel<kBlocks>& panel) {
@@ -77,6 +94,12 @@ template <class Kind, int kUnits, int kBlocks>
         if (p.tap_terms)
           return AddRowsOfTaps<Kind, is_signed.value>(p, source, weights[0], sums[0]);
       }
+#if defined(__aarch64__)
+      if constexpr (std::is_base_of_v<DotBytes, Kind>) {
+        if (p.has_whole_cells)
+          return AddCells<Kind, is_signed.value>(p, source, weights[0], sums[0]);
+      }
+#endif
       const int64_t odd = p.odd_bytes, step = panel.upcoming.size() > 0 ? kLineBytes : 0;
       [[maybe_unused]] uintptr_t upcoming = step ? panel.upcoming.begin : Address(source);
       panel.upcoming.begin += step * p.terms_count;

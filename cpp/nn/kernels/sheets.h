@@ -111,8 +111,12 @@ struct DotBytes : QuadBytes {
   }
   template <bool kSigned>
   JB_INLINE static Words Add(Words sum, float inputs, Words weights) {
-    return kSigned ? arm::AddSignedQuadsByLane(sum, weights, inputs)
-                   : arm::AddUnsignedQuadsByLane(sum, weights, inputs);
+    return AddByLane<kSigned, 0>(sum, inputs, weights);
+  }
+  template <bool kSigned, int kLane, class Inputs>
+  JB_INLINE static Words AddByLane(Words sum, Inputs inputs, Words weights) {
+    return kSigned ? arm::AddSignedQuadsByLane<kLane>(sum, weights, inputs)
+                   : arm::AddUnsignedQuadsByLane<kLane>(sum, weights, inputs);
   }
 };
 
@@ -122,6 +126,10 @@ struct Bf16Pairs : DotBytes {
   template <bool, class Inputs>
   JB_INLINE static Words Add(Words sum, Inputs inputs, Words weights) {
     return arm::AddBf16PairsByLane(sum, weights, inputs);
+  }
+  template <bool, int kLane>
+  JB_INLINE static Words AddByLane(Words sum, Words inputs, Words weights) {
+    return arm::AddBf16PairsByLane<kLane>(sum, weights, inputs);
   }
 };
 #endif

@@ -76,6 +76,14 @@ template <class Kind, int kPixels, int kVectors>
           first += kRun * kLanes * sizeof(float), at += kRun * sizeof(float);
         }
       }
+      if constexpr (kLaneTerms > 0) {
+        for (; left >= kLaneTerms; left -= kLaneTerms) {
+          AddLaneTerms<Kind>(sums, JB_AT(i, FloatsAt(sources[i] + at)),
+                             JB_AT(v, FloatsAt(first) + offsets.apart[v]));
+          first = Opaque(first + kLaneTerms * kLanes * sizeof(float)),
+          at = Opaque(at + kLaneTerms * sizeof(float));
+        }
+      }
       for (const uintptr_t last = at + left * sizeof(float); at != last;
            at = Opaque(at + sizeof(float))) {
         add(0);
@@ -153,7 +161,16 @@ template <class Kind, Number kType, int kPixels, int kVectors>
                             JB_AT(v, weights + panel.Apart(v) + k * kLanes));
     };
     uintptr_t next = upcoming.next;
-    for (const uintptr_t* const last = offset + (p.terms & -kUnrolled); offset != last;
+    if constexpr (kLaneTerms > 0) {
+      for (const uintptr_t* const last = offset + (p.are_in_order ? p.terms & -kLaneTerms : 0);
+           offset != last; offset += kLaneTerms, weights = Opaque(weights + kLaneTerms * kLanes)) {
+        Prefetch<kSecondLevel>(next), next += kLaneTerms * step;
+        const float* const first = Opaque(FloatsAt(source + *offset));
+        AddLaneTerms<Kind>(sums, JB_AT(i, first + i * Kind::kOfBlock),
+                           JB_AT(v, weights + panel.apart[v]));
+      }
+    }
+    for (const uintptr_t* const last = offset + ((end - offset) & -kUnrolled); offset != last;
          offset = Opaque(offset + kUnrolled), weights += kUnrolled * kLanes) {
       if (step) {
         JB_UNROLL
@@ -182,7 +199,7 @@ void MultiplyPixels(const PixelProduct& p) {
   ForPanels(p.lanes, [&](int64_t lane, auto vectors) {
     constexpr int kVectors = decltype(vectors)::value;
     const Completer<kVectors> complete(p, lane, p.lanes);
-    NextPanel upcoming = {};
+    NextPanel upcoming = {Address(p.weights), 0};
     if (p.next_weights) {
       const int64_t end = lane + kVectors * kVectorFloats;
       const uint32_t tiles = CeilDiv(p.pixels, TileScalars(kVectors));
