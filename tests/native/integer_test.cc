@@ -212,8 +212,17 @@ void CheckWhoTakesSquares() {
   });
 }
 
+void CheckRowsOfTaps() {
+  for (const int64_t stride : {1, 2}) {
+    const Conv conv{WindowOf({Same(32, 3), Same(32, 3, stride)}), 1, 16, 16, 1};
+    const PhasedWindow window(conv.window);
+    Expect(Sheets(conv, window, 1, 448, 1).HasRowsOfTaps() == (stride == 1),
+           "the wrong taps share their loads at a stride of ", stride);
+  }
+}
+
 const bool kIntegersAdded = AddSuite("integers", [] {
-  CheckWhoTakesSquares();
+  CheckWhoTakesSquares(), CheckRowsOfTaps();
   Random random(23);
   ThreadPools pools;
   for (int i = 0; i < ScaledCount(600); ++i) {

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from nn_support import assert_close, image_layout
-from support import custom_calls, dirty, each_integer_microkernel, tuned
+from support import custom_calls, dirty, each_integer_microkernel, tasks_of_loops, tuned
 
 import jax_blocked as jb
 
@@ -114,6 +114,17 @@ def test_the_largest_points_of_winograds_algorithm():
     with tuned(winograd_percent=0):
         for _ in each_integer_microkernel():
             np.testing.assert_array_equal(summed(x, kernel, padding="VALID"), exact(x, kernel))
+
+
+@pytest.mark.parametrize("threads", [2, 3, 4])
+def test_threads_get_equally_many_chunks(threads):
+    rng = np.random.default_rng(0)
+    x, kernel = integers(rng, (1, 56, 56, 16), np.int8), integers(rng, (5, 5, 16, 16), np.int8)
+    conv = jax.jit(functools.partial(summed, padding=2))
+    found, tasks = tasks_of_loops(threads, conv, jb.to_blocked(x, TAGS[4]), kernel)
+    np.testing.assert_array_equal(found, exact(x, kernel, padding=2))
+    assert tasks[-1] > threads
+    assert tasks[-1] % threads == 0
 
 
 def test_sums_beyond_int32_wrap_as_in_lax():

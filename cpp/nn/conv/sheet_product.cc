@@ -273,8 +273,7 @@ class SheetWriter final : public ImageWriter {
   const Sheets sheets_{conv_, window_, copied_cells_, MostPixels(), side_};
   const bool halves_ = conv_.output_type == Number::kBf16 && !epilogue_.HasRest() &&
                        row_.vector_lanes == kLanes && (ActiveFeatures() & kAvx512Bf16);
-  const bool slides_ = conv_.groups == 1 && conv_.window.AllOnes(&WindowAxis::spread) &&
-                       conv_.window[kWidth].taps == 3 && sheets_.OffsetOf({0, 0, 1}) == kLanes;
+  const bool slides_ = sheets_.HasRowsOfTaps();
   std::optional<ByteSquares> squares_;
   std::vector<SheetTerm> terms_;
   std::vector<uint32_t> taps_;

@@ -60,6 +60,11 @@ int64_t Sheets::OffsetOf(const Position& taps) const {
   return sheet * cells_ * plane_ + cell * kLanes;
 }
 
+bool Sheets::HasRowsOfTaps() const {
+  return conv_.groups == 1 && conv_.window.AllOnes(&WindowAxis::spread) &&
+         conv_.window[kWidth].taps == 3 && OffsetOf({0, 0, 1}) == kLanes;
+}
+
 bool Sheets::Copy(const SheetChunk& chunk, Range cells, const float* x, const SheetCoding& coding,
                   char* target) const {
   const std::array<Phase, kAxes> phases = PhasesOf(chunk.phase);

@@ -36,6 +36,8 @@ class Sheets {
   std::array<Phase, kAxes> PhasesOf(int64_t phase) const;
   // Of the first cell, for these of a phase's taps.
   int64_t OffsetOf(const Position& taps) const;
+  // Whether all terms come in rows of three taps, which read neighbouring cells.
+  bool HasRowsOfTaps() const;
   // `flip` is added to each byte, after the zero point has been put in the padding. Returns whether
   // any is then over 127.
   bool Copy(const SheetChunk& chunk, Range cells, const float* x, const SheetCoding& coding,
