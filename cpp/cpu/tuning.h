@@ -155,6 +155,8 @@ inline constexpr int64_t kStencilSheetPixels = 768;
 // inputs, and of an input's weights for a block.
 inline constexpr double kByteSumOperations = 360, kByteInputOperations = 19,
                         kByteWeightOperations = 110;
+// With so many inputs, the points outgrow the cache by enough to double the time of a term.
+inline constexpr double kSpilledByteInputs = 2048;
 inline constexpr int64_t kLeastByteSquares = 32;  // In a chunk.
 // The taps times the inputs, if they are bf16. A sum in f32 then errs by less than its rounding.
 inline constexpr int64_t kMostSheetInputs = 1 << 15;

@@ -201,14 +201,19 @@ class RandomIntegers {
 
 // The values would be right without it, too.
 void CheckWhoTakesSquares() {
-  const WindowAxis same = MakeWindowAxis(28, 3, 1, 1, 1, 1, 1);
+  const WindowAxis same = MakeWindowAxis(56, 3, 1, 1, 1, 1, 1);
   ForEachIsa([&] {
-    Conv conv{WindowOf({same, same}), 1, 1827, 64, 1};
+    Conv conv{WindowOf({same, same}), 1, 128, 128, 1};
     conv.kernel_type = Number::kS8, conv.microkernel = FindMicrokernel({Number::kU8, Number::kS8});
     const bool has_dots = ActiveFeatures() & kArmDotProduct;
     Expect(ByteSquares::Suit(conv) != has_dots, "the wrong method for ", conv.microkernel->name);
-    ++conv.inputs;
+    conv.inputs = 1828;
+    const int64_t usual = ActiveTuning().winograd_percent;
+    SetTuning("winograd_percent", 0);
     Expect(!ByteSquares::Suit(conv), "four times a sum could overflow");
+    --conv.inputs;
+    Expect(ByteSquares::Suit(conv) != has_dots, "four times a sum fits");
+    SetTuning("winograd_percent", usual);
   });
 }
 

@@ -26,26 +26,47 @@ char* RoomOf(AlignedFloats& scratch, int64_t bytes) {
   return reinterpret_cast<char*>(scratch.Room(bytes / sizeof(float)));
 }
 
+// For each input and block of outputs of one image, where so many threads share those blocks.
+// Without VNNI, a term takes two instructions. A lone block loads a factor for each.
+double OperationsOfSquares(const Conv& conv, int64_t threads, int64_t sharing) {
+  const Window& window = conv.window;
+  const double squares = 1. * SquaresOf(window[kHeight].out) * SquaresOf(window[kWidth].out);
+  const double images = 1. * conv.examples * window[kDepth].out;
+  const double blocks = CeilDiv(Blocks(conv.outputs), sharing);
+  const double inputs = window[kDepth].taps * conv.inputs;
+  const double term = (conv.microkernel->splits_bytes ? 2
+                       : blocks > 1                   ? 1
+                                                      : 1.4) +
+                      inputs / kSpilledByteInputs;
+  const double chunks =
+      std::ceil(std::max(squares / SquaresInChunk(conv), sharing < threads ? threads / images : 0));
+  return squares * (term * kBytePoints / 2 + kByteSumOperations / inputs +
+                    kByteInputOperations / blocks) +
+         chunks * kByteWeightOperations;
+}
+
 }  // namespace
 
-bool ByteSquares::Suit(const Conv& conv) {
+int64_t ByteSquares::ChannelPieces(const Conv& conv, int64_t threads) {
+  const int64_t most = Min(threads, Blocks(conv.outputs));
+  return OperationsOfSquares(conv, threads, most) < OperationsOfSquares(conv, threads, 1) ? most
+                                                                                          : 1;
+}
+
+bool ByteSquares::Suit(const Conv& conv, int64_t threads) {
   if (!conv.microkernel->MultiplyInt16 || conv.kernel_type != Number::kS8 || conv.groups > 1 ||
       conv.dense_input || !conv.window.AllOnes(&WindowAxis::spread))
     return false;
-  double squares = 1, pixels = 1;
+  double direct = conv.microkernel->splits_bytes ? 3 : 1;  // The instructions of a term.
   for (const WindowAxis& axis : {conv.window[kHeight], conv.window[kWidth]}) {
     if (axis.taps != kWinogradTaps || axis.stride != 1 || axis.dilation != 1) return false;
-    squares *= SquaresOf(axis.out), pixels *= axis.out;
+    direct *= kWinogradTaps * axis.out;
   }
   const int64_t inputs = conv.window[kDepth].taps * conv.inputs;
   if (inputs == 0 || 4 * 9 * inputs * 255 * 128 > INT32_MAX) return false;
-  // For each input and block of outputs. Without VNNI, a term takes two instructions or three.
-  const bool splits = conv.microkernel->splits_bytes;
-  const double each = (splits ? 2 : 1) * kBytePoints / 2 + kByteSumOperations / inputs +
-                      kByteInputOperations / Blocks(conv.outputs);
-  const double chunks = std::ceil(squares / SquaresInChunk(conv));
-  return (squares * each + chunks * kByteWeightOperations) * ActiveTuning().winograd_percent <
-         100 * (splits ? 3 : 1) * pixels * 9 / 4;
+  return OperationsOfSquares(conv, threads, ChannelPieces(conv, threads)) *
+             ActiveTuning().winograd_percent <
+         100 * direct / conv.TermInputs();
 }
 
 int64_t ByteSquares::MostInChunk(const Conv& conv) {

@@ -8,7 +8,9 @@ namespace jb::nn {
 
 class ByteSquares {
  public:
-  static bool Suit(const Conv& conv);
+  static bool Suit(const Conv& conv, int64_t threads = 1);
+  // Threads that share the outputs each transform all inputs, and the others each all weights.
+  static int64_t ChannelPieces(const Conv& conv, int64_t threads);
   // The pixels of a chunk.
   static int64_t MostInChunk(const Conv& conv);
 

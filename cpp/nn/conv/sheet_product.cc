@@ -75,12 +75,11 @@ class SheetWriter final : public ImageWriter {
   };
 
   // Threads that share the outputs each copy all inputs, and the others each read all weights.
-  // Squares' weights take longer to transform than their inputs.
   int64_t ChannelPieces() const {
+    if (in_squares_) return ByteSquares::ChannelPieces(conv_, threads_);
     const int64_t pixels = conv_.examples * conv_.window.OutPixels();
-    const bool is_apart = conv_.IsByteStencil()
-                              ? blocks_ % threads_ == 0 || blocks_ > 8 * threads_
-                              : pixels < conv_.GroupOutputs() * (in_squares_ ? 8 : 1);
+    const bool is_apart = conv_.IsByteStencil() ? blocks_ % threads_ == 0 || blocks_ > 8 * threads_
+                                                : pixels < conv_.GroupOutputs();
     return is_apart && (!conv_.IsByteStencil() || conv_.examples < threads_)
                ? Min(threads_, blocks_)
                : 1;
@@ -209,7 +208,9 @@ class SheetWriter final : public ImageWriter {
     product.odd_bytes = sheets_.odd_bytes(), product.taps = taps_.data(),
     product.taps_count = conv_.window.Taps();
     product.weights_plane = (is_stencil_ ? 1 : conv_.window.Taps()) * terms_each_ * 4 * kLanes;
-    product.has_whole_cells = conv_.groups == 1 && terms_each_ % 4 == 0;
+    product.has_whole_cells = conv_.groups == 1
+                                  ? terms_each_ % 4 == 0
+                                  : conv_.window.Taps() == 1 && conv_.GroupInputs() % kLanes == 0;
     product.tap_terms = slides_ ? terms_each_ : 0;
     product.signed_weights = conv_.kernel_type == Number::kS8;
     product.rows = chunk.rows.size(), product.cols = chunk.cols.size();
@@ -288,9 +289,8 @@ class SheetWriter final : public ImageWriter {
 }  // namespace
 
 void ConvolveSheets(Workers& workers, const Stage& stage) {
-  SheetWriter(stage, ThreadsFor(workers, stage.conv.DirectOperations() / 2),
-              ByteSquares::Suit(stage.conv))
-      .WriteAll(workers);
+  const int64_t threads = ThreadsFor(workers, stage.conv.DirectOperations() / 2);
+  SheetWriter(stage, threads, ByteSquares::Suit(stage.conv, threads)).WriteAll(workers);
 }
 
 std::unique_ptr<Writer> SheetRowsWriter(const Stage& stage) {

@@ -23,7 +23,8 @@ Sheets::Sheets(const Conv& conv, const PhasedWindow& window, int64_t cells, int6
     const int64_t cols =
         EvenCut::AtMost(width, Max(pixels / least_rows, kSheetColumns), 16)[0].size();
     Cut(EvenCut::AtMost(height, pixels / cols + side - 1, side)[0].size(), cols, side);
-    if (half_ <= ActiveTuning().sheet_bytes || pixels <= kSheetColumns) return;
+    // The points of squares are larger than their sheets, and have set the size.
+    if (side > 1 || half_ <= ActiveTuning().sheet_bytes || pixels <= kSheetColumns) return;
   }
 }
 
