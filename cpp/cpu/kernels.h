@@ -105,6 +105,7 @@ struct WeightSquares;
   X(void, NormalizeLayers, const nn::Layers&, const float* x, float* y)                          \
   X(void, PullBackLayers, const nn::Layers&, const float* x, const float* dy, float* dx,         \
     float* sums)                                                                                 \
+  X(void, WidenPairs, const float* pairs, int64_t count, float* target)                          \
   X(void, WidenWeights, const float* weights, Number type, int64_t count, float* target)         \
   X(void, PackRows, const nn::HeadRows&, bool paired, float* target, int64_t step)               \
   X(void, UnpackRows, const nn::HeadRows&, const float* source, int64_t step, bool has_bf16)     \

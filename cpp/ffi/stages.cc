@@ -229,8 +229,8 @@ class Problems {
     Stage& first = stages_[0];
     const Conv& conv = first.conv;
     chained_ |= !ragged && IsChainable(first) && !GivesAnyType(first);
-    const bool is_product =
-        conv.TermInputs() > 1 || (first.kind == Stage::kConv && conv.dense_input);
+    const bool is_product = (conv.TermInputs() > 1 && !conv.LacksPairs()) ||
+                            (first.kind == Stage::kConv && conv.dense_input);
     const bool is_pass = first.kind == Stage::kIdentity || first.kind == Stage::kMoments ||
                          first.kind == Stage::kPostOpGradient ||
                          ((first.kind == Stage::kLayerNorm || first.kind == Stage::kResample) &&

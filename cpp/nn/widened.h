@@ -19,17 +19,16 @@ class Widened {
   void Unpair(Stage& stage);
 
  private:
-  struct Copy {
-    std::unique_ptr<float[]> memory;
-    Stage conversion;
-  };
+  float* Room(int64_t count);
 
   Workers& workers_;
-  std::vector<Copy> copies_;
-  std::vector<AlignedFloats> others_;
+  std::vector<std::unique_ptr<float[]>> memory_;
+  std::vector<Stage> conversions_;
 };
 
-// Runs a convolution of pairs in f32, which every CPU has, and which can mend what is not finite.
+// For a CPU that cannot multiply pairs. The images are in f32 already, unless the input is dense.
+void ConvolveUnpaired(Workers& workers, Stage& stage);
+// Runs a convolution of pairs in f32, which can mend what is not finite.
 void ConvolveWidened(Workers& workers, Stage& stage);
 
 }  // namespace jb::nn

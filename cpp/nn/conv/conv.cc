@@ -74,8 +74,8 @@ void Convolve(Workers& workers, Stage& stage) {
   if (conv.window.OutPixels() == 0) return;
   conv.window = WithSomeInput(conv.window);
   const bool spreads = !conv.window.AllOnes(&WindowAxis::spread);
-  if (conv.LacksPairs() ||
-      (conv.paired && spreads && !AllFinite(workers, stage.kernel, conv.KernelSize(), true)))
+  if (conv.LacksPairs()) return ConvolveUnpaired(workers, stage);
+  if (conv.paired && spreads && !AllFinite(workers, stage.kernel, conv.KernelSize(), true))
     return ConvolveWidened(workers, stage);
   if (HasFewRows(stage)) return ConvolveFewRows(workers, stage);
   if (conv.SuitsSheets()) return ConvolveSheets(workers, stage);

@@ -145,6 +145,7 @@ struct Conv {
   Number kernel_type = Number::kF32;  // Unless it is paired.
   // Of a dense layer's packed kernel, which is widened to f32 a span at a time.
   Number stored_type = Number::kF32;
+  bool stored_in_pairs = false;
   // Winograd's algorithm is allowed.
   bool may_transform = false;
   // Unless 0, only a few rows of one example are kept of that image, with this between their

@@ -37,9 +37,15 @@ void ConvolveFewRows(Workers& workers, const Stage& stage) {
     }
     for (int64_t block = cut[task].begin; block < cut[task].end; ++block) {
       alignas(kLineBytes) float sums[kFewRows * kLanes];
-      const float* const weights = Advanced(stage.kernel, block * terms * kLanes, conv.stored_type);
+      const float* weights = Advanced(stage.kernel, block * terms * kLanes, conv.stored_type);
+      Number type = conv.stored_type;
+      if (conv.stored_in_pairs) {
+        float* const wide = ThreadScratch().weights.Room(terms * kLanes);
+        conv.kernels->WidenPairs(weights, terms * kLanes, wide);
+        weights = wide, type = Number::kF32;
+      }
       conv.microkernel->MultiplyFewRows(
-          {rows, line, conv.examples * pixels, terms, weights, conv.stored_type, sums});
+          {rows, line, conv.examples * pixels, terms, weights, type, sums});
       for (int64_t n = 0; n < conv.examples; ++n) {
         const int64_t at = conv.OutputAt(n, block * kLanes);
         conv.kernels->ApplyEpilogue(epilogue.At(block, at, n), LanesOf(block, conv.outputs), pixels,

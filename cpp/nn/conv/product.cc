@@ -200,9 +200,11 @@ class PatchWriter final : public ImageWriter {
     const float* const first = Advanced(stage_.kernel, block * plane + start, conv_.stored_type);
     if (std::exchange(held.first_packed, first) == first) return;
     for (int64_t i = 0; i < Blocks(product.lanes.end); ++i) {
-      conv_.kernels->WidenWeights(Advanced(first, i * plane, conv_.stored_type), conv_.stored_type,
-                                  product.weights_plane,
-                                  scratch.matrix + i * product.weights_plane);
+      const float* const from = Advanced(first, i * plane, conv_.stored_type);
+      float* const to = scratch.matrix + i * product.weights_plane;
+      conv_.stored_in_pairs
+          ? conv_.kernels->WidenPairs(from, product.weights_plane, to)
+          : conv_.kernels->WidenWeights(from, conv_.stored_type, product.weights_plane, to);
     }
   }
 

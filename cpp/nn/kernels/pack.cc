@@ -108,6 +108,18 @@ void Pack(const Packing& packing) {
   p.dots ? PackDots(p) : PackVectors(p);
 }
 
+void WidenPairs(const float* pairs, int64_t count, float* target) {
+  for (int64_t at = 0; at < count; at += kLanes) {
+    const float* const row = pairs + at / (2 * kLanes) * kLanes;
+    Prefetch<kSecondLevel>(row, 2 * kLeadFloats);
+    JB_UNROLL
+    for (int lane = 0; lane < kLanes; lane += kVectorFloats) {
+      const auto bits = Vector<uint32_t>(Load(row + lane));
+      Store(target + at + lane, at & kLanes ? bits & 0xffff0000 : bits << 16);
+    }
+  }
+}
+
 void WidenWeights(const float* weights, Number type, int64_t count, float* target) {
   WithConstant<kNumbers>(int(type) + 1, [&](auto number) {
     constexpr Number kType = Number(decltype(number)::value - 1);
