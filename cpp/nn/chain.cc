@@ -97,14 +97,14 @@ std::vector<int64_t> MakeRoom(std::vector<Stage>& stages, int64_t rows) {
     Conv &reader = stages[i].conv, &writer = stages[i - 1].conv;
     rows = Min(Reach(reader.window[kHeight], rows), reader.window[kHeight].in);
     // An odd number of lines keeps the blocks out of each other's sets in the cache.
-    const int64_t line = reader.IsInteger() ? kLineBytes : kLanes;
+    const int64_t line = kLineBytes / WidthOf(reader.input_type);
     reader.kept_input_plane = writer.kept_output_plane =
         (CeilDiv(rows * writer.window[kWidth].out * kLanes, line) | 1) * line;
   }
   for (size_t i = 1; i < stages.size(); ++i) {
     const Conv& conv = stages[i].conv;
     const int64_t elements = Blocks(conv.inputs) * conv.kept_input_plane;
-    starts[i] = starts[i - 1] + (conv.IsInteger() ? Blocks(elements / 4) * kLanes : elements);
+    starts[i] = starts[i - 1] + elements * WidthOf(conv.input_type) / sizeof(float);
   }
   return starts;
 }
