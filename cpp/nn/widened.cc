@@ -7,7 +7,8 @@
 namespace jb::nn {
 
 float* Widened::Room(int64_t count) {
-  return StartOfLine(memory_.emplace_back(new float[count + kLanes]).get());
+  memory_.push_back(std::unique_ptr<float[]>(new float[count + kLanes]));
+  return StartOfLine(memory_.back().get());
 }
 
 float* Widened::Add(float* image, int64_t count, Number type, bool is_result) {
