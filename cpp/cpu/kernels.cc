@@ -32,6 +32,9 @@
 #define JB_PRODUCTS_OF(isa)                                                                 \
   isa::Pack, isa::Multiply, isa::MultiplyAdjacent, isa::MultiplyOuter, isa::MultiplyPoints, \
       isa::CorrelatePoints, isa::MultiplyFewRows, isa::MultiplyRows
+#define JB_PAIRS_OF(isa)                                                                    \
+  {}, isa::MultiplyPairs, isa::MultiplyAdjacentPairs, {}, {}, {}, isa::MultiplyFewPairRows, \
+      isa::MultiplyPairRows, isa::MultiplyPairSheets
 #define JB_QUADS_OF(isa)                                                          \
   {}, {}, {}, {}, {}, {}, {}, {}, isa::MultiplyQuadBytes, isa::ConvolveQuadBytes, \
       isa::MultiplyDotInt16Sheets
@@ -72,18 +75,15 @@ constexpr Microkernel kMicrokernels[] = {
 #if defined(__x86_64__)
     {"f32_avx512", kAllF32, avx512::kKernels.needs, 16, 24, 64, 6, 16, JB_PRODUCTS_OF(avx512)},
     {"f32_avx2", kAllF32, avx2::kKernels.needs, 8, 24, 64, 6, 16, JB_PRODUCTS_OF(avx2)},
-    {"bf16_avx512", kAllBf16, avx512::kKernels.needs | kAvx512Bf16, 16, 24, 64, 6, 16, nullptr,
-     avx512::MultiplyPairs, avx512::MultiplyAdjacentPairs, nullptr, nullptr, nullptr,
-     avx512::MultiplyFewPairRows, avx512::MultiplyPairRows, avx512::MultiplyPairSheets},
+    {"bf16_avx512", kAllBf16, avx512::kKernels.needs | kAvx512Bf16, 16, 24, 64, 6, 16,
+     JB_PAIRS_OF(avx512)},
     {"int8_avx512_vnni", kBytes, avx512::kKernels.needs | kAvx512Vnni, 16, 24, 48, 0, 16,
      JB_QUADS_OF(avx512)},
     {"int8_avx512", kBytes, avx512::kKernels.needs, 16, 24, 48, 0, 16, JB_BYTES_OF(avx512)},
     {"int8_avx_vnni", kBytes, avx2::kKernels.needs | kAvxVnni, 8, 24, 16, 0, 16, JB_QUADS_OF(avx2)},
     {"int8_avx2", kBytes, avx2::kKernels.needs, 8, 24, 16, 0, 16, JB_BYTES_OF(avx2)},
 #elif defined(__aarch64__)
-    {"bf16_arm_bf16", kAllBf16, kArmBf16, 4, 24, 64, 6, 16, nullptr, baseline::MultiplyPairs,
-     baseline::MultiplyAdjacentPairs, nullptr, nullptr, nullptr, baseline::MultiplyFewPairRows,
-     baseline::MultiplyPairRows, baseline::MultiplyPairSheets},
+    {"bf16_arm_bf16", kAllBf16, kArmBf16, 4, 24, 64, 6, 16, JB_PAIRS_OF(baseline)},
     {"int8_arm_i8mm", kBytes, kArmDotProduct | kArmI8mm, 4, 24, 16, 0, 16,
      JB_DOTS_BY(MultiplyOctetBytes)},
     {"int8_arm_dot_product", kBytes, kArmDotProduct, 4, 24, 16, 0, 16,

@@ -1,7 +1,6 @@
 #include "nn/widened.h"
 
-#include <cstring>
-
+#include "base/even_cut.h"
 #include "cpu/workload.h"
 
 namespace jb::nn {
@@ -11,22 +10,30 @@ float* Widened::Room(int64_t count) {
   return StartOfLine(memory_.back().get());
 }
 
+void Widened::Convert(const Conversion& c) {
+  const Kernels& kernels = ActiveKernels();
+  const int64_t threads = ThreadsFor(workers_, c.count);
+  const EvenCut cut = EvenCut::Into(c.count, TasksFor(threads, kSumTasksPerThread), kLineBytes);
+  ParallelFor(workers_, {threads, cut.pieces()}, [&](int64_t task) {
+    const Range part = cut[task];
+    NumberRuns runs = {};
+    runs.from = c.from, runs.to = c.to, runs.scaling = Scaling::kNone;
+    runs.src = reinterpret_cast<char*>(Advanced(c.source, part.begin, c.from));
+    runs.dst = reinterpret_cast<char*>(Advanced(c.target, part.begin, c.to));
+    runs.length = part.size(), runs.count = 1;
+    kernels.ConvertNumbers(runs);
+  });
+}
+
 float* Widened::Add(float* image, int64_t count, Number type, bool is_result) {
   float* const wide = Room(count);
-  Stage& stage =
-      conversions_.emplace_back(Stage{Stage::kIdentity, {{{}, 1}, 1, kLanes, kLanes, 1}});
-  stage.conv.window.axes[kWidth] = {count / kLanes, count / kLanes};
-  (is_result ? stage.conv.output_type : stage.conv.input_type) = type;
-  stage.x = is_result ? wide : image, stage.y = is_result ? image : wide;
-  if (!is_result && count > 0) ApplyPostOps(workers_, stage);
+  is_result ? roundings_.push_back({Number::kF32, type, wide, image, count})
+            : Convert({type, Number::kF32, image, wide, count});
   return wide;
 }
 
 void Widened::RoundResults() {
-  for (Stage& stage : conversions_) {
-    const bool is_result = stage.conv.output_type != Number::kF32;
-    if (is_result && stage.conv.window.OutPixels() > 0) ApplyPostOps(workers_, stage);
-  }
+  for (const Conversion& rounding : roundings_) Convert(rounding);
 }
 
 void Widened::Unpair(Stage& stage) {
@@ -39,13 +46,8 @@ void Widened::Unpair(Stage& stage) {
     conv.kernels->WidenPairs(pairs + i * CeilDiv(inputs, 2) * kLanes, run, stage.kernel + i * run);
   });
   if (!conv.dense_input) return;
-  const auto* const halves = reinterpret_cast<const uint16_t*>(stage.x);
-  const int64_t count = conv.examples * conv.InputExampleSize();
-  stage.x = Room(count), conv.input_type = Number::kF32;
-  for (int64_t i = 0; i < count; ++i) {
-    const uint32_t bits = uint32_t{halves[i]} << 16;
-    std::memcpy(stage.x + i, &bits, sizeof bits);
-  }
+  stage.x = Add(stage.x, conv.examples * conv.InputExampleSize(), Number::kBf16, false);
+  conv.input_type = Number::kF32;
 }
 
 void ConvolveUnpaired(Workers& workers, Stage& stage) {

@@ -125,10 +125,10 @@ struct Bf16Pairs : DotBytes {
 
   template <bool, class Inputs>
   JB_INLINE static Words Add(Words sum, Inputs inputs, Words weights) {
-    return arm::AddBf16PairsByLane(sum, weights, inputs);
+    return AddByLane<true, 0>(sum, inputs, weights);
   }
-  template <bool, int kLane>
-  JB_INLINE static Words AddByLane(Words sum, Words inputs, Words weights) {
+  template <bool, int kLane, class Inputs>
+  JB_INLINE static Words AddByLane(Words sum, Inputs inputs, Words weights) {
     return arm::AddBf16PairsByLane<kLane>(sum, weights, inputs);
   }
 };
