@@ -395,3 +395,15 @@ def test_dense_photos_in_an_empty_batch_and_under_a_sharded_vmap():
     with jax.set_mesh(jax.make_mesh((2,), ("a",), explicit, devices=jax.devices("cpu")[:2])):
         x = jax.device_put(normal(2, 2, 80, 80, 3), jax.P("a"))
         np.testing.assert_array_equal(*(jax.jit(jax.vmap(f))(x) for f in (jb.optimize(conv), conv)))
+
+
+@pytest.mark.parametrize("other", [0.5, 0.25])
+def test_an_image_that_two_layers_round_alike_is_stored_only_as_bytes(other):
+    def block(x, residual, kernel):
+        y = jax.nn.relu(summed(x, kernel).astype(jnp.float32) * 2.0**-10 + residual)
+        scales = (np.full((1, 1, 1, 1), scale, np.float32) for scale in (0.5, other))
+        return [summed(rounded(y / scale), kernel, stride=i + 1) for i, scale in enumerate(scales)]
+
+    arguments = integers(2, 7, 9, 20), np.round(normal(2, 7, 9, 20) * 9), integers(3, 3, 20, 20)
+    assert_same(block, *arguments)
+    assert types(block, *arguments)[0] == ("int8", "int8" if other == 0.5 else "float32")

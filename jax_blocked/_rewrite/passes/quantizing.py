@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,8 +15,8 @@ from jax_blocked._nn.image import BYTE_DTYPES
 from jax_blocked._nn.lowering import KERNEL_DTYPES
 from jax_blocked._nn.post_ops import RINT, Clip
 from jax_blocked._rewrite.graph.facts import constant, is_known
-from jax_blocked._rewrite.graph.graph import Node
-from jax_blocked._rewrite.graph.match import ANY, Pattern, Rewrite
+from jax_blocked._rewrite.graph.graph import Graph, Node
+from jax_blocked._rewrite.graph.match import ANY, Pattern, Rewrite, rewritten
 
 _MOST_BIAS = 2**23  # Sums that f32 would round are then at least twice as large.
 
@@ -42,6 +43,24 @@ def _quantize(node: Node) -> Node | None:
             steps += [Clip(low=low, high=high)] * (high - low < limits.max - limits.min)
             return node.recognized("quantize", inputs, steps=tuple(steps))
     return None
+
+
+def with_shared_rounding(graph: Graph) -> Graph:
+    """Two layers that read one image each round it, by scales that are equal but not the same.
+
+    Done once, that can join the layer that makes the image, which then stores only the integers.
+    """
+    first: dict[Hashable, Node] = {}
+
+    def key(x: Node) -> Hashable:
+        source = _unmoved(x)
+        is_number = is_known(source) and math.prod(source.shape) == 1
+        return (x.aval, np.asarray(source.params["value"]).tobytes()) if is_number else x
+
+    def share(node: Node) -> Node:
+        return first.setdefault((node.aval, node.params["steps"], *map(key, node.inputs)), node)
+
+    return rewritten(graph, [(Pattern("quantize"), share)])
 
 
 def _unclipped(node: Node, low: int, high: int) -> tuple[Node, int, int]:

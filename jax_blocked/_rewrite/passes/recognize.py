@@ -18,7 +18,7 @@ from jax_blocked._rewrite.passes.activations import ACTIVATIONS
 from jax_blocked._rewrite.passes.attention import ATTENTION
 from jax_blocked._rewrite.passes.constants import fold_kernels
 from jax_blocked._rewrite.passes.norms import NORMS
-from jax_blocked._rewrite.passes.quantizing import QUANTIZING
+from jax_blocked._rewrite.passes.quantizing import QUANTIZING, with_shared_rounding
 from jax_blocked._rewrite.passes.resizing import recognize_resizing
 from jax_blocked._rewrite.passes.softmax import SOFTMAX
 from jax_blocked._rewrite.rules.costs import count
@@ -32,6 +32,7 @@ def recognize(graph: Graph) -> Graph:
     graph = rewritten(recognize_resizing(graph), _CONVERSIONS)
     graph = _with_splits(shared(fold_kernels(graph), _REPEATED))
     graph = rewritten(graph, [*_SQUARES, *ACTIVATIONS, *NORMS, *QUANTIZING, *SOFTMAX])
+    graph = with_shared_rounding(graph)
     return rewritten(graph, [(Pattern("activation", [_WHOLE]), _activate_parts), *ATTENTION])
 
 
