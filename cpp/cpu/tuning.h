@@ -155,9 +155,12 @@ inline constexpr int64_t kStencilSheetPixels = 768;
 // inputs, and of an input's weights for a block.
 inline constexpr double kByteSumOperations = 360, kByteInputOperations = 19,
                         kByteWeightOperations = 110;
-// With so many inputs, the points outgrow the cache by enough to double the time of a term.
-inline constexpr double kSpilledByteInputs = 2048;
-inline constexpr int64_t kLeastByteSquares = 32;  // In a chunk.
+// With so many inputs of all squares, a chunk outgrows the cache by enough to double a term's time.
+inline constexpr double kSpilledByteInputs = 128 << 10;
+// The time of a term where a lone block loads a factor for each, over that of a panel's.
+inline constexpr double kLoneBlockToll = 1.4;
+// A chunk has a square for so many of `sheet_pixels`. Fewer would not pay for the weights' points.
+inline constexpr int64_t kSheetPixelsPerSquare = 6;
 // The taps times the inputs, if they are bf16. A sum in f32 then errs by less than its rounding.
 inline constexpr int64_t kMostSheetInputs = 1 << 15;
 

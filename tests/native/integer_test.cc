@@ -18,7 +18,8 @@ class RandomIntegers {
     for (int64_t i = rank; i > 0; --i)
       size.push_back(random_.Between(1, i > 1 ? 7 : 70 / rank / rank));
     ElementType type = AnyByte();
-    Values x = ImageOf(random_.Between(1, 2), size, random_.Of({1, 3, 16, 18, 24, 30, 36}));
+    Values x =
+        ImageOf(random_.Of({1, 1, 2, 2, 3, 7}), size, random_.Of({1, 3, 16, 18, 24, 30, 36}));
     // As after a relu, or with one large input, which comes late.
     const bool is_small = random_.OneIn(3);
     for (double& value : x.all) value = is_small ? random_.Of({0, 1, 90, 127}) : Drawn(type);
@@ -207,6 +208,11 @@ void CheckWhoTakesSquares() {
     conv.kernel_type = Number::kS8, conv.microkernel = FindMicrokernel({Number::kU8, Number::kS8});
     const bool has_dots = ActiveFeatures() & kArmDotProduct;
     Expect(ByteSquares::Suit(conv) != has_dots, "the wrong method for ", conv.microkernel->name);
+    Conv small = conv;
+    small.window = WindowOf({Same(8, 3), Same(8, 3)}), small.examples = 32;
+    Expect(
+        ByteSquares::Suit(small, 2) != has_dots && ByteSquares::ExamplesInChunk(small, 2, 1) == 16,
+        "small images do not share a chunk");
     conv.inputs = 1828;
     const int64_t usual = ActiveTuning().winograd_percent;
     SetTuning("winograd_percent", 0);

@@ -11,13 +11,15 @@ constexpr int kBytePoints = kByteSquareReach * kByteSquareReach;
 
 int64_t SquaresOf(int64_t pixels) { return CeilDiv(pixels, kByteSquareSide); }
 
-// Their points stay in the second-level cache, unless so few would not pay for the weights'.
-int64_t SquaresInChunk(const Conv& conv) {
-  const int64_t each = kBytePoints * conv.window[kDepth].taps * conv.inputs * sizeof(int16_t);
-  const Tuning& tuning = ActiveTuning();
-  return Min(Max(3 * tuning.sheet_bytes / each, kLeastByteSquares),
-             CeilDiv(tuning.sheet_pixels, 6));
+int64_t SquaresOf(const SheetChunk& chunk) {
+  return SquaresOf(chunk.rows.size()) * SquaresOf(chunk.cols.size());
 }
+
+int64_t SquaresOf(const Window& window) {
+  return SquaresOf(window[kHeight].out) * SquaresOf(window[kWidth].out);
+}
+
+int64_t SquaresInChunk() { return CeilDiv(ActiveTuning().sheet_pixels, kSheetPixelsPerSquare); }
 
 // An odd number of lines keeps the points out of each other's sets in the cache.
 int64_t Spaced(int64_t bytes) { return (CeilDiv(bytes, kLineBytes) | 1) * kLineBytes; }
@@ -26,20 +28,34 @@ char* RoomOf(AlignedFloats& scratch, int64_t bytes) {
   return reinterpret_cast<char*>(scratch.Room(bytes / sizeof(float)));
 }
 
+// A panel's points in this thread's scratch, with room for a row of squares' pixels after them.
+struct Sums {
+  Sums(const SheetChunk& chunk, int64_t blocks)
+      : row_bytes(SquaresOf(chunk.cols.size()) * kLineBytes),
+        plane_bytes(chunk.examples.size() * SquaresOf(chunk) * kLineBytes),
+        point_bytes(Spaced(blocks * plane_bytes)),
+        points(RoomOf(ThreadScratch().sums,
+                      kBytePoints * point_bytes + kByteSquareSide * kByteSquareSide * row_bytes)) {}
+
+  int64_t row_bytes, plane_bytes, point_bytes;
+  char* points;
+};
+
 // For each input and block of outputs of one image, where so many threads share those blocks.
-// Without VNNI, a term takes two instructions. A lone block loads a factor for each.
+// Without VNNI, a term takes two instructions.
 double OperationsOfSquares(const Conv& conv, int64_t threads, int64_t sharing) {
   const Window& window = conv.window;
-  const double squares = 1. * SquaresOf(window[kHeight].out) * SquaresOf(window[kWidth].out);
+  const double squares = SquaresOf(window);
   const double images = 1. * conv.examples * window[kDepth].out;
   const double blocks = CeilDiv(Blocks(conv.outputs), sharing);
   const double inputs = window[kDepth].taps * conv.inputs;
+  const double chunks =
+      std::ceil(std::max(squares / SquaresInChunk(), sharing < threads ? threads / images : 0)) /
+      ByteSquares::ExamplesInChunk(conv, threads, sharing);
   const double term = (conv.microkernel->splits_bytes ? 2
                        : blocks > 1                   ? 1
-                                                      : 1.4) +
-                      inputs / kSpilledByteInputs;
-  const double chunks =
-      std::ceil(std::max(squares / SquaresInChunk(conv), sharing < threads ? threads / images : 0));
+                                                      : kLoneBlockToll) +
+                      inputs * squares / chunks / kSpilledByteInputs;
   return squares * (term * kBytePoints / 2 + kByteSumOperations / inputs +
                     kByteInputOperations / blocks) +
          chunks * kByteWeightOperations;
@@ -69,17 +85,24 @@ bool ByteSquares::Suit(const Conv& conv, int64_t threads) {
          100 * direct / conv.TermInputs();
 }
 
-int64_t ByteSquares::MostInChunk(const Conv& conv) {
-  return kByteSquareSide * kByteSquareSide * SquaresInChunk(conv);
+int64_t ByteSquares::MostInChunk() { return kByteSquareSide * kByteSquareSide * SquaresInChunk(); }
+
+int64_t ByteSquares::ExamplesInChunk(const Conv& conv, int64_t threads, int64_t sharing) {
+  const int64_t apart = sharing < threads ? threads : 1;
+  const int64_t most = Max(SquaresInChunk() / Max(SquaresOf(conv.window), 1), 1);
+  const int64_t each = Max(conv.examples / apart, 1);
+  return CeilDiv(each, CeilDiv(each, most));
 }
 
-ByteSquares::ByteSquares(const Conv& conv, const Sheets& sheets)
+ByteSquares::ByteSquares(const Conv& conv, const Sheets& sheets, int64_t examples)
     : conv_(conv),
       sheets_(sheets),
       depth_(conv.window[kDepth].taps),
       cells_(Blocks(conv.inputs)),
       terms_each_(conv.SheetTerms()),
-      plane_(Spaced(SquaresOf(sheets.rows()) * SquaresOf(sheets.cols()) * kLanes)),
+      // An example's last vector of points may run on into the next one's room, or a line beyond.
+      plane_(Spaced(examples * SquaresOf(sheets.rows()) * SquaresOf(sheets.cols()) * kLanes +
+                    (examples > 1) * kLineBytes)),
       point_bytes_(Spaced(depth_ * cells_ * 2 * plane_)) {
   terms_.reserve(depth_ * terms_each_ * 2);
   for (int64_t depth = 0; depth < depth_; ++depth) {
@@ -91,8 +114,10 @@ ByteSquares::ByteSquares(const Conv& conv, const Sheets& sheets)
   }
 }
 
-void ByteSquares::Transform(const SheetChunk& chunk, const char* sheets, int zero_point) const {
-  char* const points = RoomOf(ThreadScratch().wide, kBytePoints * point_bytes_);
+void ByteSquares::Transform(const SheetChunk& chunk, int64_t example, const char* sheets,
+                            int zero_point) const {
+  char* const points = RoomOf(ThreadScratch().wide, kBytePoints * point_bytes_) +
+                       (example - chunk.examples.begin) * SquaresOf(chunk) * kLanes;
   for (int64_t depth = 0; depth < depth_; ++depth) {
     conv_.kernels->TransformSheets({sheets + sheets_.OffsetOf({depth, 0, 0}), sheets_.row_bytes(),
                                     sheets_.plane_bytes(), SquaresOf(chunk.rows.size()),
@@ -101,10 +126,9 @@ void ByteSquares::Transform(const SheetChunk& chunk, const char* sheets, int zer
   }
 }
 
-void ByteSquares::Write(const SheetChunk& chunk, SheetProduct& product) const {
+void ByteSquares::Multiply(const SheetChunk& chunk, const SheetProduct& product) const {
   Scratch& scratch = ThreadScratch();
-  const int64_t blocks = Blocks(product.lanes), cols = SquaresOf(chunk.cols.size()),
-                count = SquaresOf(chunk.rows.size()) * cols;
+  const int64_t blocks = Blocks(product.lanes), count = chunk.examples.size() * SquaresOf(chunk);
   SheetProduct each = {};
   each.terms = terms_.data(), each.terms_count = terms_.size();
   each.weights_plane = each.terms_count * kLineBytes;
@@ -113,11 +137,8 @@ void ByteSquares::Write(const SheetChunk& chunk, SheetProduct& product) const {
   each.lanes = blocks * kLanes, each.rows = 1, each.cols = count;
 
   const int64_t weight_bytes = Spaced(blocks * each.weights_plane);
-  const int64_t sum_bytes = Spaced(blocks * each.target_plane * sizeof(int32_t));
   char* const weights = RoomOf(scratch.weights, kByteSquareReach * weight_bytes);
-  char* const sums =
-      RoomOf(scratch.sums,
-             kBytePoints * sum_bytes + kByteSquareSide * kByteSquareSide * cols * kLineBytes);
+  const Sums sums(chunk, blocks);
   const char* const points = RoomOf(scratch.wide, 0);
   for (int point = 0; point < kBytePoints; ++point) {
     const int row = point / kByteSquareReach, col = point % kByteSquareReach;
@@ -126,12 +147,17 @@ void ByteSquares::Write(const SheetChunk& chunk, SheetProduct& product) const {
           {product.weights, blocks * depth_, terms_each_, row, weights, weight_bytes});
     }
     each.source = points + point * point_bytes_, each.weights = weights + col * weight_bytes;
-    each.target = reinterpret_cast<float*>(sums + point * sum_bytes);
+    each.target = reinterpret_cast<float*>(sums.points + point * sums.point_bytes);
     conv_.microkernel->MultiplyInt16(each);
   }
-  product.source = sums, product.source_row = cols * kLineBytes;
-  product.source_plane = each.target_plane * sizeof(int32_t);
-  conv_.kernels->UntransformSums(product, sum_bytes, sums + kBytePoints * sum_bytes);
+}
+
+void ByteSquares::Write(const SheetChunk& chunk, int64_t example, SheetProduct& product) const {
+  const Sums sums(chunk, Blocks(product.lanes));
+  product.source = sums.points + (example - chunk.examples.begin) * SquaresOf(chunk) * kLineBytes;
+  product.source_row = sums.row_bytes, product.source_plane = sums.plane_bytes;
+  conv_.kernels->UntransformSums(product, sums.point_bytes,
+                                 sums.points + kBytePoints * sums.point_bytes);
 }
 
 }  // namespace jb::nn

@@ -12,16 +12,20 @@ class ByteSquares {
   // Threads that share the outputs each transform all inputs, and the others each all weights.
   static int64_t ChannelPieces(const Conv& conv, int64_t threads);
   // The pixels of a chunk.
-  static int64_t MostInChunk(const Conv& conv);
+  static int64_t MostInChunk();
+  // Small images share the weights' transforms. So many of the threads share the outputs.
+  static int64_t ExamplesInChunk(const Conv& conv, int64_t threads, int64_t sharing);
 
   // The sheets' bytes are unsigned, and not split. What a square reads of them beyond a chunk
   // reaches no output that is written.
-  ByteSquares(const Conv& conv, const Sheets& sheets);
+  ByteSquares(const Conv& conv, const Sheets& sheets, int64_t examples);
 
-  // Makes the chunk's points, in this thread's scratch.
-  void Transform(const SheetChunk& chunk, const char* sheets, int zero_point) const;
-  // Writes a panel of the outputs from those.
-  void Write(const SheetChunk& chunk, SheetProduct& product) const;
+  // Makes the points of each of the chunk's examples in turn, in this thread's scratch.
+  void Transform(const SheetChunk& chunk, int64_t example, const char* sheets,
+                 int zero_point) const;
+  // Makes the points of a panel of the outputs from those.
+  void Multiply(const SheetChunk& chunk, const SheetProduct& product) const;
+  void Write(const SheetChunk& chunk, int64_t example, SheetProduct& product) const;
 
  private:
   const Conv& conv_;

@@ -26,7 +26,7 @@ class SheetWriter final : public ImageWriter {
  public:
   SheetWriter(const Stage& stage, int64_t threads, bool in_squares)
       : ImageWriter(stage), in_squares_(in_squares), threads_(threads) {
-    in_squares ? void(squares_.emplace(conv_, sheets_)) : ListTerms();
+    in_squares ? void(squares_.emplace(conv_, sheets_, examples_[0].size())) : ListTerms();
     const float largest_sum =
         std::min(255.f * 255 * conv_.window.Taps() * conv_.GroupInputs(), 0x1p31f);
     folded_ = epilogue_.Folded(conv_, largest_sum, folded_room_);
@@ -35,7 +35,7 @@ class SheetWriter final : public ImageWriter {
   void WriteAll(Workers& workers) const override {
     const int64_t cols = CeilDiv(window_[kWidth].phases[0].count, sheets_.cols());
     const int64_t depths = window_[kDepth].phases[0].count, phases = window_.Phases();
-    const int64_t others = conv_.examples * depths * cols * phases;
+    const int64_t others = examples_.pieces() * depths * cols * phases;
     const EvenCut rows = RowsFor(others);
     const int64_t chunks = others * rows.pieces();
     const EvenCut channels = EvenCut::Into(blocks_, channel_pieces_);
@@ -54,7 +54,7 @@ class SheetWriter final : public ImageWriter {
                     SheetChunk chunk;
                     chunk.phase = next(phases), chunk.cols.begin = next(cols) * sheets_.cols();
                     chunk.rows = rows[next(rows.pieces())], chunk.depth = next(depths);
-                    chunk.example = rest;
+                    chunk.examples = examples_[rest];
                     Write(chunk, stage_.x, stage_.y, sums);
                   }
                 });
@@ -64,7 +64,7 @@ class SheetWriter final : public ImageWriter {
     WeightSums sums = {{}, {}, {0, blocks_}};
     for (const Range some : EvenCut::AtMost(rows, sheets_.rows())) {
       for (int64_t col = 0; col < conv_.window[kWidth].out; col += sheets_.cols())
-        Write({example, 0, 0, some, {col, col}}, x, y, sums);
+        Write({{example, example + 1}, 0, 0, some, {col, col}}, x, y, sums);
     }
   }
 
@@ -97,7 +97,7 @@ class SheetWriter final : public ImageWriter {
   int64_t MostPixels() const {
     const int64_t all = conv_.examples * conv_.window.OutPixels() / window_.Phases();
     const int64_t most = in_squares_
-                             ? ByteSquares::MostInChunk(conv_)
+                             ? ByteSquares::MostInChunk()
                              : ActiveTuning().sheet_pixels * (conv_.IsByteStencil() ? 2 : 1);
     if (channel_pieces_ >= threads_) return most;
     return std::clamp<int64_t>(CeilDiv(all, threads_), 1, most);
@@ -169,27 +169,31 @@ class SheetWriter final : public ImageWriter {
     const int64_t bytes = sheets_.odd_bytes() * (1 + row_.splits_bytes);
     char* const sheets =
         reinterpret_cast<char*>(ThreadScratch().inputs.Room(bytes / sizeof(float)));
-    const Range all = sums.blocks;
-    if (!is_stencil_) {
+    const Range all = sums.blocks, examples = chunk.examples;
+    for (int64_t example = examples.begin; !is_stencil_ && example < examples.end; ++example) {
       const Range inputs = {conv_.SheetTermsOf(all.begin).begin / 4,
                             CeilDiv(conv_.SheetTermsOf(all.end - 1).end, 4)};
-      Copy(chunk, inputs, x, sheets + inputs.begin * sheets_.plane_bytes(), product);
+      Copy(chunk, example, inputs, x, sheets + inputs.begin * sheets_.plane_bytes(), product);
+      if (in_squares_)
+        squares_->Transform(chunk, example, sheets, std::exchange(product.zero_point, 0));
     }
-    if (in_squares_) squares_->Transform(chunk, sheets, std::exchange(product.zero_point, 0));
     for (Range blocks = {0, all.begin}; blocks.end < all.end;) {
       blocks = {blocks.end, Min(blocks.end + TogetherFrom(blocks.end), all.end)};
-      if (is_stencil_) Copy(chunk, blocks, x, sheets, product);
-      if (!in_squares_) SetTerms(chunk.phase, blocks.begin, sheets, product);
+      if (is_stencil_) Copy(chunk, examples.begin, blocks, x, sheets, product);
       product.weights =
           reinterpret_cast<const char*>(stage_.kernel) + blocks.begin * product.weights_plane;
       product.lanes = Min(blocks.end * kLanes, conv_.outputs) - blocks.begin * kLanes;
+      in_squares_ ? squares_->Multiply(chunk, product)
+                  : SetTerms(chunk.phase, blocks.begin, sheets, product);
       if (product.zero_point != 0) FindSums(chunk.phase, blocks, sums, product);
-      const int64_t at = conv_.OutputAt(chunk.example, blocks.begin * kLanes) + pixel * kLanes;
-      product.target = Advanced(y, at, conv_.output_type);
-      product.epilogue = epilogue_.At(blocks.begin, at, chunk.example);
-      if (folded_) product.folded = folded_ + product.epilogue.lane / kLanes;
-      in_squares_ ? squares_->Write(chunk, product)
-                  : (is_stencil_ ? row_.ConvolveBytes : row_.MultiplySheets)(product);
+      for (int64_t example = examples.begin; example < examples.end; ++example) {
+        const int64_t at = conv_.OutputAt(example, blocks.begin * kLanes) + pixel * kLanes;
+        product.target = Advanced(y, at, conv_.output_type);
+        product.epilogue = epilogue_.At(blocks.begin, at, example);
+        if (folded_) product.folded = folded_ + product.epilogue.lane / kLanes;
+        in_squares_ ? squares_->Write(chunk, example, product)
+                    : (is_stencil_ ? row_.ConvolveBytes : row_.MultiplySheets)(product);
+      }
     }
   }
 
@@ -211,7 +215,7 @@ class SheetWriter final : public ImageWriter {
     product.has_whole_cells = conv_.groups == 1
                                   ? terms_each_ % 4 == 0
                                   : conv_.window.Taps() == 1 && conv_.GroupInputs() % kLanes == 0;
-    product.tap_terms = slides_ ? terms_each_ : 0;
+    product.tap_terms = sheets_.HasRowsOfTaps() ? terms_each_ : 0;
     product.signed_weights = conv_.kernel_type == Number::kS8;
     product.rows = chunk.rows.size(), product.cols = chunk.cols.size();
     product.target_step = window_[kWidth].steps.step * kLanes;
@@ -230,21 +234,21 @@ class SheetWriter final : public ImageWriter {
   // x86's instructions take unsigned inputs, or signed ones for unsigned weights. Adding 128 to the
   // inputs and their zero point changes one kind to the other. What follows a relu needs no such
   // change, and so no sums of weights. Without VNNI it also takes fewer steps.
-  void Copy(const SheetChunk& chunk, Range cells, const float* x, char* sheets,
+  void Copy(const SheetChunk& chunk, int64_t example, Range cells, const float* x, char* sheets,
             SheetProduct& product) const {
     product.zero_point = 0;
-    if (conv_.paired) return void(sheets_.Copy(chunk, cells, x, {}, sheets));
+    if (conv_.paired) return void(sheets_.Copy(chunk, example, cells, x, {}, sheets));
     const auto* const zero_points = reinterpret_cast<const uint8_t*>(stage_.zero_point);
-    SheetCoding coding = {
-        zero_points ? zero_points[chunk.example * stage_.zero_point_step] : uint8_t{0}, 0, false};
+    SheetCoding coding = {zero_points ? zero_points[example * stage_.zero_point_step] : uint8_t{0},
+                          0, false};
     product.small_inputs = coding.zero_point == 0 && !has_large_.load(std::memory_order_relaxed);
-    if (product.small_inputs && sheets_.Copy(chunk, cells, x, coding, sheets))
+    if (product.small_inputs && sheets_.Copy(chunk, example, cells, x, coding, sheets))
       product.small_inputs = false, has_large_.store(true, std::memory_order_relaxed);
     if (product.small_inputs) return;
     const bool reads_signed = !row_.splits_bytes && product.signed_weights == row_.matches_signs;
     coding.flip = reads_signed == (conv_.input_type == Number::kS8) ? 0 : 0x80;
     coding.splits = row_.splits_bytes && !is_stencil_ && !in_squares_;
-    sheets_.Copy(chunk, cells, x, coding, sheets);
+    sheets_.Copy(chunk, example, cells, x, coding, sheets);
     const uint8_t zero_point = coding.zero_point ^ coding.flip;
     product.zero_point = reads_signed ? int8_t(zero_point) : zero_point;
   }
@@ -266,6 +270,9 @@ class SheetWriter final : public ImageWriter {
   const Position room_ = conv_.window.Out().room;
   const bool is_stencil_ = conv_.IsByteStencil();
   const int64_t threads_, blocks_ = Blocks(conv_.outputs), channel_pieces_ = ChannelPieces();
+  const EvenCut examples_ = EvenCut::AtMost(
+      conv_.examples,
+      in_squares_ ? ByteSquares::ExamplesInChunk(conv_, threads_, channel_pieces_) : 1);
   const int64_t terms_each_ = conv_.SheetTerms();
   // A stencil's sheets stay in the first-level cache.
   const int64_t copied_cells_ =
@@ -274,7 +281,6 @@ class SheetWriter final : public ImageWriter {
   const Sheets sheets_{conv_, window_, copied_cells_, MostPixels(), side_};
   const bool halves_ = conv_.output_type == Number::kBf16 && !epilogue_.HasRest() &&
                        row_.vector_lanes == kLanes && (ActiveFeatures() & kAvx512Bf16);
-  const bool slides_ = sheets_.HasRowsOfTaps();
   std::optional<ByteSquares> squares_;
   std::vector<SheetTerm> terms_;
   std::vector<uint32_t> taps_;

@@ -66,15 +66,14 @@ bool Sheets::HasRowsOfTaps() const {
          conv_.window[kWidth].taps == 3 && OffsetOf({0, 0, 1}) == kLanes;
 }
 
-bool Sheets::Copy(const SheetChunk& chunk, Range cells, const float* x, const SheetCoding& coding,
-                  char* target) const {
+bool Sheets::Copy(const SheetChunk& chunk, int64_t example, Range cells, const float* x,
+                  const SheetCoding& coding, char* target) const {
   const std::array<Phase, kAxes> phases = PhasesOf(chunk.phase);
   const Steps &down = window_[kHeight].steps, &across = window_[kWidth].steps;
   const int64_t width = WidthOf(conv_.input_type), bytes = conv_.inputs * width;
   const int64_t pixel = conv_.dense_input ? bytes : kLanes * width,
                 line = across.source_room * pixel;
-  const uintptr_t example =
-      reinterpret_cast<uintptr_t>(x) + conv_.InputAt(chunk.example, 0) * width;
+  const uintptr_t image = reinterpret_cast<uintptr_t>(x) + conv_.InputAt(example, 0) * width;
   const Position first = {chunk.depth, chunk.rows.begin, chunk.cols.begin};
   const int64_t rows = axes_[kHeight].extent - axes_[kHeight].count + chunk.rows.size();
   const int64_t cols = axes_[kWidth].extent;
@@ -99,10 +98,10 @@ bool Sheets::Copy(const SheetChunk& chunk, Range cells, const float* x, const Sh
     const int64_t row = at[kDepth] * down.source_room + at[kHeight];
     copy.source_plane = conv_.InputPlaneSize() * width;
     copy.source_row = down.advance * line, copy.source_step = across.advance * pixel;
-    copy.source = example + uintptr_t(row) * line + uintptr_t(at[kWidth]) * pixel +
+    copy.source = image + uintptr_t(row) * line + uintptr_t(at[kWidth]) * pixel +
                   copy.present_rows.begin * copy.source_row +
                   copy.present_cols.begin * copy.source_step;
-    if (conv_.dense_input) copy.source_end = example + conv_.InputExampleSize() * width;
+    if (conv_.dense_input) copy.source_end = image + conv_.InputExampleSize() * width;
     copy.cells = cells, copy.cells_of_block = width;
     // An integer that is no channel meets a weight of 0, but a float could be NaN.
     if (conv_.paired) copy.last_bytes = Min(bytes - (cells.end - 1) * kLanes, kLanes);

@@ -7,9 +7,10 @@
 
 namespace jb::nn {
 
-// A rectangle of the positions of one phase.
+// A rectangle of the positions of one phase. Only Winograd's squares take several examples.
 struct SheetChunk {
-  int64_t example, phase, depth;
+  Range examples;
+  int64_t phase, depth;
   Range rows, cols;
 };
 
@@ -40,8 +41,8 @@ class Sheets {
   bool HasRowsOfTaps() const;
   // `flip` is added to each byte, after the zero point has been put in the padding. Returns whether
   // any is then over 127.
-  bool Copy(const SheetChunk& chunk, Range cells, const float* x, const SheetCoding& coding,
-            char* target) const;
+  bool Copy(const SheetChunk& chunk, int64_t example, Range cells, const float* x,
+            const SheetCoding& coding, char* target) const;
 
  private:
   // Tap k lies in sheet k % sheets, k / sheets * shift positions on.
