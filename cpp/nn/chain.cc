@@ -368,7 +368,7 @@ void RunChain(Workers& workers, std::vector<Stage>& stages) {
   }
   Widened widened(workers);
   stages = WithConversions(std::move(stages), from, to, widened);
-  if (stages[0].conv.dense_input) x = stages[0].x;
+  if (stages[0].conv.dense_input) x = stages[0].x;  // It may have been widened.
   double operations = 0;
   for (const Stage& stage : stages) operations += stage.conv.DirectOperations();
   const int64_t threads = ThreadsFor(workers, operations / 2);
