@@ -120,3 +120,18 @@ def test_xla_knows_a_program_of_long_calls_not_to_be_cheap(size, is_long, on_cpu
     assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes + 2**14  # It copies nothing.
     with jb.portable():
         assert_close(compiled(blocked, kernel), layers(x, kernel).to_dense())
+
+
+@pytest.mark.parametrize(
+    ("outputs", "after", "stored"),
+    [(3, lambda y: y, "2x64x64x3x"), (5, lambda y: y, "x16x"), (3, conv, "x16x")],
+)
+def test_a_last_elementwise_step_on_few_channels_skips_the_padding(outputs, after, stored, on_cpu):
+    def generator(x):
+        return after(jnp.tanh(conv(conv(x), outputs)))
+
+    x = normal(2, 64, 64, 8)
+    lines = jax.jit(jb.optimize(generator)).lower(x).as_text().splitlines()
+    [tanh] = (line for line in lines if "stablehlo.tanh" in line)
+    assert tanh.endswith(stored + "f32>")
+    assert_unchanged(generator, x, tolerance=1e-4)

@@ -1,6 +1,7 @@
 """What can be told of a node without running it."""
 
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,16 @@ import numpy as np
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._xla.sharding import partitions
 
+# Each element of the result depends on those at its own position alone, and cannot fail.
+ELEMENTWISE = re.findall(
+    r"\w+",
+    """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type
+    cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p
+    logistic lt max min mul name ne neg not or pow pvary reduce_precision rem round rsqrt select_n
+    sign sin sinh sqrt square stop_gradient sub tan tanh xor
+""",
+)
 # These give a value that is the same everywhere, if their operands are.
 _UNIFORM = {"broadcast_in_dim", "reshape", "transpose", "pvary", "convert_element_type"}
 _FOLDED: dict[str, Any] = {

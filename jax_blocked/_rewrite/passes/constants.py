@@ -14,10 +14,9 @@ import numpy as np
 
 from jax_blocked._moves.scaling import Dequantize
 from jax_blocked._nn.packing import pack, packing
-from jax_blocked._rewrite.graph.facts import is_known
+from jax_blocked._rewrite.graph.facts import ELEMENTWISE, is_known
 from jax_blocked._rewrite.graph.graph import Graph, Node, Stored, ordered
 from jax_blocked._rewrite.graph.match import ANY, Pattern, rewritten
-from jax_blocked._rewrite.rules.elementwise import ELEMENTWISE
 from jax_blocked._rewrite.sizes.evaluation import Evaluation, dims_in
 from jax_blocked._xla.symbols import has_run_time, is_run_time, room_for
 

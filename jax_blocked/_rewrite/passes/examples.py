@@ -11,10 +11,10 @@ import jax
 from jax_blocked._moves.movement import Movement
 from jax_blocked._nn.operation import Flags
 from jax_blocked._nn.stages import leading_shape, operand_slots
+from jax_blocked._rewrite.graph.facts import ELEMENTWISE
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.graph.jaxprs import graph_of
 from jax_blocked._rewrite.passes.emit import emit
-from jax_blocked._rewrite.rules.elementwise import ELEMENTWISE
 from jax_blocked._xla.sharding import partitions
 
 # The parameter that lists the axes which each works along.

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_blocked._rewrite.graph.facts import constant, is_known
+from jax_blocked._rewrite.graph.facts import ELEMENTWISE, constant, is_known
 from jax_blocked._rewrite.graph.graph import Node
-from jax_blocked._rewrite.rules.elementwise import ELEMENTWISE
 from jax_blocked._rewrite.values.nodes import call, converted, known_array
 from jax_blocked._rewrite.values.value import Value
 from jax_blocked._rewrite.values.view import View

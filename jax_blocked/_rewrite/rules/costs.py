@@ -6,17 +6,18 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from jax_blocked._layout.form import Form
 from jax_blocked._nn.convolutions import Conv
 from jax_blocked._nn.image import LANES, SMALL_INTEGERS
-from jax_blocked._rewrite.graph.facts import is_known
+from jax_blocked._rewrite.graph.facts import ELEMENTWISE, is_known
 from jax_blocked._rewrite.graph.graph import Node
 from jax_blocked._rewrite.graph.jaxprs import holds_images, holds_layers
-from jax_blocked._rewrite.rules.elementwise import ELEMENTWISE
 from jax_blocked._xla.symbols import at_bounds, has_run_time, is_attribute
 
 # Less than these is lost in a call's overhead.
 _NOTICED_PRODUCTS = 1 << 22
 _NOTICED_FLOATS = 1 << 19
+_NOTICED_PADDING = 1 << 16  # In a loop of XLA's.
 _SYMBOLIC_SIZE = 256  # What a symbol is taken to be.
 # Where a window is larger than an image, XLA slides the image over it. That is slow from this many
 # channels on, unless it saves as large a factor.
@@ -75,6 +76,14 @@ def why_lax_wins(
     if is_light and not is_blocked and not _reaches(node, _is_image_layer):
         return "alone it gains less than the reorders around it cost"
     return None
+
+
+def ends_in_padding(node: Node, form: Form) -> bool:
+    """Whether an elementwise step after the last layer would mostly run on padding, as the `tanh`
+    that ends a generator would."""
+    stored, present = count(form.stored_shape), count(form.shape)
+    is_sparse = stored >= 4 * present and stored - present > _NOTICED_PADDING
+    return is_sparse and not _reaches(node, _is_image_layer)
 
 
 def is_large(weights: int) -> bool:

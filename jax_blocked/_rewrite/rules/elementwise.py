@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,8 +31,9 @@ from jax_blocked._nn.post_ops import (
     PostOp,
     PostOps,
 )
-from jax_blocked._rewrite.graph.facts import constant
+from jax_blocked._rewrite.graph.facts import ELEMENTWISE, constant
 from jax_blocked._rewrite.graph.graph import Node, Stored
+from jax_blocked._rewrite.rules.costs import ends_in_padding
 from jax_blocked._rewrite.rules.table import rule
 from jax_blocked._rewrite.values.nodes import (
     call,
@@ -48,16 +48,6 @@ from jax_blocked._xla.blocking import block
 from jax_blocked._xla.sharding import partitions, vary_together
 from jax_blocked._xla.symbols import has_run_time
 
-# Each element of the result depends on those at its own position alone, and cannot fail.
-ELEMENTWISE = re.findall(
-    r"\w+",
-    """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type
-    cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p
-    logistic lt max min mul name ne neg not or pow pvary reduce_precision rem round rsqrt select_n
-    sign sin sinh sqrt square stop_gradient sub tan tanh xor
-""",
-)
 # For each that gives no finite value at 0, one at which it does.
 _SAFE_VALUES = dict.fromkeys(
     ("div", "rem", "log", "sqrt", "rsqrt", "pow", "atan2", "cbrt", "integer_pow"), 1
@@ -69,6 +59,9 @@ _POST_OPS = {"add": "add", "add_any": "add", "sub": "subtract", "mul": "multiply
 def _loop(node: Node, *operands: Operand, function: Any = None) -> Value | None:
     leader = next((x for x in map(blocked, operands) if x and x.shape == node.shape), None)
     if leader is None or node.params.get("sharding") is not None:
+        return None
+    follows_a_layer = unwidened(leader.source).name in ("stages", "post_op")
+    if follows_a_layer and ends_in_padding(node, leader.source.form):
         return None
     form, numbers = leader.source.form, list(map(constant, node.inputs))
     values = [aligned(x, leader) for x, number in zip(operands, numbers) if number is None]

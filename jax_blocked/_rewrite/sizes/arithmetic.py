@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_blocked._layout.shapes import Shape
+from jax_blocked._rewrite.graph.facts import ELEMENTWISE
 from jax_blocked._rewrite.graph.graph import Node
-from jax_blocked._rewrite.rules.elementwise import ELEMENTWISE
 from jax_blocked._rewrite.sizes.evaluation import (
     Evaluation,
     Sized,
