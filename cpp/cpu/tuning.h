@@ -159,8 +159,9 @@ inline constexpr double kByteSumOperations = 360, kByteInputOperations = 19,
 inline constexpr double kSpilledByteInputs = 128 << 10;
 // The time of a term where a lone block loads a factor for each, over that of a panel's.
 inline constexpr double kLoneBlockToll = 1.4;
-// A chunk has a square for so many of `sheet_pixels`. Fewer would not pay for the weights' points.
-inline constexpr int64_t kSheetPixelsPerSquare = 6;
+// A chunk has so many squares, or more while their points take no more than this multiple of
+// `sheet_bytes`. It has at most one for so many of `sheet_pixels`.
+inline constexpr int64_t kLeastByteSquares = 32, kPointsPerSheetByte = 6, kSheetPixelsPerSquare = 6;
 // The taps times the inputs, if they are bf16. A sum in f32 then errs by less than its rounding.
 inline constexpr int64_t kMostSheetInputs = 1 << 15;
 

@@ -19,7 +19,13 @@ int64_t SquaresOf(const Window& window) {
   return SquaresOf(window[kHeight].out) * SquaresOf(window[kWidth].out);
 }
 
-int64_t SquaresInChunk() { return CeilDiv(ActiveTuning().sheet_pixels, kSheetPixelsPerSquare); }
+// Their points stay near the second-level cache, unless so few would not pay for the weights'.
+int64_t SquaresInChunk(const Conv& conv) {
+  const int64_t each = kBytePoints * conv.window[kDepth].taps * conv.inputs * sizeof(int16_t);
+  const Tuning& tuning = ActiveTuning();
+  return Min(Max(kPointsPerSheetByte * tuning.sheet_bytes / each, kLeastByteSquares),
+             CeilDiv(tuning.sheet_pixels, kSheetPixelsPerSquare));
+}
 
 // An odd number of lines keeps the points out of each other's sets in the cache.
 int64_t Spaced(int64_t bytes) { return (CeilDiv(bytes, kLineBytes) | 1) * kLineBytes; }
@@ -49,9 +55,9 @@ double OperationsOfSquares(const Conv& conv, int64_t threads, int64_t sharing) {
   const double images = 1. * conv.examples * window[kDepth].out;
   const double blocks = CeilDiv(Blocks(conv.outputs), sharing);
   const double inputs = window[kDepth].taps * conv.inputs;
-  const double chunks =
-      std::ceil(std::max(squares / SquaresInChunk(), sharing < threads ? threads / images : 0)) /
-      ByteSquares::ExamplesInChunk(conv, threads, sharing);
+  const double chunks = std::ceil(std::max(squares / SquaresInChunk(conv),
+                                           sharing < threads ? threads / images : 0)) /
+                        ByteSquares::ExamplesInChunk(conv, threads, sharing);
   const double term = (conv.microkernel->splits_bytes ? 2
                        : blocks > 1                   ? 1
                                                       : kLoneBlockToll) +
@@ -85,11 +91,13 @@ bool ByteSquares::Suit(const Conv& conv, int64_t threads) {
          100 * direct / conv.TermInputs();
 }
 
-int64_t ByteSquares::MostInChunk() { return kByteSquareSide * kByteSquareSide * SquaresInChunk(); }
+int64_t ByteSquares::MostInChunk(const Conv& conv) {
+  return kByteSquareSide * kByteSquareSide * SquaresInChunk(conv);
+}
 
 int64_t ByteSquares::ExamplesInChunk(const Conv& conv, int64_t threads, int64_t sharing) {
   const int64_t apart = sharing < threads ? threads : 1;
-  const int64_t most = Max(SquaresInChunk() / Max(SquaresOf(conv.window), 1), 1);
+  const int64_t most = Max(SquaresInChunk(conv) / Max(SquaresOf(conv.window), 1), 1);
   const int64_t each = Max(conv.examples / apart, 1);
   return CeilDiv(each, CeilDiv(each, most));
 }

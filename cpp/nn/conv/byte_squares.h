@@ -12,7 +12,7 @@ class ByteSquares {
   // Threads that share the outputs each transform all inputs, and the others each all weights.
   static int64_t ChannelPieces(const Conv& conv, int64_t threads);
   // The pixels of a chunk.
-  static int64_t MostInChunk();
+  static int64_t MostInChunk(const Conv& conv);
   // Small images share the weights' transforms. So many of the threads share the outputs.
   static int64_t ExamplesInChunk(const Conv& conv, int64_t threads, int64_t sharing);
 

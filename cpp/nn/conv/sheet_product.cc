@@ -97,7 +97,7 @@ class SheetWriter final : public ImageWriter {
   int64_t MostPixels() const {
     const int64_t all = conv_.examples * conv_.window.OutPixels() / window_.Phases();
     const int64_t most = in_squares_
-                             ? ByteSquares::MostInChunk()
+                             ? ByteSquares::MostInChunk(conv_)
                              : ActiveTuning().sheet_pixels * (conv_.IsByteStencil() ? 2 : 1);
     if (channel_pieces_ >= threads_) return most;
     return std::clamp<int64_t>(CeilDiv(all, threads_), 1, most);
