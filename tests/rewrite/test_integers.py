@@ -397,13 +397,30 @@ def test_dense_photos_in_an_empty_batch_and_under_a_sharded_vmap():
         np.testing.assert_array_equal(*(jax.jit(jax.vmap(f))(x) for f in (jb.optimize(conv), conv)))
 
 
-@pytest.mark.parametrize("other", [0.5, 0.25])
-def test_an_image_that_two_layers_round_alike_is_stored_only_as_bytes(other):
+HALF = np.full((1, 1, 1, 1), 0.5, np.float32)
+
+
+def asymmetric(zero_point):
+    return lambda y: rounded(y / HALF.copy() + jnp.asarray(np.int8([[[[zero_point]]]]), "float32"))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "stored"),
+    [
+        (lambda y: rounded(y / HALF), None, "int8"),
+        (lambda y: rounded(y / HALF.copy()), None, "int8"),
+        (lambda y: rounded(y * np.full(20, 2, "f4")), None, "int8"),
+        (asymmetric(-7), None, "int8"),
+        (asymmetric(-7), asymmetric(7), "float32"),
+        (lambda y: rounded(y / HALF), lambda y: rounded(y / (HALF / 2)), "float32"),
+        (lambda y: rounded(y / HALF), lambda y: rounded(HALF / (y + 1)), "float32"),
+    ],
+)
+def test_an_image_that_two_layers_round_alike_is_stored_only_as_bytes(first, second, stored):
     def block(x, residual, kernel):
         y = jax.nn.relu(summed(x, kernel).astype(jnp.float32) * 2.0**-10 + residual)
-        scales = (np.full((1, 1, 1, 1), scale, np.float32) for scale in (0.5, other))
-        return [summed(rounded(y / scale), kernel, stride=i + 1) for i, scale in enumerate(scales)]
+        return summed(first(y), kernel), summed((second or first)(y), kernel, stride=2)
 
     arguments = integers(2, 7, 9, 20), np.round(normal(2, 7, 9, 20) * 9), integers(3, 3, 20, 20)
     assert_same(block, *arguments)
-    assert types(block, *arguments)[0] == ("int8", "int8" if other == 0.5 else "float32")
+    assert types(block, *arguments)[0] == ("int8", stored)

@@ -1,8 +1,9 @@
 """What can be told of a node without running it."""
 
+import math
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +25,8 @@ ELEMENTWISE = re.findall(
 )
 # These give a value that is the same everywhere, if their operands are.
 _UNIFORM = {"broadcast_in_dim", "reshape", "transpose", "pvary", "convert_element_type"}
+_COMPARED = {*ELEMENTWISE, *_UNIFORM, "reduce_max", "reduce_min"}
+_MOST_COMPARED = 1 << 14  # Of a constant's elements.
 _FOLDED: dict[str, Any] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -72,6 +75,20 @@ def is_concrete(x: Any) -> bool:
 
 def is_known(node: Node) -> bool:
     return node.name == "constant" and is_number(node) and is_concrete(node.params["value"])
+
+
+def earliest_equals(nodes: Sequence[Node]) -> dict[Node, Node]:
+    """For each, the first that takes the same elementwise steps from equal constants."""
+    found: dict[Node, Node] = {}
+    first: dict[Hashable, Node] = {}
+    for node in nodes:
+        key: Hashable = node
+        if is_known(node) and math.prod(node.shape) <= _MOST_COMPARED:
+            key = node.aval, np.asarray(node.params["value"], node.dtype).tobytes()
+        elif node.name in _COMPARED:
+            key = node.name, node.aval, *map(found.get, node.inputs), *node.params.items()
+        found[node] = first.setdefault(key, node)
+    return found
 
 
 def is_parameter(node: Node) -> bool:

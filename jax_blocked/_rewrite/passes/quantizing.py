@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,9 +13,9 @@ from jax import lax
 from jax_blocked._nn.image import BYTE_DTYPES
 from jax_blocked._nn.lowering import KERNEL_DTYPES
 from jax_blocked._nn.post_ops import RINT, Clip
-from jax_blocked._rewrite.graph.facts import constant, is_known
-from jax_blocked._rewrite.graph.graph import Graph, Node
-from jax_blocked._rewrite.graph.match import ANY, Pattern, Rewrite, rewritten
+from jax_blocked._rewrite.graph.facts import constant, earliest_equals, is_known
+from jax_blocked._rewrite.graph.graph import Graph, Node, ordered
+from jax_blocked._rewrite.graph.match import ANY, Pattern, Rewrite
 
 _MOST_BIAS = 2**23  # Sums that f32 would round are then at least twice as large.
 
@@ -50,17 +49,18 @@ def with_shared_rounding(graph: Graph) -> Graph:
 
     Done once, that can join the layer that makes the image, which then stores only the integers.
     """
-    first: dict[Hashable, Node] = {}
+    roundings = {node for node in graph.nodes if _gives_bytes(node)}
+    equals = earliest_equals(ordered(roundings))
+    kept: dict[Node, Node] = {}
 
-    def key(x: Node) -> Hashable:
-        source = _unmoved(x)
-        is_number = is_known(source) and math.prod(source.shape) == 1
-        return (x.aval, np.asarray(source.params["value"]).tobytes()) if is_number else x
+    def share(old: Node, node: Node) -> Node | None:
+        return kept.setdefault(equals[old], node) if old in roundings else None
 
-    def share(node: Node) -> Node:
-        return first.setdefault((node.aval, node.params["steps"], *map(key, node.inputs)), node)
+    return graph.mapped(share) if roundings else graph
 
-    return rewritten(graph, [(Pattern("quantize"), share)])
+
+def _gives_bytes(node: Node) -> bool:
+    return node.name == "convert_element_type" and node.dtype in BYTE_DTYPES
 
 
 def _unclipped(node: Node, low: int, high: int) -> tuple[Node, int, int]:
@@ -174,7 +174,7 @@ QUANTIZING: list[Rewrite] = [
         ),
         _float_bias,
     ),
-    (Pattern("convert_element_type", where=lambda x: x.dtype in BYTE_DTYPES), _quantize),
+    (Pattern("convert_element_type", where=_gives_bytes), _quantize),
     (
         Pattern("sub", [_SUMS, Pattern("conv_general_dilated", [_SPREAD, ANY], "offsets")]),
         _conv_zero_point,

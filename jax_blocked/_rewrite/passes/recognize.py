@@ -30,9 +30,8 @@ _REPEATED = "reduce_sum", "div", "sub", "broadcast_in_dim", "reshape", "convert_
 
 def recognize(graph: Graph) -> Graph:
     graph = rewritten(recognize_resizing(graph), _CONVERSIONS)
-    graph = _with_splits(shared(fold_kernels(graph), _REPEATED))
+    graph = _with_splits(with_shared_rounding(shared(fold_kernels(graph), _REPEATED)))
     graph = rewritten(graph, [*_SQUARES, *ACTIVATIONS, *NORMS, *QUANTIZING, *SOFTMAX])
-    graph = with_shared_rounding(graph)
     return rewritten(graph, [(Pattern("activation", [_WHOLE]), _activate_parts), *ATTENTION])
 
 
