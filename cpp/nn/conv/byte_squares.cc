@@ -97,9 +97,8 @@ int64_t ByteSquares::MostInChunk(const Conv& conv) {
 
 int64_t ByteSquares::ExamplesInChunk(const Conv& conv, int64_t threads, int64_t sharing) {
   const int64_t apart = sharing < threads ? threads : 1;
-  const int64_t most = Max(SquaresInChunk(conv) / Max(SquaresOf(conv.window), 1), 1);
-  const int64_t each = Max(conv.examples / apart, 1);
-  return CeilDiv(each, CeilDiv(each, most));
+  const int64_t most = SquaresInChunk(conv) / Max(SquaresOf(conv.window), 1);
+  return EvenCut::AtMost(Max(conv.examples / apart, 1), most)[0].size();
 }
 
 ByteSquares::ByteSquares(const Conv& conv, const Sheets& sheets, int64_t examples)
