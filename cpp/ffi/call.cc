@@ -82,7 +82,7 @@ Buffer Call::Take(const TypedBuffer& given, std::optional<ElementType> type, int
   return buffer;
 }
 
-void Call::Accept() {
+void Call::Accept(Ints overwritable) {
   Require(operands_taken_ == frame_.operand_count && results_taken_ == frame_.result_count,
           "the call has ", frame_.operand_count, " operands and ", frame_.result_count,
           " results where its attributes need ", operands_taken_, " and ", results_taken_);
@@ -94,7 +94,8 @@ void Call::Accept() {
     has_work_ = true;
     // XLA aliases whole buffers, so equal addresses are the only overlap there can be.
     for (int64_t j = 0; j < frame_.operand_count; ++j) {
-      Require(result.data != memory_[j].data || memory_[j].bytes == 0,
+      Require(result.data != memory_[j].data || memory_[j].bytes == 0 ||
+                  std::count(overwritable.begin(), overwritable.end(), j),
               "a result aliases an operand; call it without input_output_aliases");
     }
   }

@@ -95,8 +95,9 @@ class Call {
   ElementType OperandType(int64_t i) const { return ElementType(OperandAt(i).type); }
   ElementType ResultType(int64_t i) const { return ElementType(ResultAt(i).type); }
 
-  // Call it once everything has been taken, and before any result is written.
-  void Accept();
+  // Call it once everything has been taken, and before any result is written. A result may
+  // lie in the memory of the `overwritable` operands, and of no other.
+  void Accept(Ints overwritable = {});
   // Whether any result of an accepted call has elements. The extents of empty buffers are bounded
   // by no memory.
   bool HasWork() const { return has_work_; }

@@ -35,7 +35,7 @@ class Problems {
     if (records[0].InputType() != kF32 || output_ != kF32 || chained_) ChooseConversion(ragged);
     if (ragged) TakeSizes(call, ragged);
     if (joins_) TakeJoined(call);
-    call.Accept();
+    call.Accept(Overwritable());
     count_ = call.HasWork();
     for (int64_t extent : batch_) count_ *= extent;
   }
@@ -92,6 +92,18 @@ class Problems {
     size_t stage, post_op;
     float* Stage::* pointer;  // Null for a post-op.
   };
+
+  // The images of an integer convolution's post-ops, if it gives f32.
+  List Overwritable() const {
+    List operands;
+    const Stage& last = stages_.back();
+    for (const Binding& b : bindings_) {
+      const bool is_image =
+          !b.pointer && stages_[b.stage].post_ops[b.post_op].operand == PostOp::kImage;
+      if (is_image && last.conv.IsInteger() && output_ == kF32) operands.push_back(b.buffer);
+    }
+    return operands;
+  }
 
   void TakeSizes(Call& call, int64_t ragged) {
     Require(ragged == rank_, "ragged is ", ragged, " for images of ", rank_, " axes");

@@ -38,6 +38,9 @@ class PackedEpilogue {
   // bits and one step can stand for all.
   const FoldedBlock* Folded(const Conv& conv, float largest_sum, AlignedFloats& room) const;
   bool HasRest() const { return whole_.rest != whole_.rest_end; }
+  bool RestReads(const float* image) const {
+    return std::any_of(whole_.rest, whole_.rest_end, [&](auto& op) { return op.values == image; });
+  }
 
  private:
   PostOps post_ops_;

@@ -105,11 +105,13 @@ def _lower_native(operands: Arrays, stages: Stages, batch_ndim: int, devices: in
         for x, (slot, images) in zip(operands, typed_slots(stages, image.dtype))
     ]
     operands, options = _with_joined_vectors(stages, operands, outer)
+    alike = [i for i, x in enumerate(operands) if x.shape == shape(last.results[0])]
     results = custom_call(
         _TARGET,
         operands,
         [jax.ShapeDtypeStruct(shape(slot), slot.kernel_dtype(dtype)) for slot in last.written],
         batch_ndim=len(outer),
+        overwritten=alike[-1] if last.in_place and last.can_overwrite else None,
         stages=[
             number
             for stage, images in zip(stages, dtypes)

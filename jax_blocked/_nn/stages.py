@@ -13,6 +13,7 @@ import numpy as np
 
 from jax_blocked._layout.shapes import Shape
 from jax_blocked._nn.image import BYTE_DTYPES, Slot, widened
+from jax_blocked._nn.integer_conv import IntegerConv
 from jax_blocked._nn.operation import Operation
 from jax_blocked._nn.post_ops import NO_POST_OPS, PostOps
 from jax_blocked._nn.ragged import Ragged
@@ -56,6 +57,14 @@ class Stage:
     # Of its result, unless that is its image's. Only the identity and a convolution of integers
     # have one. To reach 8 bits, they round and saturate.
     dtype: np.dtype | None = None
+    # No later step reads the last image of its post-ops, so the result can take that one's place.
+    in_place: bool = False
+
+    @property
+    def can_overwrite(self) -> bool:
+        """Whether its kernel can work in place."""
+        is_integer = isinstance(self.op, IntegerConv)
+        return is_integer and self.dtype == jnp.float32 and self.post_ops.takes_image
 
     @cached_property
     def operands(self) -> tuple[Slot, ...]:

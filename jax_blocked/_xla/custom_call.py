@@ -32,17 +32,20 @@ def custom_call(
     /,
     *,
     batch_ndim: int,
+    overwritten: int | None = None,
     **attributes: int | Sequence[int],
 ) -> list[jax.Array]:
     """Calls a handler from a lowering. Each of `results` has a `shape` and a `dtype`.
 
     All buffers share their first `batch_ndim` axes, and the handler treats those independently.
+    The first result takes the place of the `overwritten` operand, which XLA copies if it needs it.
     """
     return _custom_call_p.bind(
         *operands,
         target=target,
         results=tuple((tuple(result.shape), result.dtype) for result in results),
         batch_ndim=batch_ndim,
+        overwritten=overwritten,
         attributes=tuple(
             (name, tuple(value) if isinstance(value, Sequence) else value)
             for name, value in {"version": int(target.rpartition("_v")[2]), **attributes}.items()
@@ -73,6 +76,7 @@ def _custom_call_lowering(
     target: str,
     results: Any,
     batch_ndim: int,
+    overwritten: int | None,
     attributes: Any,
 ) -> Any:
     ir = mlir.ir
@@ -90,7 +94,9 @@ def _custom_call_lowering(
         name: np.array(value, np.int64) if isinstance(value, tuple) else np.int64(value)
         for name, value in attributes
     }
-    return jax.ffi.ffi_lowering(target, extra_attributes=extra)(ctx, *operands, **encoded)
+    aliases = {} if overwritten is None else {overwritten: 0}
+    lowering = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases, extra_attributes=extra)
+    return lowering(ctx, *operands, **encoded)
 
 
 def _sharding_rule(shapes_in: list[Shape], shapes_out: list[Shape], batch_ndim: int) -> str:

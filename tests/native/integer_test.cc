@@ -35,8 +35,12 @@ class RandomIntegers {
     TypedArray expected(x, type, 0), found = expected;
     for (TypedArray& operand : operands_) call_.operands.push_back(operand.Buffer());
     call_.results = {found.Buffer()};
+    const bool in_place = type == kF32 && image_ > 0 && !random_.OneIn(4);
+    if (in_place) call_.operands[image_] = found.Buffer();
     ForEachIsa([&] {
       std::fill(found.bytes.begin(), found.bytes.end(), 0x55);
+      if (in_place)
+        std::copy_n(operands_[image_].bytes.begin(), found.bytes.size(), found.bytes.begin());
       const auto failure = call_.Run("stages_v3", workers);
       Expect(!failure, failure ? failure->message : "");
       for (size_t i = 0; i < found.bytes.size(); i += type == kF32 ? 4 : 1) {
@@ -156,6 +160,7 @@ class RandomIntegers {
           {channels}, y.shape, {examples, channels}, Joined({examples}, y.Size()), {}};
       Values other(shapes[operand], operand == PostOp::kImage);
       for (double& value : other.all) value = random_.Of(of) * unit;
+      if (operand == PostOp::kImage) image_ = operands_.size();
       operands_.emplace_back(other, kF32, NAN);
       fields.insert(fields.end(), {kind, operand, 0});
       change([&](double value, int64_t i) {
@@ -182,6 +187,7 @@ class RandomIntegers {
     if (random_.OneIn(2)) apply(PostOp::kAdd, PostOp::kVector, {-9, 0, 3}, 0.5);
     if (takes_images && random_.OneIn(3)) apply(PostOp::kAdd, PostOp::kImage, {-20, 1, 7});
     if (!random_.OneIn(3)) activate(Function(random_.Between(1, int(Function::kLeakyRelu))));
+    if (takes_images && random_.OneIn(4)) apply(PostOp::kAdd, PostOp::kImage, {-5, 2, 11});
     if (type == kF32) return fields;
     if (!random_.OneIn(4)) apply(PostOp::kDivide, small(), {1, 2, 8}, 0.5);
     if (random_.OneIn(3)) activate(random_.OneIn(2) ? Function::kRound : Function::kRint);
@@ -198,6 +204,7 @@ class RandomIntegers {
   Random& random_;
   TestCall call_;
   std::deque<TypedArray> operands_;
+  size_t image_ = 0;  // The last operand that is a post-op's image, if any is.
 };
 
 // The values would be right without it, too.

@@ -424,3 +424,48 @@ def test_an_image_that_two_layers_round_alike_is_stored_only_as_bytes(first, sec
     arguments = integers(2, 7, 9, 20), np.round(normal(2, 7, 9, 20) * 9), integers(3, 3, 20, 20)
     assert_same(block, *arguments)
     assert types(block, *arguments)[0] == ("int8", stored)
+
+
+def layer(x, kernel):
+    return summed(rounded(x / 0.5), kernel).astype(jnp.float32) * 2.0**-10
+
+
+def overwritten(function, *arguments):
+    return lowered_for("cpu", function, *arguments).count("#stablehlo.output_operand_alias")
+
+
+@pytest.mark.parametrize(
+    ("block", "count"),
+    [
+        (lambda y, f: jax.nn.relu(y + f(f(y))), 1),
+        (lambda y, f: y + jax.nn.leaky_relu(f(f(y)), 0.25), 1),
+        (lambda y, f: (y + f(f(y)), y), 0),
+        (lambda y, f: (y + f(f(y))) * y, 0),
+    ],
+)
+def test_a_layer_writes_over_a_residual_that_nothing_needs_later(block, count):
+    def network(x, kernel):
+        return block(layer(x, kernel), lambda y: layer(y, kernel))
+
+    arguments = normal(2, 7, 9, 20) * 9, integers(3, 3, 20, 20)
+    assert_same(network, *arguments)
+    assert overwritten(jb.optimize(network), *arguments) == count
+
+
+def test_residuals_in_place_survive_transformations():
+    kernel, x = integers(1, 1, 32, 32), normal(2, 8, 8, 32) * 9
+
+    def network(x):
+        y = layer(x, kernel)
+        for _ in range(2):
+            y += layer(layer(y, kernel), kernel)
+        return summed(rounded(y), kernel[..., :16], stride=8)
+
+    fast, expected = jb.optimize(network), network(x)
+    assert overwritten(fast, x) == 1  # The last sum is stored only as bytes.
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8, 8, 32"), x.dtype)
+    exported = jax.export.export(jax.jit(fast), disabled_checks=jb.export_checks())(batch)
+    np.testing.assert_array_equal(exported.call(x), expected)
+    with jax.set_mesh(jax.make_mesh((2,), ("a",), devices=jax.devices("cpu")[:2])):
+        found = jax.jit(jax.vmap(fast))(jax.device_put(x[:, None], jax.P("a")))
+    np.testing.assert_array_equal(found[:, 0], expected)

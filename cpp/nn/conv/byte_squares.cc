@@ -140,7 +140,7 @@ void ByteSquares::Multiply(const SheetChunk& chunk, const SheetProduct& product)
   each.terms = terms_.data(), each.terms_count = terms_.size();
   each.weights_plane = each.terms_count * kLineBytes;
   each.target_plane = count * kLanes, each.target_step = kLanes;
-  each.way = SheetProduct::kStored, each.epilogue.type = Number::kS32;
+  each.way = SheetProduct::kCached, each.epilogue.type = Number::kS32;
   each.lanes = blocks * kLanes, each.rows = 1, each.cols = count;
 
   const int64_t weight_bytes = Spaced(blocks * each.weights_plane);
@@ -155,6 +155,10 @@ void ByteSquares::Multiply(const SheetChunk& chunk, const SheetProduct& product)
     }
     each.source = points + point * point_bytes_, each.weights = weights + col * weight_bytes;
     each.target = reinterpret_cast<float*>(sums.points + point * sums.point_bytes);
+    // All points together may outgrow the second-level cache.
+    const intptr_t next =
+        reinterpret_cast<intptr_t>(points) + (point + 1) % kBytePoints * point_bytes_;
+    each.upcoming = {next, next + point_bytes_};
     conv_.microkernel->MultiplyInt16(each);
   }
 }

@@ -224,10 +224,10 @@ class SheetWriter final : public ImageWriter {
     if (!in_squares_ && product.source_row == product.cols * kLanes &&
         product.target_row == product.cols * product.target_step)
       product.cols *= std::exchange(product.rows, 1);
-    product.way = folded_                           ? SheetProduct::kFolded
-                  : WidthOf(conv_.output_type) == 4 ? SheetProduct::kStored
-                  : halves_                         ? SheetProduct::kHalved
-                                                    : SheetProduct::kHeld;
+    product.way = folded_   ? SheetProduct::kFolded
+                  : stores_ ? SheetProduct::kStored
+                  : halves_ ? SheetProduct::kHalved
+                            : SheetProduct::kHeld;
     return product;
   }
 
@@ -279,6 +279,8 @@ class SheetWriter final : public ImageWriter {
       is_stencil_ ? std::clamp<int64_t>(kStencilSheetPixels / conv_.window.InPixels(), 1, blocks_)
                   : CeilDiv(conv_.inputs, 4 * conv_.TermInputs());
   const Sheets sheets_{conv_, window_, copied_cells_, MostPixels(), side_};
+  // The result may take the place of an image, so nothing is stored before that has been read.
+  const bool stores_ = WidthOf(conv_.output_type) == 4 && !epilogue_.RestReads(stage_.y);
   const bool halves_ = conv_.output_type == Number::kBf16 && !epilogue_.HasRest() &&
                        row_.vector_lanes == kLanes && (ActiveFeatures() & kAvx512Bf16);
   std::optional<ByteSquares> squares_;

@@ -294,11 +294,12 @@ struct alignas(kLineBytes) FoldedBlock {
 // made.
 struct SheetProduct {
   // Sums are rounded to 8 bits in registers, stored as f32 or int32, rounded to bf16 by the CPU's
-  // instruction, or held for ApplyEpilogue.
-  enum Way { kFolded, kStored, kHalved, kHeld };
+  // instruction, held for the end of the epilogue, or stored in scratch that is in the cache.
+  enum Way { kFolded, kStored, kHalved, kHeld, kCached };
 
   const char* source;
   int64_t source_row, source_plane, odd_bytes;
+  Range upcoming = {};  // The addresses that the next product reads.
   const SheetTerm* terms;
   int64_t terms_count;
   // Unless 0, each tap has so many terms, and the three taps of a row read neighbouring cells.

@@ -16,7 +16,8 @@ constexpr int TileUnits(int blocks) {
 template <int kBlocks>
 struct SheetPanel {
   int64_t block;
-  Range upcoming;  // The addresses of the next panel's weights that are yet to be prefetched.
+  // Addresses that are yet to be prefetched: the next panel's weights, or else the next product's.
+  Range upcoming;
   Words starts[kBlocks][kBlockVectors];
 };
 
@@ -67,20 +68,27 @@ template <class Kind, int kUnits, int kBlocks>
                                      SheetPanel<kBlocks>& panel) {
   constexpr int kPixels = kUnits * kUnitPixels, kVectors = kUnits * kUnitVectors;
   for (int64_t col = units.begin * kUnitPixels; col < units.end * kUnitPixels; col += kPixels) {
-    const auto prefetch = [&](Number type) JB_INLINE_LAMBDA {
+    const auto prefetch = [&](const float* image, Number type) JB_INLINE_LAMBDA {
+      image = Advanced(image, run.offset + panel.block * p.target_plane + col * kLanes, type);
       JB_UNROLL
-      for (int b = 0; b < kBlocks; ++b) {
-        const int64_t first = run.offset + (panel.block + b) * p.target_plane + col * p.target_step;
-        const float* const residual = p.epilogue.residual;
+      for (int b = 0; b < kBlocks; ++b, image = Opaque(Advanced(image, p.target_plane, type))) {
         JB_UNROLL
-        for (int i = 0; i < kPixels; i += 4 / WidthOf(type)) {
-          Prefetch(Advanced(p.target, first + i * p.target_step, type), 0);
-          if (residual) Prefetch(Advanced(residual, first + i * p.target_step, type), 0);
-        }
+        for (int i = 0; i < kPixels; i += 4 / WidthOf(type))
+          Prefetch(Advanced(image, i * kLanes, type), 0);
       }
     };
-    if (p.way == SheetProduct::kStored) prefetch(Number::kF32);
-    if (kBlockVectors == 1 && p.way == SheetProduct::kHalved) prefetch(Number::kBf16);
+    // Working out the addresses of pixels that do not adjoin would cost more than it gains.
+    if (p.target_step == kLanes) {
+      const float* const residual = p.epilogue.residual;
+      if (kBlockVectors == 1 && p.way == SheetProduct::kHalved) {
+        prefetch(p.target, Number::kBf16);
+        if (residual) prefetch(residual, Number::kBf16);
+      } else {
+        if (p.way == SheetProduct::kStored && residual != p.target)
+          prefetch(p.target, Number::kF32);
+        if (residual && WidthOf(p.epilogue.type) != 2) prefetch(residual, Number::kF32);
+      }
+    }
     Words sums[kBlocks][kVectors];
     JB_UNROLL
     for (int k = 0; k < kBlocks * kVectors; ++k)
@@ -150,6 +158,7 @@ void MultiplyBlocks(const SheetProduct& p) {
       };
       panel.upcoming = {weights_from(panel.block + kBlocks),
                         weights_from(panel.block + 2 * kBlocks)};
+      if (panel.upcoming.size() == 0) panel.upcoming = p.upcoming;
       for (int b = 0; b < kBlocks; ++b) {
         p.signed_weights ? StartSums<Kind, true>(p, panel.block + b, panel.starts[b])
                          : StartSums<Kind, false>(p, panel.block + b, panel.starts[b]);
@@ -173,23 +182,26 @@ void FinishRun(const SheetProduct& p, const SheetRun& run, Range blocks) {
     const int64_t lanes = LanesOf(block, p.lanes), at = run.offset + block * p.target_plane;
     const Epilogue part = Moved(p.epilogue, block * kLanes, at, run.offset / kLanes);
     float* const target = Advanced(p.target, at, part.type);
-    if (part.type == Number::kF32) {
+    if (p.way == SheetProduct::kStored) {
       ApplyRest(part, {0, 0, run.count, lanes, step}, target);
-    } else {
-      // What is held adjoins, and the images of its post-ops may not.
-      const int64_t count =
-          step == kLanes || (IsInteger(part.type) && !HasRest(part)) ? run.count : 1;
-      for (int64_t i = 0; i < run.count; i += count) {
-        const auto finish = [&](const Epilogue& epilogue) {
-          IsInteger(part.type) ? FinishPixels(epilogue, {0, 0, count, lanes}, held + i * kLanes)
-                               : ApplyEpilogue(epilogue, lanes, count, held + i * kLanes,
-                                               Number::kF32, Advanced(target, i * step, part.type));
-        };
-        i == 0 ? finish(part) : finish(Moved(part, 0, i * step, i * step / kLanes));
-      }
-      if (IsInteger(part.type))
-        RoundPixels(part, lanes, run.count, held, reinterpret_cast<char*>(target), step);
+      continue;
     }
+    // What is held adjoins, and the images of its post-ops may not.
+    const int64_t count =
+        step == kLanes || (IsInteger(part.type) && !HasRest(part)) ? run.count : 1;
+    for (int64_t i = 0; i < run.count; i += count) {
+      const auto finish = [&](const Epilogue& epilogue) {
+        WidthOf(part.type) != 2
+            ? FinishPixels(epilogue, {0, 0, count, lanes}, held + i * kLanes)
+            : ApplyEpilogue(epilogue, lanes, count, held + i * kLanes, Number::kF32,
+                            Advanced(target, i * step, part.type));
+      };
+      i == 0 ? finish(part) : finish(Moved(part, 0, i * step, i * step / kLanes));
+    }
+    if (IsInteger(part.type))
+      RoundPixels(part, lanes, run.count, held, reinterpret_cast<char*>(target), step);
+    for (int64_t i = 0; part.type == Number::kF32 && i < run.count; ++i)
+      __builtin_memcpy(target + i * step, held + i * kLanes, kLineBytes);
   }
 }
 

@@ -1,4 +1,4 @@
-"""The passes in order: recognize, choose layouts, merge moves, pack, fuse and emit."""
+"""The passes in order, from recognizing to emitting."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from jax_blocked._rewrite.graph.jaxprs import graph_of, holds_layers
 from jax_blocked._rewrite.passes.constants import pack_kernels
 from jax_blocked._rewrite.passes.emit import emit
 from jax_blocked._rewrite.passes.fuse import fuse
+from jax_blocked._rewrite.passes.in_place import in_place
 from jax_blocked._rewrite.passes.layouts import choose_layouts
 from jax_blocked._rewrite.passes.merge import merge_moves
 from jax_blocked._rewrite.passes.recognize import recognize
@@ -28,4 +29,4 @@ def _laid_out(jaxpr: Any, operands: Sequence[Any], bodies: Bodies) -> tuple[list
 
 
 def _finished(graph: Graph, *operands: Any) -> list[Any]:
-    return emit(fuse(pack_kernels(merge_moves(graph))), *operands)
+    return emit(in_place(fuse(pack_kernels(merge_moves(graph)))), *operands)
