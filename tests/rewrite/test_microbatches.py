@@ -21,6 +21,7 @@ X = normal(6, 24, 24, 3)
 @pytest.fixture(autouse=True)
 def small_budget(monkeypatch):
     monkeypatch.setattr(microbatches, "budget", lambda: 300_000)
+    monkeypatch.setattr(microbatches, "_MOST_UNROLLED", 0)
 
 
 def loops(function, *arguments):
@@ -82,17 +83,31 @@ def test_derivatives_take_the_whole_batch():
     assert_close(with_gradients(jb.optimize(body))(X), with_gradients(body)(X), 2e-5)
 
 
-def test_other_transformations_pass_through_the_loop():
+@pytest.mark.parametrize("unrolled", [0, len(X)])
+def test_other_transformations_pass_through_the_loop(unrolled, monkeypatch):
     def linear(x):
         return conv(conv(conv(conv(conv(x, 32), 32), 32), 32), 3)
 
+    monkeypatch.setattr(microbatches, "_MOST_UNROLLED", unrolled)
     fast, both = jb.optimize(linear), np.stack([X, -X])
-    assert loops(fast, X) == 1
+    assert loops(fast, X) == (not unrolled)
+    assert "stablehlo.dynamic_slice" in jax.jit(fast).lower(X).as_text()
     assert_close(jax.jit(jax.vmap(fast))(both), jax.vmap(linear)(both), 2e-5)
     transposed = (jax.jit(jax.linear_transpose(f, X))(X) for f in (fast, linear))
     assert_close(*transposed, 2e-5)
     failure, _ = jax.jit(checkify.checkify(fast, checkify.nan_checks))(X * np.inf)
     assert "nan" in failure.get()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.int8])
+def test_unrolled_turns_wait_for_each_other(dtype, monkeypatch):
+    def temporaries(unrolled):
+        monkeypatch.setattr(microbatches, "_MOST_UNROLLED", unrolled)
+        program = jax.jit(jb.optimize(lambda x: jnp.round(body(x)).astype(dtype))).lower(X)
+        assert ("stablehlo.while" in program.as_text()) == (not unrolled)
+        return program.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(len(X)) < 1.2 * temporaries(0)
 
 
 def test_temporaries_do_not_grow_with_the_batch():

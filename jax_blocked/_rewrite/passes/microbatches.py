@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -22,6 +23,7 @@ from jax_blocked._rewrite.graph.graph import Graph, Node
 from jax_blocked._rewrite.graph.jaxprs import graph_of, is_ours, unwrapped
 from jax_blocked._rewrite.passes.emit import emit
 from jax_blocked._rewrite.passes.examples import ByExample, by_example
+from jax_blocked._xla.after import true_after
 from jax_blocked._xla.extension import _native
 from jax_blocked._xla.primitive import chosen
 
@@ -30,6 +32,7 @@ _LARGE = 1.5  # So many times the budget make a step worth cutting.
 # What a byte costs, where one that a large step no longer writes to memory gains 1. XLA copies
 # those that enter or leave the loop, and each microbatch reads the weights again.
 _BOUNDARY_COST, _WEIGHT_COST = 2, 0.5
+_MOST_UNROLLED = 4  # A loop of XLA's copies more, but its program does not grow with the batch.
 
 Run = dict[Node, ByExample]
 
@@ -171,6 +174,8 @@ def _loop(
     @jax.custom_jvp
     def loop(*operands: Any) -> list[Any]:
         each = varying(functools.partial(on, batch // count), operands, cut)
+        if count <= _MOST_UNROLLED:
+            return _unrolled(each, chosen(operands, cut), count)
         parts = [x.reshape(count, batch // count, *x.shape[1:]) for x in chosen(operands, cut)]
         return [y.reshape(batch, *y.shape[2:]) for y in lax.map(lambda xs: each(*xs), parts)]
 
@@ -182,3 +187,15 @@ def _loop(
         return jax.jvp(whole, chosen(primals, moving), chosen(tangents, moving))
 
     return loop
+
+
+def _unrolled(each: Any, operands: Sequence[Any], count: int) -> list[Any]:
+    """Each turn's start waits for the turn before, or XLA would hold the images of all at once."""
+    size, turns, ready = len(operands[0]) // count, [], jnp.array(True)
+    each = jax.jit(each, inline=True)  # It is traced once.
+    for start in range(0, count * size, size):
+        turns.append(each(*(lax.dynamic_slice_in_dim(x, start * ready, size) for x in operands)))
+        for y in turns[-1]:
+            if jnp.issubdtype(y.dtype, jnp.floating) or jnp.issubdtype(y.dtype, jnp.integer):
+                ready &= true_after(y.ravel()[:1].astype(jnp.float32)).all()
+    return [lax.concatenate(parts, 0) for parts in zip(*turns)]
