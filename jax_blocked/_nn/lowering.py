@@ -23,6 +23,7 @@ from jax_blocked._nn.stages import (
     Stages,
     calls,
     image_dtypes,
+    last_image,
     leading_shape,
     operand_slots,
     shared_out,
@@ -104,14 +105,14 @@ def _lower_native(operands: Arrays, stages: Stages, batch_ndim: int, devices: in
         _converted(x, slot.kernel_dtype(images), len(outer))
         for x, (slot, images) in zip(operands, typed_slots(stages, image.dtype))
     ]
+    residual = operands[last_image(stages)] if last.in_place and last.can_overwrite else None
     operands, options = _with_joined_vectors(stages, operands, outer)
-    alike = [i for i, x in enumerate(operands) if x.shape == shape(last.results[0])]
     results = custom_call(
         _TARGET,
         operands,
         [jax.ShapeDtypeStruct(shape(slot), slot.kernel_dtype(dtype)) for slot in last.written],
         batch_ndim=len(outer),
-        overwritten=alike[-1] if last.in_place and last.can_overwrite else None,
+        overwritten=max((i for i, x in enumerate(operands) if x is residual), default=None),
         stages=[
             number
             for stage, images in zip(stages, dtypes)

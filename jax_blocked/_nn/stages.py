@@ -135,6 +135,11 @@ def operand_slots(stages: Stages) -> tuple[Slot, ...]:
     return stages[0].operands[0], *itertools.chain(*(stage.operands[1:] for stage in stages))
 
 
+def last_image(stages: Stages) -> int:
+    """Its place among their operands."""
+    return max(i for i, slot in enumerate(operand_slots(stages)) if slot.form)
+
+
 def image_dtypes(stages: Stages, first: Any) -> list[Any]:
     """The type of each one's image."""
     changes = (stage.dtype for stage in stages[:-1])

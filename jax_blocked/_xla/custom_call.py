@@ -38,7 +38,7 @@ def custom_call(
     """Calls a handler from a lowering. Each of `results` has a `shape` and a `dtype`.
 
     All buffers share their first `batch_ndim` axes, and the handler treats those independently.
-    The first result takes the place of the `overwritten` operand, which XLA copies if it needs it.
+    The first result takes the place of the `overwritten` operand, or of a copy if that lives on.
     """
     return _custom_call_p.bind(
         *operands,

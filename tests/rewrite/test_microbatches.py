@@ -16,6 +16,7 @@ from jax_blocked._rewrite.passes import microbatches
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 X = normal(6, 24, 24, 3)
+MOST_UNROLLED = microbatches._MOST_UNROLLED
 
 
 @pytest.fixture(autouse=True)
@@ -99,15 +100,35 @@ def test_other_transformations_pass_through_the_loop(unrolled, monkeypatch):
     assert "nan" in failure.get()
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.int8])
-def test_unrolled_turns_wait_for_each_other(dtype, monkeypatch):
-    def temporaries(unrolled):
-        monkeypatch.setattr(microbatches, "_MOST_UNROLLED", unrolled)
-        program = jax.jit(jb.optimize(lambda x: jnp.round(body(x)).astype(dtype))).lower(X)
-        assert ("stablehlo.while" in program.as_text()) == (not unrolled)
-        return program.compile().memory_analysis().temp_size_in_bytes
+@pytest.mark.parametrize(
+    "ending", [lambda y: y, lambda y: y > 0, lambda y: jnp.round(y).astype(jnp.int8)]
+)
+def test_a_short_loop_is_unrolled_and_its_turns_wait_for_each_other(ending, monkeypatch):
+    def compiled(is_loop):
+        with jax.numpy_dtype_promotion("strict"):
+            program = jax.jit(jb.optimize(lambda x: ending(body(x)))).lower(X)
+        assert ("stablehlo.while" in program.as_text()) == is_loop
+        return program.compile()
 
-    assert temporaries(len(X)) < 1.2 * temporaries(0)
+    loop = compiled(True)
+    monkeypatch.setattr(microbatches, "_MOST_UNROLLED", MOST_UNROLLED)
+    unrolled = compiled(False)
+    before, after = (each.memory_analysis().temp_size_in_bytes for each in (loop, unrolled))
+    assert after < 1.2 * before
+    assert_close(np.float32(unrolled(X)), np.float32(jax.jit(lambda x: ending(body(x)))(X)), 2e-5)
+
+
+@pytest.mark.parametrize("unrolled", [0, len(X)])
+def test_examples_that_start_from_one_vector(unrolled, monkeypatch):
+    def generator(vector):
+        y = jnp.broadcast_to(vector, (6, 24, 24, 32))
+        for seed in range(4):
+            y = y + conv(jax.nn.relu(y), 32, seed=seed)
+        return conv(y, 4)
+
+    monkeypatch.setattr(microbatches, "_MOST_UNROLLED", unrolled)
+    assert loops(jb.optimize(generator), normal(32)) == (not unrolled)
+    assert_close(jax.jit(jb.optimize(generator))(normal(32)), generator(normal(32)), 2e-5)
 
 
 def test_temporaries_do_not_grow_with_the_batch():

@@ -294,7 +294,7 @@ struct alignas(kLineBytes) FoldedBlock {
 // made.
 struct SheetProduct {
   // Sums are rounded to 8 bits in registers, stored as f32 or int32, rounded to bf16 by the CPU's
-  // instruction, held for the end of the epilogue, or stored in scratch that is in the cache.
+  // instruction, or held for the end of the epilogue. kCached stores them with no prefetch.
   enum Way { kFolded, kStored, kHalved, kHeld, kCached };
 
   const char* source;

@@ -1,13 +1,13 @@
 """Lets a layer write its result over a residual that nothing needs afterwards.
 
-Integer layers are so quick that they wait for their f32 residuals, and this halves that memory.
+Integer layers are so quick that they wait for their f32 residuals. This spares a second image.
 """
 
 from __future__ import annotations
 
 import dataclasses
 
-from jax_blocked._nn.stages import operand_slots
+from jax_blocked._nn.stages import last_image
 from jax_blocked._rewrite.graph.graph import Graph, Node
 
 
@@ -19,9 +19,10 @@ def _overwriting(old: Node, node: Node) -> Node | None:
     if node.name != "stages" or not node.params["stages"][-1].can_overwrite:
         return None
     *before, last = stages = node.params["stages"]
-    image = [x for x, slot in zip(old.inputs, operand_slots(stages)) if slot.form][-1]
+    image = old.inputs[last_image(stages)]
+    # XLA would copy what is read later, and what may be the caller's array.
     if image.name != "stages" or not _reads_last(old, image):
-        return None  # XLA would copy it.
+        return None
     return node.but(params={"stages": (*before, dataclasses.replace(last, in_place=True))})
 
 

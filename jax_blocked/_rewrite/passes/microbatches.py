@@ -175,9 +175,10 @@ def _loop(
     def loop(*operands: Any) -> list[Any]:
         each = varying(functools.partial(on, batch // count), operands, cut)
         if count <= _MOST_UNROLLED:
-            return _unrolled(each, chosen(operands, cut), count)
+            return _unrolled(each, chosen(operands, cut), range(0, batch, batch // count))
         parts = [x.reshape(count, batch // count, *x.shape[1:]) for x in chosen(operands, cut)]
-        return [y.reshape(batch, *y.shape[2:]) for y in lax.map(lambda xs: each(*xs), parts)]
+        _, results = lax.scan(lambda _, xs: (None, each(*xs)), None, parts, count)
+        return [y.reshape(batch, *y.shape[2:]) for y in results]
 
     @functools.partial(loop.defjvp, symbolic_zeros=True)
     def _(primals: Any, tangents: Any) -> Any:
@@ -189,13 +190,14 @@ def _loop(
     return loop
 
 
-def _unrolled(each: Any, operands: Sequence[Any], count: int) -> list[Any]:
+def _unrolled(each: Any, operands: Sequence[Any], starts: range) -> list[Any]:
     """Each turn's start waits for the turn before, or XLA would hold the images of all at once."""
-    size, turns, ready = len(operands[0]) // count, [], jnp.array(True)
+    turns, ready = [], jnp.array(True)
     each = jax.jit(each, inline=True)  # It is traced once.
-    for start in range(0, count * size, size):
-        turns.append(each(*(lax.dynamic_slice_in_dim(x, start * ready, size) for x in operands)))
+    for start in starts:
+        at = jnp.where(ready, start, 0)
+        turns.append(each(*(lax.dynamic_slice_in_dim(x, at, starts.step) for x in operands)))
         for y in turns[-1]:
-            if jnp.issubdtype(y.dtype, jnp.floating) or jnp.issubdtype(y.dtype, jnp.integer):
-                ready &= true_after(y.ravel()[:1].astype(jnp.float32)).all()
+            if not jnp.issubdtype(y.dtype, jax.dtypes.extended):
+                ready &= true_after(y.ravel()[:1].real.astype(jnp.float32)).all()
     return [lax.concatenate(parts, 0) for parts in zip(*turns)]
