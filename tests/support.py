@@ -132,8 +132,8 @@ def call_name(target, stages):
     return STAGES[stages[1]] if stages[0] == len(stages) else "chain"
 
 
-def custom_calls(fun, *args):
-    found = []
+def calls_and_stages(fun, *args):
+    """Each custom call's target, with the numbers of its records."""
     for target, rest in re.findall(
         r"custom_call @jax_blocked_(\w+?)_v\d(.*)", lowered_for("cpu", fun, *args)
     ):
@@ -146,8 +146,11 @@ def custom_calls(fun, *args):
             if is_hex
             else re.findall(r"-?\d+", text)
         )
-        found.append(call_name(target, list(map(int, numbers))))
-    return found
+        yield target, list(map(int, numbers))
+
+
+def custom_calls(fun, *args):
+    return [call_name(*call) for call in calls_and_stages(fun, *args)]
 
 
 def start_python(*args, **env):

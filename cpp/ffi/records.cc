@@ -8,21 +8,22 @@ namespace {
 using namespace nn;
 
 constexpr const char* kKeyNames[Record::kKeys] = {
-    "types",   "rank",     "channels", "window",    "post_ops", "winograd", "packed",
-    "epsilon", "centered", "counts",   "sources",   "weights",  "dense",    "zero_point",
-    "widened", "heads",    "orders",   "score_ops", "matrices"};
+    "types",   "rank",     "channels", "window",    "post_ops", "winograd",    "packed",
+    "epsilon", "centered", "counts",   "sources",   "weights",  "dense",       "zero_point",
+    "widened", "heads",    "orders",   "score_ops", "matrices", "small_inputs"};
 constexpr int kWindowFields = 6, kPostOpFields = 3, kUsualRecord = 32;
 // The taps times the blocks of inputs. Offsets into their copies then fit 32 bits.
 constexpr int64_t kMostByteCells = 1 << 18;
 
 bool Uses(Stage::Kind kind, int64_t key) {
   if (key == Record::kMatrices) return kind == Stage::kResample;
+  if (key == Record::kZeroPoint || key == Record::kWidened || key == Record::kSmallInputs)
+    return kind == Stage::kConv;
   if (kind >= Stage::kAttention || key >= Record::kHeads)
     return kind >= Stage::kAttention && (key == Record::kTypes || key >= Record::kHeads);
   if (key == Record::kWindow) return Stage::HasWindow(kind);
   if (key == Record::kWinograd || key == Record::kDense) return Stage::Multiplies(kind);
   if (key == Record::kPacked) return kind <= Stage::kInputGradient;
-  if (key == Record::kZeroPoint || key == Record::kWidened) return kind == Stage::kConv;
   if (key == Record::kCentered && kind == Stage::kMoments) return true;
   if (key == Record::kCentered || key == Record::kEpsilon) return Stage::IsLayerNorm(kind);
   if (key != Record::kPostOps) return key <= Record::kChannels || kind == Stage::kResample;
@@ -64,6 +65,9 @@ Conv ConvOf(const Record& record, Ints size, bool dense) {
   }
   Require(conv.IsInteger() || !record.Scalar(Record::kZeroPoint, 3),
           "only integers have a zero point");
+  conv.small_inputs = record.Scalar(Record::kSmallInputs);
+  Require(!conv.small_inputs || (conv.IsInteger() && !record.Scalar(Record::kZeroPoint, 3)),
+          "only integers without a zero point have small inputs");
 
   double taps = 1;
   for (int i = 0; i < size.size; ++i) {

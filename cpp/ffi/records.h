@@ -59,6 +59,7 @@ struct Record {
     kOrders,
     kScoreOps,
     kMatrices,
+    kSmallInputs,
     kKeys
   };
 

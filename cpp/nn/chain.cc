@@ -64,9 +64,14 @@ std::unique_ptr<ImageWriter> ImageWriterOf(const Stage& stage) {
   return stage.is_stencil ? StencilWriter(stage) : ProductWriter(stage, {0, conv.outputs});
 }
 
+bool PoolsBytes(const Stage& stage) {
+  return stage.kind == Stage::kMaxPool && IsInteger(stage.conv.input_type);
+}
+
 std::unique_ptr<Writer> WriterOf(const Stage& stage) {
   if (!Stage::HasWindow(stage.kind)) return std::make_unique<ShuffleWriter>(stage);
   if (stage.conv.SuitsSheets()) return SheetRowsWriter(stage);
+  if (PoolsBytes(stage)) return BytePoolWriter(stage);
   return ImageWriterOf(stage);
 }
 
@@ -114,8 +119,9 @@ struct StripTask {
   void operator()(int64_t task) {
     if (example != task / strips.pieces()) std::fill(kept.begin(), kept.end(), Range{});
     example = task / strips.pieces();
+    // Tiles may read up to a line beyond the last row.
     Write(stages.size() - 1, strips[task % strips.pieces()], y,
-          ThreadScratch().strips.Room(starts.back()));
+          ThreadScratch().strips.Room(starts.back() + kLanes));
   }
 
   void Write(size_t stage, Range rows, float* target, float* room) {
@@ -345,7 +351,7 @@ std::vector<ChainPart> PartsOfChain(const std::vector<Stage>& stages, int64_t th
       offer(operations, {{first, end}, true});
       rows = Min(Reach(axis, rows), axis.in);
     }
-    if (Stage::HasWindow(stages[end - 1].kind))
+    if (Stage::HasWindow(stages[end - 1].kind) && !PoolsBytes(stages[end - 1]))
       offer(kLoneStageToll * OperationsOf(last) / threads, {{end - 1, end}, false});
   }
   std::vector<ChainPart> parts;
@@ -368,6 +374,7 @@ void RunChain(Workers& workers, std::vector<Stage>& stages) {
   }
   Widened widened(workers);
   stages = WithConversions(std::move(stages), from, to, widened);
+  RoundBeforePools(stages);
   if (stages[0].conv.dense_input) x = stages[0].x;  // It may have been widened.
   double operations = 0;
   for (const Stage& stage : stages) operations += stage.conv.DirectOperations();

@@ -21,7 +21,7 @@ PackedEpilogue::PackedEpilogue(const PostOps& post_ops, const Conv& conv) : post
   const int64_t copies = example_lanes_ ? conv.examples : 1, size = copies * padded;
   float* room = vectors_.Room((2 + post_ops.size()) * size);
   // Adding -0 changes no value, not even a zero's sign.
-  const float *const zeros = room, *const ones = room + size;
+  const float *const zeros = zeros_ = room, *const ones = ones_ = room + size;
   room = std::fill_n(std::fill_n(room, size, -0.f), size, 1.f);
   for (PostOp& op : post_ops_) {
     if (!op.HasOperand() || op.operand == PostOp::kImage || op.operand == PostOp::kPerPixel)
@@ -91,15 +91,20 @@ PackedEpilogue::PackedEpilogue(const PostOps& post_ops, const Conv& conv) : post
   whole_.rest = next, whole_.rest_end = end, whole_.has_start = next != start;
 }
 
-const FoldedBlock* PackedEpilogue::Folded(const Conv& conv, float largest_sum,
-                                          AlignedFloats& room) const {
-  if (WidthOf(whole_.type) > 1 || HasRest() || whole_.residual || whole_.pixel_factors)
-    return nullptr;
+const FoldedBlock* PackedEpilogue::Folded(const Conv& conv, AlignedFloats& room) const {
+  if (WidthOf(whole_.type) > 1 || HasRest() || whole_.pixel_factors) return nullptr;
   const int64_t copies = example_lanes_ ? conv.examples : 1, blocks = Blocks(conv.outputs);
+  const float largest_sum =
+      HasResidual() ? 0 : std::min(255.f * 255 * conv.window.Taps() * conv.GroupInputs(), 0x1p31f);
   auto* const folded = reinterpret_cast<FoldedBlock*>(
       room.Room(copies * blocks * sizeof(FoldedBlock) / sizeof(float)));
   for (int64_t i = 0; i < copies; ++i) {
-    if (!conv.kernels->FoldEpilogue(At(0, 0, i), conv.outputs, largest_sum, &folded[i * blocks]))
+    Epilogue e = At(0, 0, i);
+    if (HasResidual()) {
+      e.factors[0] = e.factors[1] = e.scale = ones_, e.shift = e.bias = zeros_;
+      e.lead = nullptr, e.clamp = Function::kNone;
+    }
+    if (!conv.kernels->FoldEpilogue(e, conv.outputs, largest_sum, &folded[i * blocks]))
       return nullptr;
   }
   return folded;

@@ -35,8 +35,9 @@ class PackedEpilogue {
     return Moved(whole_, example * example_lanes_ + block * kLanes, offset, pixel);
   }
   // For an integer product, a block for each 16 of `Epilogue::lane`. Null unless the result has 8
-  // bits and one step can stand for all.
-  const FoldedBlock* Folded(const Conv& conv, float largest_sum, AlignedFloats& room) const;
+  // bits and one step can stand for all, or for those after a residual.
+  const FoldedBlock* Folded(const Conv& conv, AlignedFloats& room) const;
+  bool HasResidual() const { return whole_.residual; }
   bool HasRest() const { return whole_.rest != whole_.rest_end; }
   bool RestReads(const float* image) const {
     return std::any_of(whole_.rest, whole_.rest_end, [&](auto& op) { return op.values == image; });
@@ -45,6 +46,7 @@ class PackedEpilogue {
  private:
   PostOps post_ops_;
   AlignedFloats vectors_;
+  const float *zeros_, *ones_;
   int64_t example_lanes_;  // Unless 0, every vector is kept for each example.
   // Of the result. The first is 0 unless an operand has a value for each pixel.
   int64_t pixels_, example_size_, plane_;

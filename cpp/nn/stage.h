@@ -95,6 +95,8 @@ bool IsChainable(const Stage& stage);
 bool GainsByJoining(const std::vector<Stage>& chain, const Stage& stage);
 // Spares shuffles their pass. The stages then point to the weights that it returns.
 [[nodiscard]] std::vector<AlignedFloats> AbsorbShuffles(std::vector<Stage>& stages);
+// Lets max pools compare bytes, in a chain whose images have their types.
+void RoundBeforePools(std::vector<Stage>& stages);
 // Stages that run together. One alone may be cut along its channels too, and not in strips.
 struct ChainPart {
   Range stages;

@@ -43,5 +43,6 @@ std::unique_ptr<ImageWriter> ProductWriter(const Stage& stage, Range channels);
 std::unique_ptr<ImageWriter> PointwiseWriter(const Stage& stage);
 std::unique_ptr<ImageWriter> StencilWriter(const Stage& stage);
 std::unique_ptr<Writer> SheetRowsWriter(const Stage& stage);
+std::unique_ptr<Writer> BytePoolWriter(const Stage& stage);
 
 }  // namespace jb::nn

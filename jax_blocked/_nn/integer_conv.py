@@ -22,6 +22,7 @@ from jax_blocked._nn.operation import Kind, Operation
 from jax_blocked._xla.blocking import block, unblock
 from jax_blocked._xla.primitive import Arrays
 
+MOST_SMALL = 127
 _TERM = 4  # The weights that one lane multiplies at once.
 _MOST_CELLS = 1 << 18  # The taps times the blocks of inputs.
 
@@ -39,6 +40,7 @@ class IntegerConv(Operation):
     kernel_dtype: np.dtype
     zero_point: ZeroPoint = ZeroPoint.NONE
     packed: bool = False
+    small_inputs: bool = False  # They are known to be from 0 to `MOST_SMALL`.
 
     @property
     def kind(self) -> Kind | None:  # type: ignore[override]
@@ -91,7 +93,13 @@ class IntegerConv(Operation):
 
     @property
     def fields(self) -> dict[str, Sequence[Any]]:
-        return {**self.of.fields, "winograd": [0], "packed": [1], "zero_point": [self.zero_point]}
+        return {
+            **self.of.fields,
+            "winograd": [0],
+            "packed": [1],
+            "zero_point": [self.zero_point],
+            "small_inputs": [self.small_inputs],
+        }
 
     def reference(self, *operands: Any) -> Arrays:
         conv, (x, kernel, *zero_point) = self.of, operands

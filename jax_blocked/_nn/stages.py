@@ -35,7 +35,7 @@ _TYPES = {
 _FIELDS = (
     *("types", "rank", "channels", "window", "post_ops", "winograd", "packed", "epsilon"),
     *("centered", "counts", "sources", "weights", "dense", "zero_point", "widened"),
-    *("heads", "orders", "score_ops", "matrices"),
+    *("heads", "orders", "score_ops", "matrices", "small_inputs"),
 )
 
 

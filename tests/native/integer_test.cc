@@ -1,5 +1,6 @@
 // Seeded convolutions of 8-bit integers against naive loops: sums bit for bit, and their post-ops.
 #include "nn/conv/byte_squares.h"
+#include "nn/conv/methods.h"
 #include "typed_array.h"
 
 namespace jb::testing {
@@ -28,9 +29,12 @@ class RandomIntegers {
       const Conv conv = ConvOf(x, stages > 1);
       if (conv.dense_input) x.shape.insert(x.shape.begin() + 1, 1), x.blocked = false;
       if (left == stages) operands_.emplace_back(x, type, 77);
-      const ElementType result =
-          left > 1 ? AnyByte() : ElementType(random_.Of({kS32, kS32, kF32, kS8, kU8}));
-      x = Add(conv, x, std::exchange(type, result), result, left == 1);
+      const bool pools = stages > 1 && random_.OneIn(2);
+      const ElementType result = pools      ? kF32
+                                 : left > 1 ? AnyByte()
+                                            : ElementType(random_.Of({kS32, kS32, kF32, kS8, kU8}));
+      x = Add(conv, x, std::exchange(type, result), result, left == 1 && !pools);
+      if (pools) x = AddRounding(AddMaxPool(x), type = AnyByte());
     }
     TypedArray expected(x, type, 0), found = expected;
     for (TypedArray& operand : operands_) call_.operands.push_back(operand.Buffer());
@@ -138,17 +142,56 @@ class RandomIntegers {
     });
     TestCall stage = CallOf(conv);
     stage.scalars = {{"rank", conv.window.rank}, {"packed", 1}, {"zero_point", which}};
-    if (result != kS32) stage.arrays["post_ops"] = Finish(y, result, is_last);
-    Shape& types = stage.arrays["types"] = {type};
-    for (size_t i = first; i < operands_.size(); ++i) types.push_back(operands_[i].type);
-    types.push_back(result);
-    stage.EndStage(Stage::kConv);
-    call_.arrays["stages"] = Joined(call_.arrays["stages"], stage.arrays["stages"]);
+    const auto [least, most] = std::minmax_element(x.all.begin(), x.all.end());
+    stage.scalars["small_inputs"] = !which && *least >= 0 && *most <= 127 && !random_.OneIn(4);
+    if (result != kS32) stage.arrays["post_ops"] = Finish(y, result, true, is_last);
+    End(stage, Stage::kConv, first, type, result);
     return y;
   }
 
+  Values AddMaxPool(const Values& x) {
+    std::vector<WindowAxis> axes;
+    for (const int64_t in : x.Size()) {
+      const int64_t taps = random_.Between(1, 3), dilation = random_.OneIn(12) ? 2 : 1;
+      const int64_t low = random_.Between(-1, taps - !random_.OneIn(12));
+      const int64_t high = Max((taps - 1) * dilation + 1 - in - low, random_.Between(-1, taps - 1));
+      axes.push_back(MakeWindowAxis(in, taps, random_.Between(1, 3), dilation, 1, low, high));
+    }
+    const int64_t channels = x.shape.back();
+    const Conv conv{WindowOf(axes), x.shape[0], channels, channels, channels};
+    Values y = OutputsOf(conv);
+    std::fill(y.all.begin(), y.all.end(), -INFINITY);
+    ForEachTap(conv, [&](int64_t from, int64_t to, int64_t) {
+      for (int64_t o = 0; from >= 0 && o < channels; ++o)
+        y[to * channels + o] = std::max(y[to * channels + o], x[from * channels + o]);
+    });
+    TestCall stage = CallOf(conv);
+    stage.scalars = {{"rank", 2}};
+    End(stage, Stage::kMaxPool, operands_.size(), kF32, kF32);
+    return y;
+  }
+
+  Values AddRounding(Values y, ElementType result) {
+    const size_t first = operands_.size();
+    TestCall stage;
+    stage.scalars = {{"rank", 2}};
+    stage.arrays["channels"] = {y.shape.back(), y.shape.back(), 1};
+    stage.arrays["post_ops"] = Finish(y, result, random_.OneIn(6), false);
+    End(stage, Stage::kIdentity, first, kF32, result);
+    return y;
+  }
+
+  // Its operands after the image start at `first`.
+  void End(TestCall& stage, Stage::Kind kind, size_t first, ElementType type, ElementType result) {
+    Shape& types = stage.arrays["types"] = {type};
+    for (size_t i = first; i < operands_.size(); ++i) types.push_back(operands_[i].type);
+    types.push_back(result);
+    stage.EndStage(kind);
+    call_.arrays["stages"] = Joined(call_.arrays["stages"], stage.arrays["stages"]);
+  }
+
   // Applies some post-ops, and returns their fields. Each step is rounded to f32.
-  Shape Finish(Values& y, ElementType type, bool takes_images) {
+  Shape Finish(Values& y, ElementType type, bool scales, bool takes_images) {
     Shape fields;
     const int64_t examples = y.shape[0], channels = y.shape.back();
     const auto change = [&](const auto& changed) {
@@ -161,6 +204,10 @@ class RandomIntegers {
       Values other(shapes[operand], operand == PostOp::kImage);
       for (double& value : other.all) value = random_.Of(of) * unit;
       if (operand == PostOp::kImage) image_ = operands_.size();
+      for (const double odd : {NAN, INFINITY, -INFINITY, 0x1p40f}) {
+        if (operand == PostOp::kImage && type != kF32)
+          other[random_.Between(0, other.size() - 1)] = odd;
+      }
       operands_.emplace_back(other, kF32, NAN);
       fields.insert(fields.end(), {kind, operand, 0});
       change([&](double value, int64_t i) {
@@ -181,15 +228,18 @@ class RandomIntegers {
     const auto small = [&] {
       return random_.Of({PostOp::kVector, PostOp::kScalar, PostOp::kPerExample});
     };
-    apply(PostOp::kMultiply,
-          takes_images && random_.OneIn(5) ? int64_t{PostOp::kPerPixel} : small(), {1, 2}, 0x1p-6);
-    if (!random_.OneIn(4)) apply(PostOp::kMultiply, PostOp::kVector, {1, 2, -1}, 0x1p-5);
-    if (random_.OneIn(2)) apply(PostOp::kAdd, PostOp::kVector, {-9, 0, 3}, 0.5);
-    if (takes_images && random_.OneIn(3)) apply(PostOp::kAdd, PostOp::kImage, {-20, 1, 7});
-    if (!random_.OneIn(3)) activate(Function(random_.Between(1, int(Function::kLeakyRelu))));
+    if (scales) {
+      const bool by_pixel = takes_images && random_.OneIn(5);
+      apply(PostOp::kMultiply, by_pixel ? int64_t{PostOp::kPerPixel} : small(), {1, 2}, 0x1p-6);
+      if (!random_.OneIn(4)) apply(PostOp::kMultiply, PostOp::kVector, {1, 2, -1}, 0x1p-5);
+      if (random_.OneIn(2)) apply(PostOp::kAdd, PostOp::kVector, {-9, 0, 3}, 0.5);
+      if (takes_images && random_.OneIn(2)) apply(PostOp::kAdd, PostOp::kImage, {-20, 1, 7});
+      if (!random_.OneIn(3)) activate(Function(random_.Between(1, int(Function::kLeakyRelu))));
+    }
     if (takes_images && random_.OneIn(4)) apply(PostOp::kAdd, PostOp::kImage, {-5, 2, 11});
     if (type == kF32) return fields;
-    if (!random_.OneIn(4)) apply(PostOp::kDivide, small(), {1, 2, 8}, 0.5);
+    if (!random_.OneIn(4))
+      apply(PostOp::kDivide, small(), {1, 2, 8}, random_.OneIn(8) ? -0.5 : 0.5);
     if (random_.OneIn(3)) activate(random_.OneIn(2) ? Function::kRound : Function::kRint);
     if (random_.OneIn(2)) apply(PostOp::kAdd, small(), {-128, -3, 0, 100});
     double low = LowestOf(type), high = low + 255;
@@ -197,7 +247,9 @@ class RandomIntegers {
       low = random_.Between(low, 0), high = random_.Between(0, high);
       fields.insert(fields.end(), {PostOp::kClip, int64_t(low), int64_t(high)});
     }
-    change([&](double value, int64_t) { return std::clamp(std::nearbyint(value), low, high); });
+    change([&](double value, int64_t) {
+      return value == value ? std::clamp(std::nearbyint(value), low, high) : 0;
+    });
     return fields;
   }
 
@@ -207,12 +259,17 @@ class RandomIntegers {
   size_t image_ = 0;  // The last operand that is a post-op's image, if any is.
 };
 
-// The values would be right without it, too.
+Conv IntegerConvOf(WindowAxis axis, int64_t channels = 32) {
+  Conv conv{WindowOf({axis, axis}), 1, channels, channels, 1};
+  conv.input_type = conv.kernel_type = Number::kS8;
+  conv.microkernel = FindMicrokernel({Number::kU8, Number::kS8});
+  return conv;
+}
+
+// The values would be right without these optimizations, too.
 void CheckWhoTakesSquares() {
-  const WindowAxis same = MakeWindowAxis(56, 3, 1, 1, 1, 1, 1);
   ForEachIsa([&] {
-    Conv conv{WindowOf({same, same}), 1, 128, 128, 1};
-    conv.kernel_type = Number::kS8, conv.microkernel = FindMicrokernel({Number::kU8, Number::kS8});
+    Conv conv = IntegerConvOf(Same(56, 3), 128);
     const bool has_dots = ActiveFeatures() & kArmDotProduct;
     Expect(ByteSquares::Suit(conv) != has_dots, "the wrong method for ", conv.microkernel->name);
     Conv small = conv;
@@ -239,14 +296,50 @@ void CheckRowsOfTaps() {
   }
 }
 
+void CheckWhoReadsImages() {
+  ForEachIsa([&] {
+    Conv pointwise = IntegerConvOf({28, 28}), wide = IntegerConvOf(Same(28, 3));
+    const Microkernel& row = *pointwise.microkernel;
+    Expect(ImageServesAsSheets(pointwise) == (row.matches_signs && !row.splits_bytes),
+           "the wrong choice for signed inputs on ", row.name);
+    pointwise.small_inputs = wide.small_inputs = true;
+    Expect(row.vector_lanes < 8 || ImageServesAsSheets(pointwise), row.name,
+           " copies small inputs");
+    Expect(!ImageServesAsSheets(wide), "padding needs a copy");
+  });
+}
+
+void CheckWhoRoundsEarly() {
+  for (float divisor : {2.f, -2.f}) {
+    const WindowAxis halving = Same(28, 3, 2);
+    std::vector<Stage> stages = {
+        {Stage::kConv, IntegerConvOf({28, 28})},
+        {Stage::kMaxPool, {WindowOf({halving, halving}), 1, 32, 32, 32}},
+        {Stage::kIdentity, {WindowOf({{14, 14}, {14, 14}}), 1, 32, 32, 1}}};
+    PostOp division = {PostOp::kDivide, PostOp::kScalar}, residual = {PostOp::kAdd, PostOp::kImage};
+    division.values = residual.values = &divisor;
+    stages[2].post_ops.push_back(division), stages[2].conv.output_type = Number::kS8;
+    RoundBeforePools(stages);
+    Expect((stages.size() == 2) == (divisor > 0), "the wrong order under a divisor of ", divisor);
+
+    PostOps post_ops;
+    post_ops.push_back(residual), post_ops.push_back(division);
+    Conv conv = stages[0].conv;
+    conv.output_type = Number::kS8;
+    AlignedFloats room;
+    Expect(bool(PackedEpilogue(post_ops, conv).Folded(conv, room)) == (divisor > 0),
+           "the wrong rounding after a residual, under a divisor of ", divisor);
+  }
+}
+
 const bool kIntegersAdded = AddSuite("integers", [] {
-  CheckWhoTakesSquares(), CheckRowsOfTaps();
+  CheckWhoTakesSquares(), CheckRowsOfTaps(), CheckWhoReadsImages(), CheckWhoRoundsEarly();
   Random random(23);
   ThreadPools pools;
   for (int i = 0; i < ScaledCount(600); ++i) {
     VaryTuning(random);
     SetTuning("winograd_percent", random.Of({0, 0, 0, 105}));
-    RandomIntegers(random).Check(pools[random.Bits()], i % 5 == 0 ? 2 : 1);
+    RandomIntegers(random).Check(pools[random.Bits()], i % 4 == 0 ? 2 : 1);
   }
 });
 

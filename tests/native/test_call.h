@@ -22,7 +22,7 @@ struct TestCall final : Frame {
     const char* const names[] = {"types",    "rank",    "channels",  "window",     "post_ops",
                                  "winograd", "packed",  "epsilon",   "centered",   "counts",
                                  "sources",  "weights", "dense",     "zero_point", "widened",
-                                 "heads",    "orders",  "score_ops", "matrices"};
+                                 "heads",    "orders",  "score_ops", "matrices",   "small_inputs"};
     std::vector<int64_t> record = {0, kind};
     for (size_t key = 0; key < std::size(names); ++key) {
       if (const auto scalar = scalars.extract(names[key])) arrays[names[key]] = {scalar.mapped()};

@@ -10,7 +10,14 @@ import qwix
 from flax import nnx
 from jax import lax
 from rewrite_support import assert_rewritten, normal, rows, run_rewritten, steps
-from support import EAGER_CHAINS, custom_calls, each_integer_microkernel, lowered_for, tuned
+from support import (
+    EAGER_CHAINS,
+    calls_and_stages,
+    custom_calls,
+    each_integer_microkernel,
+    lowered_for,
+    tuned,
+)
 
 import jax_blocked as jb
 
@@ -250,6 +257,69 @@ def test_clips_zero_points_and_an_int32_bias_fuse(quantize, shift):
     arguments = x, kernel, np.float32([0, shift] * 10), np.int32(131)
     assert_same(layers, *arguments)
     assert [result[-1] for _, result in types(layers, *arguments)] == ["8", "2"]
+
+
+def promises(function, *arguments):
+    """How many stages end with the field `small_inputs`, as docs/format.md has it."""
+    calls = calls_and_stages(jb.optimize(function), *arguments)
+    return sum(stages[-3:] == [19, 1, 1] for _, stages in calls)
+
+
+@pytest.mark.parametrize(
+    ("quantize", "is_small"),
+    [
+        (lambda y, _: rounded(jax.nn.relu(y)), True),
+        (lambda y, _: rounded(jax.nn.relu6(y) / np.full(20, 2.0**-5, "f4")), True),
+        (lambda y, _: rounded(jnp.clip(y, 0, 100), jnp.uint8), True),
+        (lambda y, _: jnp.clip(jnp.round(y) - 9, 0, 127).astype(jnp.int8), True),
+        (lambda y, _: rounded(y), False),
+        (lambda y, _: rounded(jax.nn.relu(y), jnp.uint8), False),
+        (lambda y, _: rounded(jax.nn.leaky_relu(y, 0.25)), False),
+        (lambda y, _: rounded(jax.nn.relu(y) / np.float32([2] * 19 + [-2])), False),
+        (lambda y, scale: rounded(jax.nn.relu(y) / scale), False),
+        (lambda y, _: rounded(jax.nn.relu(y) / 2 - 9), False),
+        (lambda y, _: rounded(jax.nn.relu(y) / 2 + -9), False),
+        (lambda y, _: (jnp.round(jax.nn.relu(y)) - 9).astype(jnp.int8), False),
+    ],
+)
+@pytest.mark.parametrize("chains", [{}, EAGER_CHAINS])
+def test_small_inputs_are_promised_only_where_the_program_proves_them(quantize, is_small, chains):
+    def layers(x, first, second, scale):
+        y = quantize(summed(x, first).astype(jnp.float32) * 2.0**-9, scale)
+        return summed(y, second.astype(y.dtype))
+
+    kernels = integers(3, 3, 20, 20) // 64 * 64, integers(1, 1, 20, 24)
+    arguments = integers(2, 8, 9, 20), *kernels, np.float32(-2)
+    with tuned(**chains):
+        assert_same(layers, *arguments)
+        assert promises(layers, *arguments) == is_small
+
+
+@pytest.mark.parametrize("scale", [0.5, -0.5])
+@pytest.mark.parametrize("shift", [3, np.nan, -np.inf])
+def test_a_max_pool_between_a_layer_and_its_rounding(scale, shift):
+    def layers(x, kernel, shifts):
+        y = summed(x, kernel).astype(jnp.float32) * 2.0**-11 + shifts
+        return summed(rounded(nnx.max_pool(y, (3, 3), (2, 2), "SAME") / scale), kernel)
+
+    arguments = integers(2, 33, 9, 20), integers(3, 3, 20, 20), np.float32([0, shift] * 10)
+    with tuned(**EAGER_CHAINS):
+        assert_same(layers, *arguments)
+        assert custom_calls(jb.optimize(layers), *arguments)[-2:] == ["chain", "reorder"]
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.relu6, lambda y: y])
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.uint8])
+def test_a_residual_out_of_range_saturates_and_nan_gives_zero(activation, dtype):
+    def layers(x, residual, kernel):
+        y = activation(summed(x, kernel).astype(jnp.float32) * 2.0**-10 + residual)
+        return summed(rounded(y / 0.25 + 3, dtype), kernel.astype(dtype))
+
+    residual = np.round(normal(2, 7, 9, 20) * 9)
+    residual[0, 3, :6, ::3] = np.float32([np.nan, np.inf, -np.inf, 3e38, -1e20, 1e6])[:, None]
+    arguments = integers(2, 7, 9, 20), residual, integers(1, 1, 20, 20)
+    assert_same(layers, *arguments)
+    assert types(layers, *arguments)[0] == ("int8", np.dtype(dtype).name)
 
 
 def test_a_large_bias_cancels_and_wraps_in_int32():

@@ -143,6 +143,7 @@ struct Conv {
   // of integers, and the identity, give integers too.
   Number input_type = Number::kF32, output_type = Number::kF32;
   Number kernel_type = Number::kF32;  // Unless it is paired.
+  bool small_inputs = false;          // The caller promises integers from 0 to 127.
   // Of a dense layer's packed kernel, which is widened to f32 a span at a time.
   Number stored_type = Number::kF32;
   bool stored_in_pairs = false;

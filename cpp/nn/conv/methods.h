@@ -35,6 +35,8 @@ struct ProductTasks {
 bool HasFewRows(const Stage& stage);
 void ConvolveFewRows(Workers& workers, const Stage& stage);
 void ConvolveSheets(Workers& workers, const Stage& stage);
+// Whether the product can read it as it is, without a copy.
+bool ImageServesAsSheets(const Conv& conv);
 
 // ---- Winograd's algorithm
 

@@ -2,7 +2,7 @@
 // outputs:
 //
 //   for each of its chunks:
-//     copy the inputs to sheets
+//     copy the inputs to sheets, unless the image is like one
 //     y[chunk][blocks] = sheets * weights - zero point * the sums of the weights
 #include <atomic>
 #include <optional>
@@ -14,6 +14,23 @@
 
 namespace jb::nn {
 namespace {
+
+// x86's instructions take unsigned inputs, or signed ones for unsigned weights.
+bool ReadsSigned(const Conv& conv) {
+  const Microkernel& row = *conv.microkernel;
+  return !row.splits_bytes && (conv.kernel_type == Number::kS8) == row.matches_signs;
+}
+
+// Adding 128 to the inputs and their zero point changes one kind to the other.
+bool FlipsInputs(const Conv& conv) { return ReadsSigned(conv) != (conv.input_type == Number::kS8); }
+
+// What follows a relu needs no such change, and so no sums of weights. Without VNNI it also takes
+// fewer steps.
+bool GainsBySmallInputs(const Conv& conv) {
+  return conv.kernel_type == Number::kS8 && conv.microkernel->vector_lanes >= 8;
+}
+
+bool HasSmallInputs(const Conv& conv) { return conv.small_inputs && GainsBySmallInputs(conv); }
 
 // What a thread knows of the sums of each phase's weights, for some blocks.
 struct WeightSums {
@@ -27,9 +44,8 @@ class SheetWriter final : public ImageWriter {
   SheetWriter(const Stage& stage, int64_t threads, bool in_squares)
       : ImageWriter(stage), in_squares_(in_squares), threads_(threads) {
     in_squares ? void(squares_.emplace(conv_, sheets_, examples_[0].size())) : ListTerms();
-    const float largest_sum =
-        std::min(255.f * 255 * conv_.window.Taps() * conv_.GroupInputs(), 0x1p31f);
-    folded_ = epilogue_.Folded(conv_, largest_sum, folded_room_);
+    if (ImageServesAsSheets(conv_)) ListImageTerms();
+    folded_ = epilogue_.Folded(conv_, folded_room_);
   }
 
   void WriteAll(Workers& workers) const override {
@@ -144,6 +160,13 @@ class SheetWriter final : public ImageWriter {
     }
   }
 
+  void ListImageTerms() {
+    const int64_t plane = conv_.InputPlaneSize();
+    image_terms_.resize(terms_each_);
+    for (int64_t i = 0; i < terms_each_; ++i)
+      image_terms_[i] = {uint32_t(i / 4 * plane + i % 4 * 4), uint32_t(i * 4 * kLanes)};
+  }
+
   // How many blocks from this one on have the same terms.
   int64_t TogetherFrom(int64_t block) const {
     if (is_stencil_) return copied_cells_;
@@ -170,7 +193,13 @@ class SheetWriter final : public ImageWriter {
     char* const sheets =
         reinterpret_cast<char*>(ThreadScratch().inputs.Room(bytes / sizeof(float)));
     const Range all = sums.blocks, examples = chunk.examples;
-    for (int64_t example = examples.begin; !is_stencil_ && example < examples.end; ++example) {
+    // Tiles read four pixels at a time. Only a chain's strips have room for that at their ends.
+    const bool reads_image = !image_terms_.empty() && product.rows == 1 &&
+                             (product.cols % 4 == 0 || conv_.kept_input_plane);
+    if (reads_image)
+      SetImage(examples.begin, Advanced(x, pixel * kLanes, conv_.input_type), product);
+    for (int64_t example = examples.begin; !is_stencil_ && !reads_image && example < examples.end;
+         ++example) {
       const Range inputs = {conv_.SheetTermsOf(all.begin).begin / 4,
                             CeilDiv(conv_.SheetTermsOf(all.end - 1).end, 4)};
       Copy(chunk, example, inputs, x, sheets + inputs.begin * sheets_.plane_bytes(), product);
@@ -183,8 +212,10 @@ class SheetWriter final : public ImageWriter {
       product.weights =
           reinterpret_cast<const char*>(stage_.kernel) + blocks.begin * product.weights_plane;
       product.lanes = Min(blocks.end * kLanes, conv_.outputs) - blocks.begin * kLanes;
-      in_squares_ ? squares_->Multiply(chunk, product)
-                  : SetTerms(chunk.phase, blocks.begin, sheets, product);
+      if (in_squares_)
+        squares_->Multiply(chunk, product);
+      else if (!reads_image)
+        SetTerms(chunk.phase, blocks.begin, sheets, product);
       if (product.zero_point != 0) FindSums(chunk.phase, blocks, sums, product);
       for (int64_t example = examples.begin; example < examples.end; ++example) {
         const int64_t at = conv_.OutputAt(example, blocks.begin * kLanes) + pixel * kLanes;
@@ -205,6 +236,19 @@ class SheetWriter final : public ImageWriter {
     product.source = sheets + terms.begin / 4 * sheets_.plane_bytes();
   }
 
+  void SetImage(int64_t example, const float* x, SheetProduct& product) const {
+    product.source = reinterpret_cast<const char*>(x) + conv_.InputAt(example, 0);
+    product.terms = image_terms_.data(), product.terms_count = terms_each_;
+    product.small_inputs = HasSmallInputs(conv_);
+    product.zero_point = ValueOf(ZeroPointOf(example));
+  }
+
+  uint8_t ZeroPointOf(int64_t example) const {
+    const auto* const all = reinterpret_cast<const uint8_t*>(stage_.zero_point);
+    return all ? all[example * stage_.zero_point_step] : 0;
+  }
+  int32_t ValueOf(uint8_t input) const { return ReadsSigned(conv_) ? int8_t(input) : input; }
+
   // Without what depends on the blocks.
   SheetProduct ProductOf(const SheetChunk& chunk) const {
     SheetProduct product;
@@ -224,33 +268,27 @@ class SheetWriter final : public ImageWriter {
     if (!in_squares_ && product.source_row == product.cols * kLanes &&
         product.target_row == product.cols * product.target_step)
       product.cols *= std::exchange(product.rows, 1);
-    product.way = folded_   ? SheetProduct::kFolded
+    product.way = folded_
+                      ? (epilogue_.HasResidual() ? SheetProduct::kRounded : SheetProduct::kFolded)
                   : stores_ ? SheetProduct::kStored
                   : halves_ ? SheetProduct::kHalved
                             : SheetProduct::kHeld;
     return product;
   }
 
-  // x86's instructions take unsigned inputs, or signed ones for unsigned weights. Adding 128 to the
-  // inputs and their zero point changes one kind to the other. What follows a relu needs no such
-  // change, and so no sums of weights. Without VNNI it also takes fewer steps.
   void Copy(const SheetChunk& chunk, int64_t example, Range cells, const float* x, char* sheets,
             SheetProduct& product) const {
     product.zero_point = 0;
     if (conv_.paired) return void(sheets_.Copy(chunk, example, cells, x, {}, sheets));
-    const auto* const zero_points = reinterpret_cast<const uint8_t*>(stage_.zero_point);
-    SheetCoding coding = {zero_points ? zero_points[example * stage_.zero_point_step] : uint8_t{0},
-                          0, false};
+    SheetCoding coding = {ZeroPointOf(example), 0, false};
     product.small_inputs = coding.zero_point == 0 && !has_large_.load(std::memory_order_relaxed);
     if (product.small_inputs && sheets_.Copy(chunk, example, cells, x, coding, sheets))
       product.small_inputs = false, has_large_.store(true, std::memory_order_relaxed);
     if (product.small_inputs) return;
-    const bool reads_signed = !row_.splits_bytes && product.signed_weights == row_.matches_signs;
-    coding.flip = reads_signed == (conv_.input_type == Number::kS8) ? 0 : 0x80;
+    coding.flip = FlipsInputs(conv_) ? 0x80 : 0;
     coding.splits = row_.splits_bytes && !is_stencil_ && !in_squares_;
     sheets_.Copy(chunk, example, cells, x, coding, sheets);
-    const uint8_t zero_point = coding.zero_point ^ coding.flip;
-    product.zero_point = reads_signed ? int8_t(zero_point) : zero_point;
+    product.zero_point = ValueOf(coding.zero_point ^ coding.flip);
   }
 
   void FindSums(int64_t phase, Range blocks, WeightSums& sums, SheetProduct& product) const {
@@ -284,17 +322,26 @@ class SheetWriter final : public ImageWriter {
   const bool halves_ = conv_.output_type == Number::kBf16 && !epilogue_.HasRest() &&
                        row_.vector_lanes == kLanes && (ActiveFeatures() & kAvx512Bf16);
   std::optional<ByteSquares> squares_;
-  std::vector<SheetTerm> terms_;
+  std::vector<SheetTerm> terms_, image_terms_;
   std::vector<uint32_t> taps_;
   std::vector<TermList> lists_;
   AlignedFloats folded_room_;
   const FoldedBlock* folded_ = nullptr;
   // Whether inputs over 127 are to be expected.
-  mutable std::atomic<bool> has_large_{in_squares_ || conv_.kernel_type == Number::kU8 ||
-                                       row_.vector_lanes < 8};
+  mutable std::atomic<bool> has_large_{in_squares_ || !GainsBySmallInputs(conv_)};
 };
 
 }  // namespace
+
+bool ImageServesAsSheets(const Conv& conv) {
+  const Window& window = conv.window;
+  const int64_t plane = conv.InputPlaneSize();
+  const bool crowds_cache = plane % kSetBytes == 0 && Blocks(conv.inputs) > kWays;
+  return conv.IsInteger() && conv.groups == 1 && !conv.dense_input && !crowds_cache &&
+         std::all_of(window.axes.begin(), window.axes.end(), IsIdentity) &&
+         window.AllOnes(&WindowAxis::spread) && Blocks(conv.inputs) * plane <= UINT32_MAX &&
+         (HasSmallInputs(conv) || !(FlipsInputs(conv) || conv.microkernel->splits_bytes));
+}
 
 void ConvolveSheets(Workers& workers, const Stage& stage) {
   const int64_t threads = ThreadsFor(workers, stage.conv.DirectOperations() / 2);

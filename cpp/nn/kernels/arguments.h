@@ -283,9 +283,9 @@ struct SheetTerm {
 };
 
 // A whole epilogue, for a block of an 8-bit result: clamp(round(sum * slope + offset) + after).
-// The bounds repeat for each pixel of a vector.
+// The bounds repeat for each pixel of a vector. Or it is only the rounding, which may meet a NaN.
 struct alignas(kLineBytes) FoldedBlock {
-  float slope[kLanes], offset[kLanes];
+  float slope[kLanes], offset[kLanes], nan[kLanes];
   int32_t after[kLanes];
   int8_t low[kLineBytes], high[kLineBytes];
 };
@@ -293,9 +293,10 @@ struct alignas(kLineBytes) FoldedBlock {
 // MultiplySheets and ConvolveBytes write `rows` of `cols` pixels, from the sheets that CopySheet
 // made.
 struct SheetProduct {
-  // Sums are rounded to 8 bits in registers, stored as f32 or int32, rounded to bf16 by the CPU's
-  // instruction, or held for the end of the epilogue. kCached stores them with no prefetch.
-  enum Way { kFolded, kStored, kHalved, kHeld, kCached };
+  // Sums go to 8 bits in one step, or after the epilogue's start. Or they are stored as f32 or
+  // int32, rounded to bf16 by the CPU's instruction, or held for the end of the epilogue. kCached
+  // stores them with no prefetch.
+  enum Way { kFolded, kRounded, kStored, kHalved, kHeld, kCached };
 
   const char* source;
   int64_t source_row, source_plane, odd_bytes;

@@ -11,8 +11,8 @@ JB_INLINE void FindMaxima(const Tile& tile, Floats (&maxima)[kTile]) {
   for (int i = 0; i < kTile; ++i) maxima[i] = Splat(-kInfinity);
   tile.ForTaps([&](int64_t, auto each) JB_INLINE_LAMBDA {
     each([&](int i, const float* address) JB_INLINE_LAMBDA {
-      const Floats value = Load(address), larger = value > maxima[i] ? value : maxima[i];
-      maxima[i] = value != value ? value : larger;
+      const Floats value = Load(address);
+      maxima[i] = value != value ? value : AtLeast(maxima[i], value);
     });
   });
 }

@@ -113,6 +113,8 @@ bool FoldEpilogue(const Epilogue& e, int64_t lanes, float largest_sum, FoldedBlo
       Store(blocks->offset + v * kVectorFloats,
             ((lead + shift) * scale + bias) / r.divisor + (r.before + r.lowered));
       Store(blocks->after + v * kVectorFloats, NearestWord(r.after));
+      const Mask of_nan = r.Exactly(Splat(__builtin_nanf("")), e.rounding.clears_nan);
+      Store(blocks->nan + v * kVectorFloats, __builtin_convertvector(of_nan, Floats) - r.after);
       low[v] = e.clamp == Function::kNone ? Mask{} - 128 : r.Exactly(Floats{}, false);
       high[v] = e.clamp == Function::kRelu6 ? r.Exactly(Splat(6), false) : Mask{} + 127;
     }

@@ -167,14 +167,13 @@ JB_INLINE void CompleteUnits(const SheetProduct& p, const SheetRun& run, int64_t
   };
   const auto wide = [&](int i)
                         JB_INLINE_LAMBDA { return __builtin_convertvector(Mask(sums[i]), Floats); };
-  if (kOfIntegers && p.way == SheetProduct::kFolded) {
+  const auto store_bytes = [&](auto scaled) JB_INLINE_LAMBDA {
     const FoldedBlock& f = p.folded[block];
     char* const target = reinterpret_cast<char*>(p.target) + run.offset + block * p.target_plane +
                          col * p.target_step;
     Mask words[kVectors];
     JB_UNROLL
-    for (int i = 0; i < kVectors; ++i)
-      words[i] = NearestWord(wide(i) * of_lanes(f.slope, i) + of_lanes(f.offset, i));
+    for (int i = 0; i < kVectors; ++i) words[i] = NearestWord(scaled(f, i));
     if (e.rounding.twice) {
       JB_UNROLL
       for (int i = 0; i < kVectors; ++i) words[i] += of_lanes(f.after, i);
@@ -190,7 +189,11 @@ JB_INLINE void CompleteUnits(const SheetProduct& p, const SheetRun& run, int64_t
       StoreUnit(target + unit * kUnitPixels * step, Bytes<>(Limited(bytes, low, high)) ^ flip,
                 is_last ? left - unit * kUnitPixels : kUnitPixels, step);
     }
-    return;
+  };
+  if (kOfIntegers && p.way == SheetProduct::kFolded) {
+    return store_bytes([&](const FoldedBlock& f, int i) JB_INLINE_LAMBDA {
+      return wide(i) * of_lanes(f.slope, i) + of_lanes(f.offset, i);
+    });
   }
 
   const bool holds = p.way == SheetProduct::kHeld;
@@ -246,6 +249,12 @@ JB_INLINE void CompleteUnits(const SheetProduct& p, const SheetRun& run, int64_t
       change([&](int, Floats x) JB_INLINE_LAMBDA { return Floored(x, Floats{}); });
     if (e.clamp == Function::kRelu6)
       change([&](int, Floats x) JB_INLINE_LAMBDA { return Capped(x, Splat(6)); });
+  }
+  if (kOfIntegers && p.way == SheetProduct::kRounded) {
+    return store_bytes([&](const FoldedBlock& f, int i) JB_INLINE_LAMBDA {
+      const Floats x = values[i] * of_lanes(f.slope, i) + of_lanes(f.offset, i);
+      return x == x ? Clamped(x, Splat(-0x1p20f), Splat(0x1p20f)) : of_lanes(f.nan, i);
+    });
   }
   if (lane + kLanes > p.lanes) {
     change([&](int i, Floats x) JB_INLINE_LAMBDA {

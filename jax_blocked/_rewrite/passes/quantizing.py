@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jax_blocked._nn.image import BYTE_DTYPES
+from jax_blocked._nn.integer_conv import MOST_SMALL
 from jax_blocked._nn.lowering import KERNEL_DTYPES
 from jax_blocked._nn.post_ops import RINT, Clip
 from jax_blocked._rewrite.graph.facts import constant, earliest_equals, is_known
@@ -40,8 +42,21 @@ def _quantize(node: Node) -> Node | None:
                 steps += RINT, "add" if whole.name == "add" else "subtract"
                 inputs.append(after["zero_point"])
             steps += [Clip(low=low, high=high)] * (high - low < limits.max - limits.min)
-            return node.recognized("quantize", inputs, steps=tuple(steps))
+            only_scales = "add" not in found and "zero_point" not in after
+            is_small = high <= MOST_SMALL and (low == 0 or (only_scales and _keeps_sign(found)))
+            return node.recognized("quantize", inputs, steps=tuple(steps), is_small=is_small)
     return None
+
+
+def _keeps_sign(found: Mapping[str, Node]) -> bool:
+    """Whether a relu's result is divided by nothing, or by known positive scales."""
+    x = _unmoved(found["x"])
+    if x.name != "activation" or x.params["activation"].name not in ("relu", "relu6"):
+        return False
+    scale = _unmoved(found["divide"]) if "divide" in found else None
+    return scale is None or (
+        is_known(scale) and bool(np.all(np.asarray(scale.params["value"]) > 0))
+    )
 
 
 def with_shared_rounding(graph: Graph) -> Graph:

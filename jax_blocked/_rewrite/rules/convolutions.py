@@ -74,7 +74,8 @@ def convolved(
         shape = () if math.prod(zero_point.shape) == 1 else tuple(options["batch"])
         which = ZeroPoint.BY_EXAMPLE if shape else ZeroPoint.SHARED
         rest = [call(lambda data: data.reshape(shape), [zero_point], shape)]
-    sums = IntegerConv(op, np.dtype(x.dtype), np.dtype(dtype), which)
+    is_small = x.name == "rounded" and x.params["is_small"] and not zero_point
+    sums = IntegerConv(op, np.dtype(x.dtype), np.dtype(dtype), which, small_inputs=is_small)
     return staged(sums, x, kernel, *rest, dtype=np.dtype("int32"), **options)
 
 

@@ -41,7 +41,7 @@ def _quantize(node: Node, operand: Operand, *others: Operand) -> Value | None:
             operands.append(found[1])
         else:
             return None
-    return _rounded(x, node.dtype, ops, operands)
+    return _rounded(x, node.dtype, ops, operands, is_small=node.params["is_small"])
 
 
 def _quantize_dense(node: Node, operand: Operand, *others: Operand) -> Value | None:
@@ -75,8 +75,10 @@ def _small_operand(operand: Operand, x: Value) -> tuple[By, Node] | None:
     return (None if is_one else vector_operand(value, form)) or scalar_operand(value, form)
 
 
-def _rounded(x: Value, dtype: Any, ops: Sequence[PostOp], operands: Sequence[Node]) -> Value:
-    aval, params = Stored(x.source.form, dtype), {"post_ops": PostOps(ops)}
+def _rounded(
+    x: Value, dtype: Any, ops: Sequence[PostOp], operands: Sequence[Node], *, is_small: bool = False
+) -> Value:
+    aval, params = Stored(x.source.form, dtype), {"post_ops": PostOps(ops), "is_small": is_small}
     return Value(Node("rounded", [unwidened(x.source), *operands], aval, params), x.view)
 
 
