@@ -32,7 +32,7 @@ struct SwizzleSupport {
   int count;  // The instruction set has the first so many.
 };
 
-// Defined, with what each kernel does, in move/kernels/arguments.h and nn/kernels/arguments.h.
+// Defined, with what each kernel does, in number_runs.h and in each room's kernels/arguments.h.
 struct Box;
 struct BoxStrides;
 struct NumberRuns;

@@ -1,6 +1,7 @@
 #include "nn/widened.h"
 
 #include "base/even_cut.h"
+#include "cpu/number_runs.h"
 #include "cpu/workload.h"
 
 namespace jb::nn {
