@@ -2,6 +2,7 @@
 // of values, so the convolution can do it, and the pool then has a quarter of the bytes.
 #include <cstring>
 
+#include "nn/conv/patches.h"
 #include "nn/writer.h"
 
 namespace jb::nn {
@@ -60,8 +61,7 @@ bool AlwaysReads(const WindowAxis& axis) {
 
 // A folded epilogue has no division but one by a positive number.
 bool KeepsOrder(const PostOp& op) {
-  return op.kind != PostOp::kMultiply && op.operand != PostOp::kImage &&
-         op.operand != PostOp::kPerPixel;
+  return op.kind != PostOp::kMultiply && op.operand != PostOp::kImage;
 }
 
 }  // namespace
@@ -80,7 +80,7 @@ void RoundBeforePools(std::vector<Stage>& stages) {
       for (const PostOp& op : later->post_ops) first.post_ops.push_back(op);
     }
     first.conv.output_type = type;
-    // What can be folded never gives NaN, which wins a pool but rounds to 0.
+    // NaN wins a pool but rounds to 0. What can be folded gives none, since it has no residual.
     AlignedFloats room;
     if (!std::all_of(first.post_ops.begin() + stages[i].post_ops.size(), first.post_ops.end(),
                      KeepsOrder) ||

@@ -102,7 +102,7 @@ const FoldedBlock* PackedEpilogue::Folded(const Conv& conv, AlignedFloats& room)
     Epilogue e = At(0, 0, i);
     if (HasResidual()) {
       e.factors[0] = e.factors[1] = e.scale = ones_, e.shift = e.bias = zeros_;
-      e.lead = nullptr, e.clamp = Function::kNone;
+      e.lead = nullptr;
     }
     if (!conv.kernels->FoldEpilogue(e, conv.outputs, largest_sum, &folded[i * blocks]))
       return nullptr;

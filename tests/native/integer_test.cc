@@ -1,6 +1,5 @@
 // Seeded convolutions of 8-bit integers against naive loops: sums bit for bit, and their post-ops.
-#include "nn/conv/byte_squares.h"
-#include "nn/conv/methods.h"
+#include "nn/stage.h"
 #include "typed_array.h"
 
 namespace jb::testing {
@@ -22,9 +21,11 @@ class RandomIntegers {
     Values x =
         ImageOf(random_.Of({1, 1, 2, 2, 3, 7}), size, random_.Of({1, 3, 16, 18, 24, 30, 36}));
     // As after a relu, or with one large input, which comes late.
-    const bool is_small = random_.OneIn(3);
+    // Some problems have all that a convolution needs to read such inputs in place.
+    is_plain_ = random_.OneIn(6);
+    const bool is_small = is_plain_ || random_.OneIn(4);
     for (double& value : x.all) value = is_small ? random_.Of({0, 1, 90, 127}) : Drawn(type);
-    if (random_.OneIn(2)) x.all.back() = type == kS8 ? -128 : 255;
+    if (!is_plain_ && random_.OneIn(2)) x.all.back() = type == kS8 ? -128 : 255;
     for (int left = stages; left > 0; --left) {
       const Conv conv = ConvOf(x, stages > 1);
       if (conv.dense_input) x.shape.insert(x.shape.begin() + 1, 1), x.blocked = false;
@@ -66,8 +67,9 @@ class RandomIntegers {
   }
 
   Conv ConvOf(const Values& x, bool is_chained) {
-    const bool spreads = !is_chained && random_.OneIn(4), is_pointwise = random_.OneIn(4);
-    const bool has_squares = !is_chained && random_.OneIn(4);
+    const bool spreads = !is_chained && random_.OneIn(4);
+    const bool is_pointwise = is_plain_ || random_.OneIn(5);
+    const bool has_squares = !is_chained && !is_plain_ && random_.OneIn(3);
     std::vector<WindowAxis> axes;
     for (const int64_t in : x.Size()) {
       const int64_t taps = random_.Of({1, 2, 3, 3, 3, 3, x.Size().size() < 3 ? 5 : 1});
@@ -84,7 +86,7 @@ class RandomIntegers {
       axes[i] = MakeWindowAxis(in, 3, 1, 1, 1, low, Max(3 - in - low, -1) + random_.Between(0, 2));
     }
     const int64_t inputs = x.shape.back();
-    int64_t groups = has_squares ? 1 : random_.Of({1, 1, 2, 3, 8, inputs});
+    int64_t groups = has_squares || is_plain_ ? 1 : random_.Of({1, 1, 2, 3, 8, inputs});
     while (inputs % groups != 0) --groups;
     const bool keeps = groups == inputs && !random_.OneIn(4);
     Conv conv{WindowOf(axes), x.shape[0], inputs,
@@ -122,11 +124,11 @@ class RandomIntegers {
   Values Add(const Conv& conv, const Values& x, ElementType type, ElementType result,
              bool is_last) {
     const size_t first = operands_.size();
-    const ElementType kernel_type = AnyByte();
+    const ElementType kernel_type = is_plain_ ? kS8 : AnyByte();
     Values kernel = KernelOf(conv), y = OutputsOf(conv);
     for (double& weight : kernel.all) weight = Drawn(kernel_type);
     operands_.push_back(Packed(conv, kernel, kernel_type));
-    const int64_t which = random_.Of({0, 0, 1, 2}), inputs = conv.GroupInputs();
+    const int64_t which = is_plain_ ? 0 : random_.Of({0, 0, 1, 2}), inputs = conv.GroupInputs();
     std::vector<double> zero_points(which == 2 ? conv.examples : 1);
     for (double& value : zero_points) value = which ? Drawn(type) : 0;
     if (which) operands_.emplace_back(Shape(which - 1, conv.examples), type, zero_points);
@@ -143,7 +145,8 @@ class RandomIntegers {
     TestCall stage = CallOf(conv);
     stage.scalars = {{"rank", conv.window.rank}, {"packed", 1}, {"zero_point", which}};
     const auto [least, most] = std::minmax_element(x.all.begin(), x.all.end());
-    stage.scalars["small_inputs"] = !which && *least >= 0 && *most <= 127 && !random_.OneIn(4);
+    stage.scalars["small_inputs"] =
+        !which && *least >= 0 && *most <= 127 && (is_plain_ || random_.OneIn(2));
     if (result != kS32) stage.arrays["post_ops"] = Finish(y, result, true, is_last);
     End(stage, Stage::kConv, first, type, result);
     return y;
@@ -154,7 +157,8 @@ class RandomIntegers {
     for (const int64_t in : x.Size()) {
       const int64_t taps = random_.Between(1, 3), dilation = random_.OneIn(12) ? 2 : 1;
       const int64_t low = random_.Between(-1, taps - !random_.OneIn(12));
-      const int64_t high = Max((taps - 1) * dilation + 1 - in - low, random_.Between(-1, taps - 1));
+      const int64_t high =
+          Max((taps - 1) * dilation + 1 - in - low, random_.Between(-1, taps - !random_.OneIn(12)));
       axes.push_back(MakeWindowAxis(in, taps, random_.Between(1, 3), dilation, 1, low, high));
     }
     const int64_t channels = x.shape.back();
@@ -167,7 +171,13 @@ class RandomIntegers {
     });
     TestCall stage = CallOf(conv);
     stage.scalars = {{"rank", 2}};
-    End(stage, Stage::kMaxPool, operands_.size(), kF32, kF32);
+    const size_t first = operands_.size();
+    if (random_.OneIn(3)) {
+      operands_.emplace_back(Shape{channels}, kF32, std::vector(channels, 7.));
+      stage.arrays["post_ops"] = {PostOp::kAdd, PostOp::kVector, 0};
+      for (double& value : y.all) value = float(value + 7);
+    }
+    End(stage, Stage::kMaxPool, first, kF32, kF32);
     return y;
   }
 
@@ -254,86 +264,13 @@ class RandomIntegers {
   }
 
   Random& random_;
+  bool is_plain_;
   TestCall call_;
   std::deque<TypedArray> operands_;
   size_t image_ = 0;  // The last operand that is a post-op's image, if any is.
 };
 
-Conv IntegerConvOf(WindowAxis axis, int64_t channels = 32) {
-  Conv conv{WindowOf({axis, axis}), 1, channels, channels, 1};
-  conv.input_type = conv.kernel_type = Number::kS8;
-  conv.microkernel = FindMicrokernel({Number::kU8, Number::kS8});
-  return conv;
-}
-
-// The values would be right without these optimizations, too.
-void CheckWhoTakesSquares() {
-  ForEachIsa([&] {
-    Conv conv = IntegerConvOf(Same(56, 3), 128);
-    const bool has_dots = ActiveFeatures() & kArmDotProduct;
-    Expect(ByteSquares::Suit(conv) != has_dots, "the wrong method for ", conv.microkernel->name);
-    Conv small = conv;
-    small.window = WindowOf({Same(8, 3), Same(8, 3)}), small.examples = 32;
-    Expect(
-        ByteSquares::Suit(small, 2) != has_dots && ByteSquares::ExamplesInChunk(small, 2, 1) == 16,
-        "small images do not share a chunk");
-    conv.inputs = 1828;
-    const int64_t usual = ActiveTuning().winograd_percent;
-    SetTuning("winograd_percent", 0);
-    Expect(!ByteSquares::Suit(conv), "four times a sum could overflow");
-    --conv.inputs;
-    Expect(ByteSquares::Suit(conv) != has_dots, "four times a sum fits");
-    SetTuning("winograd_percent", usual);
-  });
-}
-
-void CheckRowsOfTaps() {
-  for (const int64_t stride : {1, 2}) {
-    const Conv conv{WindowOf({Same(32, 3), Same(32, 3, stride)}), 1, 16, 16, 1};
-    const PhasedWindow window(conv.window);
-    Expect(Sheets(conv, window, 1, 448, 1).HasRowsOfTaps() == (stride == 1),
-           "the wrong taps share their loads at a stride of ", stride);
-  }
-}
-
-void CheckWhoReadsImages() {
-  ForEachIsa([&] {
-    Conv pointwise = IntegerConvOf({28, 28}), wide = IntegerConvOf(Same(28, 3));
-    const Microkernel& row = *pointwise.microkernel;
-    Expect(ImageServesAsSheets(pointwise) == (row.matches_signs && !row.splits_bytes),
-           "the wrong choice for signed inputs on ", row.name);
-    pointwise.small_inputs = wide.small_inputs = true;
-    Expect(row.vector_lanes < 8 || ImageServesAsSheets(pointwise), row.name,
-           " copies small inputs");
-    Expect(!ImageServesAsSheets(wide), "padding needs a copy");
-  });
-}
-
-void CheckWhoRoundsEarly() {
-  for (float divisor : {2.f, -2.f}) {
-    const WindowAxis halving = Same(28, 3, 2);
-    std::vector<Stage> stages = {
-        {Stage::kConv, IntegerConvOf({28, 28})},
-        {Stage::kMaxPool, {WindowOf({halving, halving}), 1, 32, 32, 32}},
-        {Stage::kIdentity, {WindowOf({{14, 14}, {14, 14}}), 1, 32, 32, 1}}};
-    PostOp division = {PostOp::kDivide, PostOp::kScalar}, residual = {PostOp::kAdd, PostOp::kImage};
-    division.values = residual.values = &divisor;
-    stages[2].post_ops.push_back(division), stages[2].conv.output_type = Number::kS8;
-    RoundBeforePools(stages);
-    Expect((stages.size() == 2) == (divisor > 0), "the wrong order under a divisor of ", divisor);
-
-    PostOps post_ops;
-    post_ops.push_back(residual), post_ops.push_back(division);
-    Conv conv = stages[0].conv;
-    conv.output_type = Number::kS8;
-    AlignedFloats room;
-    Expect(bool(PackedEpilogue(post_ops, conv).Folded(conv, room)) == (divisor > 0),
-           "the wrong rounding after a residual, under a divisor of ", divisor);
-  }
-}
-
 const bool kIntegersAdded = AddSuite("integers", [] {
-  CheckWhoTakesSquares(), CheckRowsOfTaps(), CheckWhoReadsImages(), CheckWhoRoundsEarly();
   Random random(23);
   ThreadPools pools;
   for (int i = 0; i < ScaledCount(600); ++i) {

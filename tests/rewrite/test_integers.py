@@ -322,6 +322,19 @@ def test_a_residual_out_of_range_saturates_and_nan_gives_zero(activation, dtype)
     assert types(layers, *arguments)[0] == ("int8", np.dtype(dtype).name)
 
 
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.uint8])
+def test_the_ceiling_of_a_relu6_after_a_residual_rounds_as_its_quotient_does(dtype):
+    def layers(x, residual, kernel, scales):
+        y = jax.nn.relu6(summed(x, kernel).astype(jnp.float32) * 0.5 + residual)
+        return summed(rounded(y / scales, dtype), kernel.astype(dtype))
+
+    scales = np.float32(6 / (np.arange(128) + 0.5))  # Each puts 6 next to a tie.
+    x, kernel = np.ones((1, 4, 4, 128), np.int8), np.eye(128, dtype=np.int8)[None, None]
+    arguments = x, np.full(x.shape, 50, np.float32), kernel, scales
+    assert_same(layers, *arguments)
+    assert types(layers, *arguments)[0] == ("int8", np.dtype(dtype).name)
+
+
 def test_a_large_bias_cancels_and_wraps_in_int32():
     x, kernel = np.full((1, 5, 5, 2001), 127, np.int8), np.full((1, 1, 2001, 16), 127, np.int8)
     bias = np.int32([1 - 2001 * 127**2, 2**31 - 1] * 8)

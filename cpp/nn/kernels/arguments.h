@@ -283,9 +283,10 @@ struct SheetTerm {
 };
 
 // A whole epilogue, for a block of an 8-bit result: clamp(round(sum * slope + offset) + after).
-// The bounds repeat for each pixel of a vector. Or it is only the rounding, which may meet a NaN.
+// The bounds repeat for each pixel of a vector. Or it is only what follows a residual, which may be
+// NaN. Its clamp then comes before the rounding, from `least` to `most`, and a NaN becomes `nan`.
 struct alignas(kLineBytes) FoldedBlock {
-  float slope[kLanes], offset[kLanes], nan[kLanes];
+  float slope[kLanes], offset[kLanes], least[kLanes], most[kLanes], nan[kLanes];
   int32_t after[kLanes];
   int8_t low[kLineBytes], high[kLineBytes];
 };

@@ -113,10 +113,15 @@ bool FoldEpilogue(const Epilogue& e, int64_t lanes, float largest_sum, FoldedBlo
       Store(blocks->offset + v * kVectorFloats,
             ((lead + shift) * scale + bias) / r.divisor + (r.before + r.lowered));
       Store(blocks->after + v * kVectorFloats, NearestWord(r.after));
-      const Mask of_nan = r.Exactly(Splat(__builtin_nanf("")), e.rounding.clears_nan);
-      Store(blocks->nan + v * kVectorFloats, __builtin_convertvector(of_nan, Floats) - r.after);
       low[v] = e.clamp == Function::kNone ? Mask{} - 128 : r.Exactly(Floats{}, false);
       high[v] = e.clamp == Function::kRelu6 ? r.Exactly(Splat(6), false) : Mask{} + 127;
+      if (!e.residual) continue;
+      const auto store = [&](float* vector, Mask result) JB_INLINE_LAMBDA {
+        Store(vector + v * kVectorFloats, __builtin_convertvector(result, Floats) - r.after);
+      };
+      store(blocks->least, low[v]), store(blocks->most, high[v]);
+      store(blocks->nan, r.Exactly(Splat(__builtin_nanf("")), e.rounding.clears_nan));
+      low[v] = Mask{} - 128, high[v] = Mask{} + 127;
     }
     const auto clipped = [&](const Mask* bounds) JB_INLINE_LAMBDA {
       return Limited(Saturated([&](int i) JB_INLINE_LAMBDA { return bounds[i % kBlockVectors]; }),

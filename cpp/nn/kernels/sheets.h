@@ -245,16 +245,16 @@ JB_INLINE void CompleteUnits(const SheetProduct& p, const SheetRun& run, int64_t
       };
       halves ? add(Constant<int(Number::kBf16)>{}) : add(Constant<int(Number::kF32)>{});
     }
+    if (kOfIntegers && p.way == SheetProduct::kRounded) {
+      return store_bytes([&](const FoldedBlock& f, int i) JB_INLINE_LAMBDA {
+        const Floats x = values[i] * of_lanes(f.slope, i) + of_lanes(f.offset, i);
+        return x == x ? Clamped(x, of_lanes(f.least, i), of_lanes(f.most, i)) : of_lanes(f.nan, i);
+      });
+    }
     if (e.clamp != Function::kNone)
       change([&](int, Floats x) JB_INLINE_LAMBDA { return Floored(x, Floats{}); });
     if (e.clamp == Function::kRelu6)
       change([&](int, Floats x) JB_INLINE_LAMBDA { return Capped(x, Splat(6)); });
-  }
-  if (kOfIntegers && p.way == SheetProduct::kRounded) {
-    return store_bytes([&](const FoldedBlock& f, int i) JB_INLINE_LAMBDA {
-      const Floats x = values[i] * of_lanes(f.slope, i) + of_lanes(f.offset, i);
-      return x == x ? Clamped(x, Splat(-0x1p20f), Splat(0x1p20f)) : of_lanes(f.nan, i);
-    });
   }
   if (lane + kLanes > p.lanes) {
     change([&](int i, Floats x) JB_INLINE_LAMBDA {
