@@ -70,27 +70,30 @@ constexpr ProductTypes kAllF32 = {Number::kF32, Number::kF32},
                        kAllBf16 = {Number::kBf16, Number::kBf16},
                        kBytes = {Number::kU8, Number::kS8};
 
-// Name, types, features, vector lanes, tile pixels, channels and squares, packed block, functions.
+// Name, types, features, vector lanes, tile pixels, channels and squares, packed block,
+// rounding, functions.
 constexpr Microkernel kMicrokernels[] = {
 #if defined(__x86_64__)
-    {"f32_avx512", kAllF32, avx512::kKernels.needs, 16, 24, 64, 6, 16, JB_PRODUCTS_OF(avx512)},
-    {"f32_avx2", kAllF32, avx2::kKernels.needs, 8, 24, 64, 6, 16, JB_PRODUCTS_OF(avx2)},
-    {"bf16_avx512", kAllBf16, avx512::kKernels.needs | kAvx512Bf16, 16, 24, 64, 6, 16,
+    {"f32_avx512", kAllF32, avx512::kKernels.needs, 16, 24, 64, 6, 16, false,
+     JB_PRODUCTS_OF(avx512)},
+    {"f32_avx2", kAllF32, avx2::kKernels.needs, 8, 24, 64, 6, 16, true, JB_PRODUCTS_OF(avx2)},
+    {"bf16_avx512", kAllBf16, avx512::kKernels.needs | kAvx512Bf16, 16, 24, 64, 6, 16, true,
      JB_PAIRS_OF(avx512)},
-    {"int8_avx512_vnni", kBytes, avx512::kKernels.needs | kAvx512Vnni, 16, 24, 48, 0, 16,
+    {"int8_avx512_vnni", kBytes, avx512::kKernels.needs | kAvx512Vnni, 16, 24, 48, 0, 16, false,
      JB_QUADS_OF(avx512)},
-    {"int8_avx512", kBytes, avx512::kKernels.needs, 16, 24, 48, 0, 16, JB_BYTES_OF(avx512)},
-    {"int8_avx_vnni", kBytes, avx2::kKernels.needs | kAvxVnni, 8, 24, 16, 0, 16, JB_QUADS_OF(avx2)},
-    {"int8_avx2", kBytes, avx2::kKernels.needs, 8, 24, 16, 0, 16, JB_BYTES_OF(avx2)},
+    {"int8_avx512", kBytes, avx512::kKernels.needs, 16, 24, 48, 0, 16, false, JB_BYTES_OF(avx512)},
+    {"int8_avx_vnni", kBytes, avx2::kKernels.needs | kAvxVnni, 8, 24, 16, 0, 16, false,
+     JB_QUADS_OF(avx2)},
+    {"int8_avx2", kBytes, avx2::kKernels.needs, 8, 24, 16, 0, 16, false, JB_BYTES_OF(avx2)},
 #elif defined(__aarch64__)
-    {"bf16_arm_bf16", kAllBf16, kArmBf16, 4, 24, 64, 6, 16, JB_PAIRS_OF(baseline)},
-    {"int8_arm_i8mm", kBytes, kArmDotProduct | kArmI8mm, 4, 24, 16, 0, 16,
+    {"bf16_arm_bf16", kAllBf16, kArmBf16, 4, 24, 64, 6, 16, false, JB_PAIRS_OF(baseline)},
+    {"int8_arm_i8mm", kBytes, kArmDotProduct | kArmI8mm, 4, 24, 16, 0, 16, false,
      JB_DOTS_BY(MultiplyOctetBytes)},
-    {"int8_arm_dot_product", kBytes, kArmDotProduct, 4, 24, 16, 0, 16,
+    {"int8_arm_dot_product", kBytes, kArmDotProduct, 4, 24, 16, 0, 16, false,
      JB_DOTS_BY(MultiplyQuadBytes)},
 #endif
-    {"f32_baseline", kAllF32, 0, 4, 24, 64, 6, 16, JB_PRODUCTS_OF(baseline)},
-    {"int8_baseline", kBytes, 0, 4, 24, 16, 0, 16, JB_BYTES_OF(baseline)},
+    {"f32_baseline", kAllF32, 0, 4, 24, 64, 6, 16, false, JB_PRODUCTS_OF(baseline)},
+    {"int8_baseline", kBytes, 0, 4, 24, 16, 0, 16, false, JB_BYTES_OF(baseline)},
 };
 
 constexpr bool RowsSuitPlanners() {

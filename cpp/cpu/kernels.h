@@ -141,7 +141,8 @@ struct Microkernel {
   // Planners cut pixels, channels and Winograd's squares at multiples of these, which whole tiles
   // fill.
   int tile_pixels, tile_channels, tile_squares;
-  int packed_block;  // Of the outputs, in the weights that it reads.
+  int packed_block;     // Of the outputs, in the weights that it reads.
+  bool rounds_to_bf16;  // Whether MultiplyAdjacent can, in its registers.
   // A row that takes only packed weights has just the two that multiply them.
   void (*Pack)(const nn::Packing&);
   void (*Multiply)(const nn::PatchProduct&);          // Any convolution or input gradient.

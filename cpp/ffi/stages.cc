@@ -43,8 +43,8 @@ class Problems {
   // Makes its one example the first of `count`, if that spares transforming weights for each.
   bool Repeat(int64_t count, Ints steps, int64_t operands) {
     Conv& conv = stages_[0].conv;
-    if (stages_[0].kind != Stage::kConv || chained_ || widens_ || sizes_ >= 0 || count_ != 1 ||
-        examples_ != 1 || input_ != kF32 || !WinogradRank(conv))
+    if (stages_[0].kind != Stage::kConv || chained_ || sizes_ >= 0 || count_ != 1 ||
+        examples_ != 1 || input_ != kF32 || output_ != kF32 || !WinogradRank(conv))
       return false;
     const int64_t results = steps[operands];
     for (size_t i = 1; i < bindings_.size(); ++i) {
@@ -235,24 +235,23 @@ class Problems {
                          is_result && is_shared, stages_.size() - 1, post_op, slot.pointer});
   }
 
-  // Stages convert narrow images as they go, if they can. Or else a few examples are widened for
-  // them.
+  // Stages convert narrow images as they go, if they can. Or else a few examples are widened at a
+  // time: by a convolution, which knows its method, or here.
   void ChooseConversion(bool ragged) {
     Stage& first = stages_[0];
-    const Conv& conv = first.conv;
     chained_ |= !ragged && IsChainable(first) && !GivesAnyType(first);
-    const bool is_product = (conv.TermInputs() > 1 && !conv.LacksPairs()) ||
-                            (first.kind == Stage::kConv && conv.dense_input);
+    const bool is_product = first.kind == Stage::kConv || first.kind == Stage::kInputGradient;
     const bool is_pass = first.kind == Stage::kIdentity || first.kind == Stage::kMoments ||
                          first.kind == Stage::kPostOpGradient ||
                          ((first.kind == Stage::kLayerNorm || first.kind == Stage::kResample) &&
                           AreInRegisters(first.post_ops));
-    if (chained_ || is_product || is_pass) {
-      first.conv.input_type = bindings_[0].type,
-      stages_.back().conv.output_type = NumberOrSums(output_);
-      return;
+    widens_ = !(chained_ || is_product || is_pass);
+    if (!widens_) {
+      // A dense image of a product may be in f32, whatever the others are in.
+      first.conv.input_type = bindings_[0].type;
+      stages_.back().conv.output_type = is_product ? bindings_.back().type : NumberOrSums(output_);
+      if (chained_ || is_pass || !WidensInput(first)) return;
     }
-    widens_ = true;
     int64_t each = 1, shared = 0;
     for (const Binding& b : bindings_)
       each += b.example_size, shared += b.example_size ? 0 : b.size;

@@ -216,6 +216,7 @@ std::vector<Stage> WithConversions(std::vector<Stage> stages, Number from, Numbe
   };
   const Stage& first = stages[0];
   if (first.kind != Stage::kIdentity && from != read_by(first) &&
+      !(first.kind == Stage::kConv && first.conv.WidensChunks()) &&
       !(from == Number::kBf16 && SlidesInBf16(first)))
     add(IdentityOf(first.conv, &WindowAxis::in, first.conv.inputs), read_by(first));
   for (size_t i = 0; i < stages.size(); ++i) {
@@ -223,8 +224,9 @@ std::vector<Stage> WithConversions(std::vector<Stage> stages, Number from, Numbe
     const Number type = i + 1 < stages.size() ? read_by(stages[i + 1]) : to;
     if (stage.conv.LacksPairs()) {
       widened.Unpair(stage);
-      if (!stage.conv.dense_input)
-        add(IdentityOf(stage.conv, &WindowAxis::in, stage.conv.inputs), Number::kF32);
+      stage.conv.dense_input
+          ? widened.AddInput(stage)
+          : add(IdentityOf(stage.conv, &WindowAxis::in, stage.conv.inputs), Number::kF32);
       from = Number::kF32;
     }
     const bool slides =

@@ -33,6 +33,23 @@ float* Widened::Add(float* image, int64_t count, Number type, bool is_result) {
   return wide;
 }
 
+void Widened::AddInput(Stage& stage) {
+  Conv& conv = stage.conv;
+  const Number type = std::exchange(conv.input_type, Number::kF32);
+  if (type != Number::kF32)
+    stage.x = Add(stage.x, conv.examples * conv.InputExampleSize(), type, false);
+}
+
+void Widened::AddResult(Stage& stage) {
+  const Number type = std::exchange(stage.conv.output_type, Number::kF32);
+  if (type == Number::kF32) return;
+  const int64_t count = stage.conv.examples * stage.conv.OutputExampleSize();
+  stage.y = Add(stage.y, count, type, true);
+  for (PostOp& op : stage.post_ops) {
+    if (op.operand == PostOp::kImage) op.values = Add(op.values, count, type, false);
+  }
+}
+
 void Widened::RoundResults() {
   for (const Conversion& rounding : roundings_) Convert(rounding);
 }
@@ -46,37 +63,6 @@ void Widened::Unpair(Stage& stage) {
   ParallelFor(workers_, {ThreadsFor(workers_, size / 4), size / run}, [&](int64_t i) {
     conv.kernels->WidenPairs(pairs + i * CeilDiv(inputs, 2) * kLanes, run, stage.kernel + i * run);
   });
-  if (!conv.dense_input) return;
-  stage.x = Add(stage.x, conv.examples * conv.InputExampleSize(), Number::kBf16, false);
-  conv.input_type = Number::kF32;
-}
-
-void ConvolveUnpaired(Workers& workers, Stage& stage) {
-  Conv& conv = stage.conv;
-  Widened widened(workers);
-  // A dense layer would take longer to copy its weights than to use them.
-  if (conv.window.Taps() == 1 && conv.groups == 1 && conv.PairsFitPatches()) {
-    conv.paired = false, conv.stored_type = Number::kBf16, conv.stored_in_pairs = true;
-  } else {
-    widened.Unpair(stage);
-  }
-  Convolve(workers, stage);
-}
-
-void ConvolveWidened(Workers& workers, Stage& stage) {
-  Conv& conv = stage.conv;
-  Widened widened(workers);
-  widened.Unpair(stage);
-  const int64_t outputs = conv.examples * conv.OutputExampleSize();
-  stage.x = widened.Add(stage.x, conv.examples * conv.InputExampleSize(), Number::kBf16, false);
-  stage.y = widened.Add(stage.y, outputs, Number::kBf16, true);
-  for (PostOp& op : stage.post_ops) {
-    if (op.operand == PostOp::kImage)
-      op.values = widened.Add(op.values, outputs, Number::kBf16, false);
-  }
-  conv.input_type = conv.output_type = Number::kF32;
-  Convolve(workers, stage);
-  widened.RoundResults();
 }
 
 }  // namespace jb::nn

@@ -14,8 +14,11 @@ class Widened {
 
   // Gives the copy of an operand, or the room for that of a result.
   float* Add(float* image, int64_t count, Number type, bool is_result);
+  // These make a convolution's x, or its y and the images of its post-ops, f32 if they are not.
+  void AddInput(Stage& stage);
+  void AddResult(Stage& stage);
   void RoundResults();
-  // Makes a convolution of pairs one in f32, with copies of its kernel and of a dense input.
+  // Makes a convolution of pairs one in f32, with a copy of its kernel.
   void Unpair(Stage& stage);
 
  private:
@@ -32,10 +35,5 @@ class Widened {
   std::vector<std::unique_ptr<float[]>> memory_;
   std::vector<Conversion> roundings_;
 };
-
-// For a CPU that cannot multiply pairs. The images are in f32 already, unless the input is dense.
-void ConvolveUnpaired(Workers& workers, Stage& stage);
-// Runs a convolution of pairs in f32, which can mend what is not finite.
-void ConvolveWidened(Workers& workers, Stage& stage);
 
 }  // namespace jb::nn

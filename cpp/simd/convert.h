@@ -135,6 +135,14 @@ JB_INLINE Floats LoadNumbers(const char* src) {
   }
 }
 
+// Rounding could carry a NaN's low bits into its sign.
+JB_INLINE Floats WithShortNans(Floats x) {
+  return x == x ? x : Floats((Words(x) | 0x400000) & 0xffff0000);
+}
+
+// After WithShortNans.
+JB_INLINE Words RoundedToBf16(Floats x) { return (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16; }
+
 // Stores one vector from those that value(0), value(1)... give. Floats round to even. Integers are
 // truncated, and must fit.
 template <Number kType, class Read>
@@ -143,14 +151,10 @@ JB_INLINE void StoreNumbers(char* dst, const Read& value) {
     Store(dst, value(0));
   } else if constexpr (kType == Number::kBf16) {
     Floats numbers[] = {value(0), value(1)};
-    if (__builtin_expect(Any((numbers[0] != numbers[0]) | (numbers[1] != numbers[1])), false)) {
-      for (Floats& number : numbers)
-        number = number == number ? number : Floats((Words(number) | 0x400000) & 0xffff0000);
+    if (__builtin_expect(Any(EitherIsNan(numbers[0], numbers[1])), false)) {
+      for (Floats& number : numbers) number = WithShortNans(number);
     }
-    StoreNarrowed<uint16_t>(dst, [&](int i) JB_INLINE_LAMBDA {
-      const auto bits = Words(numbers[i]);
-      return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    });
+    StoreNarrowed<uint16_t>(dst, [&](int i) JB_INLINE_LAMBDA { return RoundedToBf16(numbers[i]); });
   } else if constexpr (kType == Number::kF16) {
     StoreHalves(dst, value);
   } else {

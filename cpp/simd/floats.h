@@ -75,6 +75,14 @@ JB_INLINE bool Any(Mask mask) {
 #endif
 }
 
+JB_INLINE Mask EitherIsNan(Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return Mask(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
+#else
+  return (a != a) | (b != b);
+#endif
+}
+
 // In these, a `value` of NaN stays, and a bound of NaN does nothing. Compilers would compare and
 // blend.
 JB_INLINE Floats AtLeast(Floats value, Floats low) {

@@ -62,6 +62,12 @@ bool Conv::SuitsPointwise() const {
          std::all_of(window.axes.begin(), window.axes.end(), IsIdentity);
 }
 
+// With several spans, it would widen each again for every few outputs.
+bool Conv::WidensChunks() const {
+  return SuitsPointwise() && TermInputs() == 1 && shuffled_groups == 1 &&
+         GroupInputs() <= ActiveTuning().span_segments * kLanes;
+}
+
 // A chunk of sheets has one example, so small images would leave its tiles empty.
 bool Conv::SuitsSheets() const {
   if (IsInteger() || (paired && !PairsFitPatches())) return true;
@@ -69,24 +75,43 @@ bool Conv::SuitsSheets() const {
          window.OutPixels() >= ActiveTuning().least_sheet_pixels;
 }
 
-void Convolve(Workers& workers, Stage& stage) {
+namespace {
+
+// Only a product's tiles can hold several examples.
+bool RunsPointwise(const Stage& stage) {
+  const Conv& conv = stage.conv;
+  const bool is_tiny = conv.examples > 1 && conv.window.OutPixels() < kLeastPointwisePixels;
+  return conv.SuitsPointwise() && (!is_tiny || stage.ragged);
+}
+
+// Whether its method takes x in the type that it has.
+bool ReadsInput(const Stage& stage, int winograd_rank) {
+  const Conv& conv = stage.conv;
+  return conv.input_type == Number::kF32 || (conv.TermInputs() > 1 && !conv.LacksPairs()) ||
+         (RunsPointwise(stage) && conv.WidensChunks()) ||
+         (winograd_rank && conv.input_type == Number::kBf16);
+}
+
+// What the method cannot take in its type goes to `widened`.
+void ConvolveOrWiden(Workers& workers, Stage& stage, Widened& widened) {
   Conv& conv = stage.conv;
-  if (conv.window.OutPixels() == 0) return;
-  conv.window = WithSomeInput(conv.window);
   const bool spreads = !conv.window.AllOnes(&WindowAxis::spread);
-  if (conv.LacksPairs()) return ConvolveUnpaired(workers, stage);
-  if (conv.paired && spreads && !AllFinite(workers, stage.kernel, conv.KernelSize(), true))
-    return ConvolveWidened(workers, stage);
+  if (conv.LacksPairs() && conv.window.Taps() == 1 && conv.groups == 1 && conv.PairsFitPatches()) {
+    // A dense layer would take longer to copy its weights than to use them.
+    conv.paired = false, conv.stored_type = Number::kBf16, conv.stored_in_pairs = true;
+  } else if (conv.LacksPairs() || (conv.paired && spreads &&
+                                   !AllFinite(workers, stage.kernel, conv.KernelSize(), true))) {
+    widened.Unpair(stage);  // Only in f32 can we mend what is not finite.
+  }
   if (HasFewRows(stage)) return ConvolveFewRows(workers, stage);
   if (conv.SuitsSheets()) return ConvolveSheets(workers, stage);
-  // Only a product's tiles can hold several examples.
-  const bool is_tiny = conv.examples > 1 && conv.window.OutPixels() < kLeastPointwisePixels;
-  if (conv.SuitsPointwise() && (!is_tiny || stage.ragged))
-    return PointwiseWriter(stage)->WriteAll(workers);
   // How many neighbours share an example's sizes must not choose its method, and so its rounding.
   Conv judged = conv;
   if (stage.ragged) judged.examples = 1;
-  if (const int rank = WinogradRank(judged)) return ConvolveByWinograd(workers, stage, rank);
+  const int rank = WinogradRank(judged);
+  if (!ReadsInput(stage, rank)) widened.AddInput(stage);
+  if (RunsPointwise(stage)) return PointwiseWriter(stage)->WriteAll(workers);
+  if (rank) return ConvolveByWinograd(workers, stage, rank);
 
   const bool multiplies_zeros = MultipliesZeros(conv), stencil = conv.SuitsStencil();
   conv.window = WithLongRows(conv.window);
@@ -94,6 +119,7 @@ void Convolve(Workers& workers, Stage& stage) {
   const bool exact = conv.paired || conv.IsWidened() || conv.packed_forward ||
                      (!stencil && multiplies_zeros && !spreads);
   const bool mends = !exact && stage.kernel && !AllFinite(workers, stage.kernel, conv.KernelSize());
+  if (stencil || spreads || mends) widened.AddResult(stage);
   PostOps later;
   if (mends) std::swap(later, stage.post_ops);
   (stencil ? StencilWriter(stage) : ProductWriter(stage, {0, conv.outputs}))->WriteAll(workers);
@@ -101,6 +127,21 @@ void Convolve(Workers& workers, Stage& stage) {
   MendOutputs(workers, stage, multiplies_zeros);
   stage.x = stage.y, stage.post_ops = later;
   if (!conv.dense_output) ApplyPostOps(workers, stage);
+}
+
+}  // namespace
+
+bool WidensInput(Stage stage) {
+  if (stage.kind == Stage::kInputGradient) stage.conv = stage.conv.Adjoint();
+  return !ReadsInput(stage, WinogradRank(stage.conv));
+}
+
+void Convolve(Workers& workers, Stage& stage) {
+  if (stage.conv.window.OutPixels() == 0) return;
+  stage.conv.window = WithSomeInput(stage.conv.window);
+  Widened widened(workers);
+  ConvolveOrWiden(workers, stage, widened);
+  widened.RoundResults();
 }
 
 void InputGradient(Workers& workers, Stage& stage) {

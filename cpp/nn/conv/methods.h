@@ -32,6 +32,9 @@ struct ProductTasks {
   EvenCut channels;
 };
 
+// Whether Convolve or InputGradient would copy all of the image that it reads to f32.
+bool WidensInput(Stage stage);
+
 bool HasFewRows(const Stage& stage);
 void ConvolveFewRows(Workers& workers, const Stage& stage);
 void ConvolveSheets(Workers& workers, const Stage& stage);

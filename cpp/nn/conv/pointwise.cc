@@ -1,5 +1,6 @@
 // Convolutions of one tap with a packed kernel. Their patches are the pixels themselves, so they
 // need none of a product's tables, which take much of its time where groups have few inputs.
+#include "cpu/number_runs.h"
 #include "nn/conv/methods.h"
 #include "nn/conv/patches.h"
 
@@ -9,9 +10,10 @@ namespace {
 class Pointwise final : public ImageWriter {
  public:
   explicit Pointwise(const Stage& stage) : ImageWriter(stage), offsets_(conv_.inputs) {
-    const int64_t plane = conv_.InputPlaneSize();
+    const int64_t plane = widens_ ? widened_plane_ : conv_.InputPlaneSize();
+    const int64_t width = WidthOf(widens_ ? Number::kF32 : conv_.input_type);
     ForEachShuffled(conv_.inputs, conv_.shuffled_groups, [&](uint64_t stored, int64_t input) {
-      offsets_[input] = (stored / kLanes * plane + stored % kLanes) * WidthOf(conv_.input_type);
+      offsets_[input] = (stored / kLanes * plane + stored % kLanes) * width;
     });
     for (int64_t term = 0; conv_.paired && term < conv_.inputs / 2; ++term)
       offsets_[term] = offsets_[2 * term];
@@ -38,8 +40,16 @@ class Pointwise final : public ImageWriter {
     bool is_result;
   };
 
+  // Some inputs of a chunk, in f32.
+  struct Widening {
+    const float* x = nullptr;
+    int64_t first_input = 0;
+    const float* copy = nullptr;  // Where the first block would lie.
+  };
+
   void Write(Range all, Range channels, const float* x, float* y) const {
     const int64_t tile = conv_.microkernel->tile_pixels, plane = conv_.OutputPlaneSize();
+    Widening latest;
     // Calls visit(the example's x, its offset in y, the chunk).
     const auto for_chunks = [&](int64_t most, const auto& visit) {
       ForEachPart(all, pixels_, [&](int64_t n, Range pixels) {
@@ -49,11 +59,10 @@ class Pointwise final : public ImageWriter {
         }
       });
     };
-    const int64_t most = kPointwiseFloats * (is_large_ ? kLongChunk : 1) / spans_[0].size();
     if (conv_.output_type == Number::kF32 || rounds_) {
       return ForEachSpan(channels, [&](Range own, Range span) {
-        for_chunks(most, [&](const float* source, int64_t at, Range chunk) {
-          Multiply(chunk, own, span, source, {y, at, plane, true});
+        for_chunks(chunk_pixels_, [&](const float* source, int64_t at, Range chunk) {
+          Multiply(chunk, own, span, source, {y, at, plane, true}, latest);
         });
       });
     }
@@ -65,7 +74,7 @@ class Pointwise final : public ImageWriter {
         float* const sums = ThreadScratch().wide.Room(blocks.size() * wide_plane);
         const int64_t start = -blocks.begin * wide_plane - chunk.begin * kLanes;
         ForEachSpan(some, [&](Range own, Range span) {
-          Multiply(chunk, own, span, source, {sums, start, wide_plane, false});
+          Multiply(chunk, own, span, source, {sums, start, wide_plane, false}, latest);
         });
         for (int64_t block = blocks.begin; block < blocks.end; ++block) {
           Finish(block, chunk.size(), sums + (block - blocks.begin) * wide_plane, Number::kF32, y,
@@ -86,8 +95,8 @@ class Pointwise final : public ImageWriter {
     });
   }
 
-  void Multiply(Range chunk, Range channels, Range span, const float* x,
-                const Target& target) const {
+  void Multiply(Range chunk, Range channels, Range span, const float* x, const Target& target,
+                Widening& latest) const {
     const int64_t outputs = conv_.GroupOutputs();
     const bool is_last = span.end == terms_;
     PixelProduct product;
@@ -96,12 +105,14 @@ class Pointwise final : public ImageWriter {
     product.targets = nullptr, product.target_step = kLanes, product.target_plane = target.plane;
     product.dense = false, product.accumulates = span.begin > 0, product.leads = leads_;
     product.are_in_order = conv_.shuffled_groups == 1 && (conv_.groups == 1 || terms_ % 4 == 0);
-    product.source = Advanced(x, chunk.begin * kLanes, conv_.input_type);
+    x = Advanced(x, chunk.begin * kLanes, conv_.input_type);
     ForEachPart(channels, outputs, [&](int64_t group, Range part) {
       const int64_t first = group * outputs, block = (first + part.begin) / kLanes;
       product.lanes = {first + part.begin - block * kLanes, first + part.end - block * kLanes};
       product.pads = is_last && first + part.end == conv_.outputs;
-      product.offsets = offsets_.data() + group * terms_ + span.begin;
+      const Range inputs = {group * terms_ + span.begin, group * terms_ + span.end};
+      product.source = widens_ ? Widen(x, chunk.size(), inputs, latest) : x;
+      product.offsets = offsets_.data() + inputs.begin;
       product.weights = stage_.kernel + block * product.weights_plane + span.begin * kLanes;
       const int64_t later = Blocks(product.lanes.end) * product.weights_plane - span.begin * kLanes;
       product.next_weights = !is_large_ ? 0 : is_last ? later : span.size() * kLanes;
@@ -114,6 +125,21 @@ class Pointwise final : public ImageWriter {
     });
   }
 
+  const float* Widen(const float* x, int64_t pixels, Range inputs, Widening& latest) const {
+    if (latest.x == x && latest.first_input == inputs.begin) return latest.copy;
+    const int64_t first = inputs.begin / kLanes, plane = conv_.InputPlaneSize();
+    NumberRuns runs = {};
+    runs.from = conv_.input_type, runs.to = Number::kF32, runs.scaling = Scaling::kNone;
+    runs.length = pixels * kLanes, runs.count = Blocks(inputs.end) - first;
+    runs.src_stride = plane * WidthOf(runs.from), runs.dst_stride = widened_plane_ * sizeof(float);
+    float* const copy = ThreadScratch().inputs.Room(runs.count * widened_plane_);
+    runs.src = reinterpret_cast<const char*>(Advanced(x, first * plane, runs.from));
+    runs.dst = reinterpret_cast<char*>(copy);
+    conv_.kernels->ConvertNumbers(runs);
+    latest = {x, inputs.begin, Advanced(copy, -first * widened_plane_, Number::kF32)};
+    return latest.copy;
+  }
+
   const Conv& conv_ = stage_.conv;
   const int64_t terms_ = conv_.GroupInputs() / conv_.TermInputs();
   const int64_t pixels_ = conv_.window.OutPixels();
@@ -121,8 +147,14 @@ class Pointwise final : public ImageWriter {
   const bool is_large_ = terms_ * conv_.GroupOutputs() > kPointwiseWeights / conv_.TermInputs();
   const bool leads_ = conv_.examples * Max(conv_.InputExampleSize(), conv_.OutputExampleSize()) >
                       ActiveTuning().prefetch_bytes / int64_t{sizeof(float)};
+  const int64_t chunk_pixels_ =
+      kPointwiseFloats * (is_large_ ? kLongChunk : 1) / Max(spans_[0].size(), kLanes);
   // Whether the microkernel does, in its registers.
-  const bool rounds_ = (conv_.microkernel->needs & kAvx512Bf16) && !epilogue_.HasRest();
+  const bool rounds_ = conv_.microkernel->rounds_to_bf16 && conv_.output_type == Number::kBf16 &&
+                       spans_.pieces() == 1 && !epilogue_.HasRest();
+  // Whether each group's inputs for a chunk are copied to f32, just before they are multiplied.
+  const bool widens_ = conv_.input_type != Number::kF32 && !conv_.paired;
+  const int64_t widened_plane_ = (Min(Max(chunk_pixels_, kRoundedPixels), pixels_) | 1) * kLanes;
   std::vector<uintptr_t> offsets_;  // Of each term from its pixel, in bytes.
 };
 

@@ -35,7 +35,7 @@ SquareGrid::SquareGrid(const Conv& conv, int rank) : conv_(conv), rank_(rank) {
 }
 
 template <class PositionsOf>
-Squares SquareGrid::Find(Range squares, const Area& area, int64_t example_floats,
+Squares SquareGrid::Find(Range squares, const Area& area, int64_t example_floats, Number type,
                          const PositionsOf& positions, SquareRun* room) const {
   const Window& window = conv_.window;
   const auto along = [&](int axis, int64_t index) {
@@ -67,7 +67,7 @@ Squares SquareGrid::Find(Range squares, const Area& area, int64_t example_floats
   });
   const int64_t depth_step = window[kDepth].dilation * face,
                 row_step = window[kHeight].dilation * line;
-  return {room, run - room, squares.size(), rank_, 0, depth_step, row_step, step * kLanes};
+  return {room, run - room, squares.size(), rank_, 0, depth_step, row_step, step * kLanes, type};
 }
 
 template <class Visit>
@@ -90,9 +90,11 @@ void SquareGrid::ForEachSegment(Range squares, Range segments, const float* x,
       return {out - along.pad,
               StepsWithin(out - along.pad, along.dilation, kWinogradSide * (count + 1), end)};
     };
-    Squares all = Find(squares, window.In(), conv_.InputExampleSize(), positions, room);
+    Squares all =
+        Find(squares, window.In(), conv_.InputExampleSize(), conv_.input_type, positions, room);
     all.sheet_floats = SheetFloats(segments.size() * squares.size());
-    for (int64_t block = part.begin; block < part.end; ++block) visit(all, x + block * plane);
+    for (int64_t block = part.begin; block < part.end; ++block)
+      visit(all, Advanced(x, block * plane, all.type));
   });
 }
 
@@ -122,8 +124,8 @@ void AddPixels(const Squares& squares, const float* block, std::vector<Range>& u
   // A dilated run's pixels are too scattered.
   for (int64_t i = 0; i < squares.run_count && squares.col_step == kLanes; ++i) {
     ForEachPixels(squares, squares.runs[i], [&](int64_t offset, int64_t count) {
-      const int64_t first = reinterpret_cast<intptr_t>(block + offset),
-                    end = first + count * kLineBytes;
+      const int64_t first = reinterpret_cast<intptr_t>(Advanced(block, offset, squares.type)),
+                    end = first + count * kLanes * WidthOf(squares.type);
       // Short rows adjoin, and neighbouring runs share two.
       if (upcoming.empty() || first < upcoming.back().begin || first > upcoming.back().end)
         upcoming.push_back({first, end});
@@ -138,7 +140,8 @@ Squares SquareGrid::Outputs(Range squares, int64_t blocks, SquareRun* room) cons
     return {out,
             StepsWithin(out, along.dilation, Nests(axis) ? kWinogradSide * count : 1, along.out)};
   };
-  Squares all = Find(squares, conv_.window.Out(), conv_.OutputExampleSize(), positions, room);
+  Squares all = Find(squares, conv_.window.Out(), conv_.OutputExampleSize(), conv_.output_type,
+                     positions, room);
   all.sheet_floats = SheetFloats(blocks * squares.size());
   return all;
 }

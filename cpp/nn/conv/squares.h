@@ -62,7 +62,7 @@ class SquareGrid {
   // `positions(axis, first output, squares)` gives the first position that so many squares have
   // in an image of `area`, and those from it on that are present.
   template <class PositionsOf>
-  Squares Find(Range squares, const Area& area, int64_t example_floats,
+  Squares Find(Range squares, const Area& area, int64_t example_floats, Number type,
                const PositionsOf& positions, SquareRun* room) const;
 
   const Conv& conv_;

@@ -9,8 +9,10 @@
 //
 // A large kernel is quicker to transform again than to fetch transformed.
 #include <atomic>
+#include <cstring>
 
 #include "nn/conv/squares.h"
+#include "nn/widened.h"
 
 namespace jb::nn {
 namespace {
@@ -114,7 +116,7 @@ struct WinogradTask {
         scratch.upcoming.clear();
         const bool is_last = span + 1 == spans;
         for (int64_t block = blocks.begin; is_last && block < blocks.end; ++block)
-          AddPixels(outputs, y + block * conv.OutputPlaneSize(), scratch.upcoming);
+          AddPixels(outputs, ResultAt(block), scratch.upcoming);
         if (is_last && panel + 1 == panels.pieces() && chunk + 1 < plan.chunks.pieces())
           grid.AddInputs(plan.chunks[chunk + 1], all, stage.x, scratch.upcoming);
         if (!has_weights && (!is_last || panel + 1 < panels.pieces()))
@@ -134,13 +136,18 @@ struct WinogradTask {
         if (direct[block]) continue;
         float* const points = sums + SheetFloats(i * outputs.count);
         for (const auto& [segment, lane, taps] : found[block].direct)
-          grid.AddDirectTerms(outputs, squares, segment, stage.x + lane, taps[0], points);
+          grid.AddDirectTerms(outputs, squares, segment, Advanced(stage.x, lane, conv.input_type),
+                              taps[0], points);
         const Epilogue part = epilogue.At(block, at);
-        if (!conv.kernels->UntransformOutputs(outputs, points, lanes, part, y + at))
+        if (!conv.kernels->UntransformOutputs(outputs, points, lanes, part, ResultAt(block)))
           trusted = false;
       }
     }
     kept_block = piece.begin;
+  }
+
+  float* ResultAt(int64_t block) const {
+    return Advanced(stage.y, block * conv.OutputPlaneSize(), conv.output_type);
   }
 
   bool AllDirect(Range blocks) const {
@@ -210,7 +217,6 @@ struct WinogradTask {
   std::atomic<bool>& trusted;  // Whether no sum of the others must be done again.
   const Conv& conv = stage.conv;
   const KernelStrides strides = conv.Strides();
-  float* y = stage.y;
   int64_t kept_block = -1;
   std::vector<BlockWeights> found = {};
 };
@@ -226,33 +232,38 @@ int WinogradRank(const Conv& conv) {
 
 void ConvolveByWinograd(Workers& workers, const Stage& stage, int rank) {
   const Conv& conv = stage.conv;
-  const SquareGrid grid(conv, rank);
-  const WinogradPlan plan(workers, conv, grid);
   const int64_t blocks = Blocks(conv.outputs);
   std::vector<std::atomic<bool>> direct(blocks);
   std::atomic<bool> trusted{true};
   const auto write = [&](const Stage& given) {
+    const SquareGrid grid(given.conv, rank);
+    const WinogradPlan plan(workers, conv, grid);
     ParallelFor(workers, {plan.threads, plan.chunks.pieces() * plan.outputs.pieces()},
-                WinogradTask{given, grid, plan, PackedEpilogue(given.post_ops, conv), direct.data(),
-                             trusted});
+                WinogradTask{given, grid, plan, PackedEpilogue(given.post_ops, given.conv),
+                             direct.data(), trusted});
   };
   write(stage);
+  if (trusted && std::count(direct.begin(), direct.end(), true) == 0) return;
+  Stage again = stage;
+  Widened widened(workers);
+  widened.AddInput(again);
   for (int64_t first = 0, end = 0; first < blocks; first = ++end) {
     while (end < blocks && direct[end]) ++end;
     const Range channels = {first * kLanes, Min(end * kLanes, conv.outputs)};
-    if (end > first) ProductWriter(stage, channels)->WriteAll(workers);
+    if (end > first) ProductWriter(again, channels)->WriteAll(workers);
   }
   if (trusted) return;
   // Each sum that is tiny or not finite takes the direct method, and no other.
   std::vector<float> sums(conv.examples * conv.OutputExampleSize()), redone(sums.size());
-  Stage again = stage;
   again.y = redone.data();
   ProductWriter(again, {0, conv.outputs})->WriteAll(workers);
-  again.y = sums.data(), again.post_ops = {};
+  again.y = sums.data(), again.post_ops = {}, again.conv.output_type = Number::kF32;
   write(again);
+  const Number type = conv.output_type;
   for (size_t i = 0; i < sums.size(); ++i) {
     const bool is_tiny = sums[i] != 0 && std::abs(sums[i]) < kLeastTransformedSum;
-    if (is_tiny || !std::isfinite(sums[i])) stage.y[i] = redone[i];
+    if (is_tiny || !std::isfinite(sums[i]))
+      std::memcpy(Advanced(stage.y, i, type), Advanced(redone.data(), i, type), WidthOf(type));
   }
 }
 

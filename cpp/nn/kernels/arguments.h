@@ -79,8 +79,8 @@ struct Epilogue {
   bool shifts;  // Otherwise there is no lead, and the shift changes nothing.
   const PostOp *rest, *rest_end;
   int64_t lane, offset;  // Where the kernel's target starts in the vectors and images of the rest.
-  // Of the target. Only ApplyEpilogue and integer products take another than f32, and, if there is
-  // no rest, the adjacent pairs of AVX-512.
+  // Of the target. Only ApplyEpilogue, UntransformOutputs and integer products take another than
+  // f32, and, if there is no rest, a microkernel that rounds to bf16.
   Number type;
   bool has_bf16;   // Whether the CPU rounds to it.
   bool has_start;  // Otherwise that changes nothing.
@@ -354,6 +354,7 @@ struct Squares {
   const SquareRun* runs;
   int64_t run_count, count, rank, sheet_floats;
   int64_t depth_step, row_step, col_step;  // Between a square's pixels.
+  Number type;                             // Inputs are f32 or bf16, and gradients f32.
 };
 
 // Calls visit(offset, count) for the consecutive pixels of a run that lie within.

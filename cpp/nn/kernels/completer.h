@@ -29,6 +29,32 @@ struct Merger {
   bool keeps;
 };
 
+// Each vector goes to place(pixel, vector). Two are narrowed as quickly as one.
+template <int kPixels, int kVectors, class Place>
+JB_INLINE void StoreTileInBf16(Floats (&sums)[kPixels][kVectors], Place place) {
+  constexpr int kLast = kPixels * kVectors - 1;
+  const auto sum = [&](int k) JB_INLINE_LAMBDA -> Floats& {
+    return sums[Min(k, kLast) / kVectors][Min(k, kLast) % kVectors];
+  };
+  Mask is_nan = {};
+  JB_UNROLL
+  for (int k = 0; k <= kLast; k += 2) is_nan |= EitherIsNan(sum(k), sum(k + 1));
+  if (__builtin_expect(Any(is_nan), false)) {
+    JB_UNROLL
+    for (int k = 0; k <= kLast; ++k) sum(k) = WithShortNans(sum(k));
+  }
+  JB_UNROLL
+  for (int k = 0; k <= kLast; k += 2) {
+    char both[kVectorBytes];
+    StoreNarrowed<uint16_t>(both,
+                            [&](int i) JB_INLINE_LAMBDA { return RoundedToBf16(sum(k + i)); });
+    constexpr int kHalf = kVectorBytes / 2;
+    __builtin_memcpy(place(k / kVectors, k % kVectors), both, kHalf);
+    if (k < kLast)
+      __builtin_memcpy(place((k + 1) / kVectors, (k + 1) % kVectors), both + kHalf, kHalf);
+  }
+}
+
 // Stores the lanes `lanes` of the vectors from `lane` on. With few terms that is much of a tile's
 // time, so what a panel's tiles have in common is found once.
 template <int kVectors>
@@ -55,7 +81,7 @@ class Completer {
   }
 
   // The pixels lie at the product's targets, or else are adjacent. The epilogue's rest is left out.
-  // A target in bf16 needs the CPU's conversion.
+  // With AVX-512, a target in bf16 needs the CPU's conversion.
   template <bool kAtTargets, Number kType = Number::kF32, int kPixels>
   JB_INLINE void Complete(int64_t pixel, Floats (&sums)[kPixels][kVectors]) const {
     const int64_t* const targets = kAtTargets ? Opaque(p_.targets + pixel) : nullptr;
@@ -109,8 +135,14 @@ class Completer {
         sum = mergers_[v].template operator()<kType>(sum, at);
       });
     }
-    for_each(target,
-             [](Floats sum, float* at) JB_INLINE_LAMBDA { StoreFloats<kType>(at, 0, sum, true); });
+    if constexpr (kType == Number::kF32 || kBlockVectors == 1) {
+      for_each(target, [](Floats sum, float* at)
+                           JB_INLINE_LAMBDA { StoreFloats<kType>(at, 0, sum, true); });
+    } else {
+      StoreTileInBf16(sums, [&](int i, int v) JB_INLINE_LAMBDA {
+        return Advanced(target, start + planes_[v] + pixels[i], kType);
+      });
+    }
   }
 
  private:

@@ -67,8 +67,11 @@ void FinishBlocks(const Product& p, Range lanes) {
   const bool pads = p.pads && lanes.end >= p.lanes.end;
   for (int64_t lane = CeilDiv(p.lanes.end, kVectorFloats) * kVectorFloats;
        pads && lane % kLanes != 0; lane += kVectorFloats) {
-    float* const plane = p.target + OffsetOfLane(p.target_plane, lane);
-    for (int64_t pixel = 0; pixel < p.pixels; ++pixel) Store(plane + offset_of(pixel), Floats{});
+    const int64_t plane = OffsetOfLane(p.target_plane, lane);
+    WithF32OrBf16(p.epilogue ? p.epilogue->type : Number::kF32, [&](auto type) JB_INLINE_LAMBDA {
+      for (int64_t pixel = 0; pixel < p.pixels; ++pixel)
+        StoreFloats<type.value>(p.target, plane + offset_of(pixel), Floats{}, false);
+    });
   }
   if (!p.epilogue || !HasRest(*p.epilogue)) return;
   const int64_t blocks = pads ? Blocks(p.lanes.end) : Min(lanes.end, p.lanes.end) / kLanes;

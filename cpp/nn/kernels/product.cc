@@ -70,6 +70,13 @@ void MultiplyDots(const PatchProduct& p) {
 
 void Multiply(const PatchProduct& p) { p.dots ? MultiplyDots(p) : MultiplyVectors<FloatTerms>(p); }
 
-void MultiplyAdjacent(const PixelProduct& p) { MultiplyPixels<FloatTerms>(p); }
+void MultiplyAdjacent(const PixelProduct& p) {
+  // Only where it was measured to gain, since it doubles the code.
+  if constexpr (kVectorFloats == 8) {
+    if (p.epilogue && p.epilogue->type == Number::kBf16)
+      return MultiplyPixels<FloatTerms, Number::kBf16>(p);
+  }
+  MultiplyPixels<FloatTerms>(p);
+}
 
 }  // namespace jb::JB_ISA

@@ -210,7 +210,7 @@ void MultiplyPixels(const PixelProduct& p) {
     ForTileRuns<kVectors>(p.pixels, [&](Range pixels, auto tile) {
       MultiplyRun<Kind, kType, decltype(tile)::value>(p, pixels, lane, complete, upcoming);
     });
-    if (kType == Number::kF32) FinishBlocks(p, {lane, lane + kVectors * kVectorFloats});
+    FinishBlocks(p, {lane, lane + kVectors * kVectorFloats});
   });
 }
 

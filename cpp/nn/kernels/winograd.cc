@@ -77,7 +77,7 @@ alignas(64) constexpr float kZeros[kLanes] = {};
 
 // Makes one sheet for some squares of a run, and one vector of each block. In 3-D, that is of the
 // depth `near`, plus `sign` times the depth `far`.
-template <int kRank, int kFrom>
+template <int kRank, int kFrom, Number kType>
 JB_INLINE void TransformPass(const Squares& s, const SquareRun& run, Range squares,
                              uintptr_t corner, int near, int far, float sign, float* points) {
   constexpr int kRows = kRank > 1 ? kFrom : 1, kPoints = kRank > 1 ? kReach : 1;
@@ -89,8 +89,8 @@ JB_INLINE void TransformPass(const Squares& s, const SquareRun& run, Range squar
     const int depth = i < kRows ? near : far, row = i % kRows;
     const bool is_within = run.lines >> (depth * kReach + row) & 1;
     const int64_t offset = depth * s.depth_step + row * s.row_step;
-    lines[i] = is_within ? corner + offset * sizeof(float) : Address(kZeros);
-    steps[i] = is_within ? s.col_step * sizeof(float) : 0;
+    lines[i] = is_within ? corner + offset * WidthOf(kType) : Address(kZeros);
+    steps[i] = is_within ? s.col_step * WidthOf(kType) : 0;
   }
   const uint64_t width = run.cols.size();
   int64_t col = squares.begin * kSide - run.cols.begin;
@@ -100,8 +100,9 @@ JB_INLINE void TransformPass(const Squares& s, const SquareRun& run, Range squar
     if (__builtin_expect(uint64_t(col++) < width, true)) {
       JB_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        values.at[i] = Load(FloatsAt(lines[i]));
-        if constexpr (kRank > 2) values.at[i] += sign * Load(FloatsAt(lines[kRows + i]));
+        values.at[i] = LoadFloats<kType>(FloatsAt(lines[i]), 0);
+        if constexpr (kRank > 2)
+          values.at[i] += sign * LoadFloats<kType>(FloatsAt(lines[kRows + i]), 0);
       }
     }
     JB_UNROLL
@@ -137,7 +138,7 @@ JB_INLINE void TransformPass(const Squares& s, const SquareRun& run, Range squar
   }
 }
 
-template <int kRank, int kFrom>
+template <int kRank, int kFrom, Number kType = Number::kF32>
 [[gnu::noinline]] void TransformSquares(const Squares& given, const float* image, float* points) {
   // The transform along the depth. A gradient's lines of depth 2 are always zeros.
   constexpr int kNear[2][kReach] = {{0, 1, 2, 3}, {0, 0, 0, 1}};
@@ -151,10 +152,10 @@ template <int kRank, int kFrom>
       const int64_t offset = run->offset + first * kSide * s.col_step;
       for (int sheet = 0; sheet < (kRank > 2 ? kReach : 1); ++sheet) {
         for (int lane = 0; lane < kLanes; lane = Opaque(lane + kVectorFloats)) {
-          TransformPass<kRank, kFrom>(s, *run, squares,
-                                      Address(image) + (offset + lane) * sizeof(float),
-                                      kNear[kIsGradient][sheet], kFar[kIsGradient][sheet],
-                                      kSigns[sheet], points + sheet * s.sheet_floats + lane);
+          TransformPass<kRank, kFrom, kType>(s, *run, squares,
+                                             Address(image) + (offset + lane) * WidthOf(kType),
+                                             kNear[kIsGradient][sheet], kFar[kIsGradient][sheet],
+                                             kSigns[sheet], points + sheet * s.sheet_floats + lane);
         }
       }
       points += squares.size() * kSquareFloats;
@@ -205,9 +206,17 @@ template <int kRank>
   return wide_inputs;
 }
 
+template <Number kType>
+JB_INLINE Floats SplatNumber(uintptr_t address) {
+  if constexpr (kType == Number::kF32) return Splat(*FloatsAt(address));
+  uint16_t bits;
+  __builtin_memcpy(&bits, reinterpret_cast<const char*>(address), sizeof bits);
+  return Floats(Words(Vector<uint16_t>{} + bits) << 16);
+}
+
 // Along each axis, the first point goes to the first output alone and the last to the second. So
 // the corners can carry terms that must not be transformed.
-template <int kRank>
+template <int kRank, Number kType>
 [[gnu::noinline]] void AddToCorners(const Squares& given, const float* channel, const float* taps,
                                     float* sums) {
   constexpr int kOutputs = Power(kSide, kRank), kLines = Power(kReach, kRank - 1);
@@ -220,8 +229,8 @@ template <int kRank>
       for (int i = 0; i < kLines; ++i) {
         const int64_t offset = run->offset + i / kReach * s.depth_step + i % kReach * s.row_step;
         const bool is_within = run->lines >> i & 1;
-        lines[i] = is_within ? Address(channel) + offset * sizeof(float) : Address(kZeros);
-        steps[i] = is_within ? s.col_step * sizeof(float) : 0;
+        lines[i] = is_within ? Address(channel) + offset * WidthOf(kType) : Address(kZeros);
+        steps[i] = is_within ? s.col_step * WidthOf(kType) : 0;
       }
       for (int64_t square = 0; square < run->count; ++square) {
         Floats outputs[kOutputs] = {};
@@ -233,7 +242,7 @@ template <int kRank>
           JB_UNROLL
           for (int line = 0; line < kLines; ++line) {
             const uintptr_t at = is_within ? lines[line] + col * steps[line] : Address(kZeros);
-            const Floats input = Splat(*FloatsAt(at));
+            const Floats input = SplatNumber<kType>(at);
             JB_UNROLL
             for (int i = 0; i < kOutputs; ++i) {
               const int d = line / kReach - i / 4, r = line % kReach - i / 2 % 2, c = k - i % 2;
@@ -259,7 +268,7 @@ JB_INLINE Vector<uint32_t> RankOf(Floats sum) { return 2 * Vector<uint32_t>(sum)
 
 // Writes one vector of each block of some squares of a run. Gives the total of their sums, or NaN
 // if one is tiny.
-template <int kRank>
+template <int kRank, bool kFinishes>
 JB_INLINE Floats UntransformPass(const Squares& s, const SquareRun& run, Range squares,
                                  const float* points, int64_t lane, Mask channels,
                                  const Epilogue& epilogue, float* y) {
@@ -281,7 +290,7 @@ JB_INLINE Floats UntransformPass(const Squares& s, const SquareRun& run, Range s
       const int64_t to =
           Opaque(at) + depth * s.depth_step + row * s.row_step + i % kSide * s.col_step;
       total += sum, least = least < RankOf(sum) ? least : RankOf(sum);
-      Store(y + to, Keep(channels, finish(sum, to)));
+      Store(y + to, kFinishes ? Keep(channels, finish(sum, to)) : sum);
     };
     Convert<kRank, kReach, kSide>(load, store);
   }
@@ -297,8 +306,8 @@ template <int kRank>
     for (int64_t first = 0; first < run->count; first += kPassSquares) {
       const Range squares = {first, Min(first + kPassSquares, run->count)};
       for (int lane = 0; lane < kLanes; lane = Opaque(lane + kVectorFloats)) {
-        poison += 0 * UntransformPass<kRank>(s, *run, squares, points + lane, lane,
-                                             FirstFloats(lanes - lane), epilogue, y);
+        poison += 0 * UntransformPass<kRank, true>(s, *run, squares, points + lane, lane,
+                                                   FirstFloats(lanes - lane), epilogue, y);
       }
       points += squares.size() * kSquareFloats;
     }
@@ -310,11 +319,49 @@ template <int kRank>
   return !Any(poison != 0);
 }
 
+// For a narrow result. The sums of a few squares wait in the first-level cache for their epilogue.
+template <int kRank>
+[[gnu::noinline]] bool UntransformAndRound(const Squares& given, const float* points, int64_t lanes,
+                                           const Epilogue& epilogue, float* y) {
+  constexpr int64_t kHeldSquares = 16, kRow = kHeldSquares * kSide * kLanes;
+  alignas(kLineBytes) float held[Power(kSide, kRank - 1) * kRow];
+  const Squares s = given;
+  Squares in_held = s;
+  in_held.depth_step = kSide * kRow, in_held.row_step = kRow, in_held.col_step = kLanes;
+  Floats poison = {};
+  for (const SquareRun *run = s.runs, *end = run + s.run_count; run != end; ++run) {
+    for (int64_t first = 0; first < run->count; first += kHeldSquares) {
+      const int64_t count = Min(kHeldSquares, run->count - first);
+      const int64_t width = Min(count * kSide, run->cols.end - first * kSide);
+      const SquareRun some = {0, count, {0, width}, run->lines};
+      for (int lane = 0; lane < kLanes; lane = Opaque(lane + kVectorFloats)) {
+        poison += 0 * UntransformPass<kRank, false>(in_held, some, {0, count}, points + lane, lane,
+                                                    FirstFloats(lanes - lane), epilogue, held);
+      }
+      points += count * kSquareFloats;
+      const int64_t together = s.col_step == kLanes ? width : 1;
+      for (uint32_t lines = run->lines; lines != 0; lines &= lines - 1) {
+        const int depth = __builtin_ctz(lines) / kReach, row = __builtin_ctz(lines) % kReach;
+        for (int64_t col = 0; col < width; col += together) {
+          const int64_t at = run->offset + depth * s.depth_step + row * s.row_step +
+                             (first * kSide + col) * s.col_step;
+          ApplyEpilogue(Moved(epilogue, 0, at, 0), lanes, together,
+                        held + (depth * kSide + row) * kRow + col * kLanes, Number::kF32,
+                        Advanced(y, at, s.type));
+        }
+      }
+    }
+  }
+  return !Any(poison != 0);
+}
+
 }  // namespace
 
 void TransformInputs(const Squares& squares, const float* x, float* points) {
   WithConstant<kMostWinogradRank>(squares.rank, [&](auto rank) {
-    TransformSquares<decltype(rank)::value, kReach>(squares, x, points);
+    WithF32OrBf16(squares.type, [&](auto type) {
+      TransformSquares<decltype(rank)::value, kReach, type.value>(squares, x, points);
+    });
   });
 }
 
@@ -336,7 +383,9 @@ uint32_t TransformWeights(const WeightSquares& squares, const float* weights, fl
 
 void AddDirectTerms(const Squares& squares, const float* channel, const float* taps, float* sums) {
   WithConstant<kMostWinogradRank>(squares.rank, [&](auto rank) {
-    AddToCorners<decltype(rank)::value>(squares, channel, taps, sums);
+    WithF32OrBf16(squares.type, [&](auto type) {
+      AddToCorners<decltype(rank)::value, type.value>(squares, channel, taps, sums);
+    });
   });
 }
 
@@ -357,7 +406,10 @@ bool UntransformOutputs(const Squares& squares, const float* points, int64_t lan
                         const Epilogue& epilogue, float* y) {
   bool finite = true;
   WithConstant<kMostWinogradRank>(squares.rank, [&](auto rank) {
-    finite = UntransformSquares<decltype(rank)::value>(squares, points, lanes, epilogue, y);
+    constexpr int kRank = decltype(rank)::value;
+    finite = (squares.type == Number::kF32
+                  ? UntransformSquares<kRank>
+                  : UntransformAndRound<kRank>)(squares, points, lanes, epilogue, y);
   });
   return finite;
 }
