@@ -32,8 +32,8 @@ class Problems {
     Require(records.size() <= kMostStages, "a chain has over ", kMostStages, " stages");
     stages_.reserve(records.size()), bindings_.reserve(call.buffer_count());
     for (const Record& record : records) Add(call, record, &record == &records.back());
-    if (records[0].InputType() != kF32 || output_ != kF32 || chained_) ChooseConversion(ragged);
     if (ragged) TakeSizes(call, ragged);
+    if (records[0].InputType() != kF32 || output_ != kF32 || chained_) ChooseConversion();
     if (joins_) TakeJoined(call);
     call.Accept(Overwritable());
     count_ = call.HasWork();
@@ -237,9 +237,9 @@ class Problems {
 
   // Stages convert narrow images as they go, if they can. Or else a few examples are widened at a
   // time: by a convolution, which knows its method, or here.
-  void ChooseConversion(bool ragged) {
+  void ChooseConversion() {
     Stage& first = stages_[0];
-    chained_ |= !ragged && IsChainable(first) && !GivesAnyType(first);
+    chained_ |= !first.ragged && IsChainable(first) && !GivesAnyType(first);
     const bool is_product = first.kind == Stage::kConv || first.kind == Stage::kInputGradient;
     const bool is_pass = first.kind == Stage::kIdentity || first.kind == Stage::kMoments ||
                          first.kind == Stage::kPostOpGradient ||
@@ -255,9 +255,7 @@ class Problems {
     int64_t each = 1, shared = 0;
     for (const Binding& b : bindings_)
       each += b.example_size, shared += b.example_size ? 0 : b.size;
-    // Each run of examples reads all the weights again.
-    widened_examples_ =
-        CeilDiv(Max(ActiveTuning().widened_floats, kWidenedPerWeight * shared), each);
+    widened_examples_ = WidenedExamples(each, shared);
   }
 
   void Solve(const Frame& frame, Workers& workers, int64_t problem, Range examples,

@@ -1,10 +1,21 @@
 #include "nn/widened.h"
 
 #include "base/even_cut.h"
-#include "cpu/number_runs.h"
 #include "cpu/workload.h"
 
 namespace jb::nn {
+
+int64_t WidenedExamples(int64_t example_size, int64_t weights) {
+  return CeilDiv(Max(ActiveTuning().widened_floats, kWidenedPerWeight * weights), example_size);
+}
+
+NumberRuns RunOf(Number from, const float* source, Number to, float* target, int64_t count) {
+  NumberRuns runs = {};
+  runs.from = from, runs.to = to, runs.scaling = Scaling::kNone;
+  runs.src = reinterpret_cast<const char*>(source), runs.dst = reinterpret_cast<char*>(target);
+  runs.length = count, runs.count = 1;
+  return runs;
+}
 
 float* Widened::Room(int64_t count) {
   memory_.push_back(std::unique_ptr<float[]>(new float[count + kLanes]));
@@ -17,12 +28,8 @@ void Widened::Convert(const Conversion& c) {
   const EvenCut cut = EvenCut::Into(c.count, TasksFor(threads, kSumTasksPerThread), kLineBytes);
   ParallelFor(workers_, {threads, cut.pieces()}, [&](int64_t task) {
     const Range part = cut[task];
-    NumberRuns runs = {};
-    runs.from = c.from, runs.to = c.to, runs.scaling = Scaling::kNone;
-    runs.src = reinterpret_cast<char*>(Advanced(c.source, part.begin, c.from));
-    runs.dst = reinterpret_cast<char*>(Advanced(c.target, part.begin, c.to));
-    runs.length = part.size(), runs.count = 1;
-    kernels.ConvertNumbers(runs);
+    kernels.ConvertNumbers(RunOf(c.from, Advanced(c.source, part.begin, c.from), c.to,
+                                 Advanced(c.target, part.begin, c.to), part.size()));
   });
 }
 

@@ -4,9 +4,15 @@
 #include <memory>
 #include <vector>
 
+#include "cpu/number_runs.h"
 #include "nn/stage.h"
 
 namespace jb::nn {
+
+// How many examples of this size to copy at a time. Each such run reads all the weights again.
+int64_t WidenedExamples(int64_t example_size, int64_t weights);
+// A conversion of `count` numbers.
+NumberRuns RunOf(Number from, const float* source, Number to, float* target, int64_t count);
 
 class Widened {
  public:

@@ -271,6 +271,7 @@ void CheckPointwise() {
   check({WindowOf({Same(21, 1), Same(23, 1)}), 2, 150, 40, 2});
   // Several spans with prefetched weights, and a few rows.
   check({small, 1, 600, 230, 1});
+  for (int i = 0; i < 4; ++i) check({small, 1, 1040, 40, 2});  // In each type.
   for (int rows = 1; rows <= 9; ++rows)
     check({WindowOf({Same(1 + rows % 2 * (rows - 1), 1)}), rows % 2 ? 1 : rows, 500 + 3 * rows, 20,
            1});
@@ -307,7 +308,8 @@ void CheckWinograd() {
     for (int64_t left = rank; left > 0; --left) {
       const int64_t low = Between(-1, 3), high = Between(-1, 3),
                     step = generator.Of({1, 1, 1, 2, 3});
-      const int64_t in = Max(2 * step + 1 - low - high, 1) + Between(0, 24 / rank / left);
+      const int64_t in = Max(2 * step + 1 - low - high, 1) +
+                         Between(0, left == 1 && generator.OneIn(4) ? 80 : 24 / rank / left);
       axes.push_back(left > 1 && generator.OneIn(5) ? RandomAxis(2, 3, false)
                                                     : MakeWindowAxis(in, 3, 1, step, 1, low, high));
     }

@@ -249,6 +249,19 @@ def test_an_exported_program_runs_without_the_instruction(isa):
         np.testing.assert_array_equal(exported.call(x), convolved(x, kernel))
 
 
+def test_a_nan_with_all_its_bits_set_stays_nan(isa):
+    """Rounding those bits would carry into its sign, and give a zero."""
+    x, kernel = normal(2, 6, 6, 20).astype(jnp.bfloat16), normal(1, 1, 20, 20).astype(jnp.bfloat16)
+    bias = np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0, 0] * 5).view(np.float32)
+
+    def layer(x):
+        return (convolved(x, kernel).astype(jnp.float32) + bias).astype(jnp.bfloat16)
+
+    with capped_to(isa):
+        assert (np.isnan(jax.jit(jb.optimize(layer))(x)) == np.isnan(bias)).all()
+        assert custom_calls(jb.optimize(layer), x) == ["reorder", "conv", "reorder"]
+
+
 def test_a_norm_does_not_round_between_its_steps():
     """In f16, the product alone would overflow, and so would the sum of squares."""
     x, kernel = np.full((2, 6, 6, 20), 8, np.float16), np.ones((3, 3, 20, 20), np.float16)

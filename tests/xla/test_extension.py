@@ -27,6 +27,14 @@ def test_memory_is_flat():
     assert growth_kb < 2000  # A leak of one 32-byte chunk a call would be 3,125.
 
 
+@linux_only
+@pytest.mark.slow
+@pytest.mark.any_jax
+def test_a_batch_in_bf16_is_never_widened_whole():
+    added = run_python(PROGRAMS / "narrow_peaks.py").split()[-3:]
+    assert max(map(int, added)) < 36  # The input in f32 would be 72.
+
+
 @pytest.mark.skipif(
     not os.environ.get("JAX_BLOCKED_TEST_HUGE"), reason="needs 14 GB; set JAX_BLOCKED_TEST_HUGE=1"
 )

@@ -62,7 +62,7 @@ bool Conv::SuitsPointwise() const {
          std::all_of(window.axes.begin(), window.axes.end(), IsIdentity);
 }
 
-// With several spans, it would widen each again for every few outputs.
+// More inputs make several spans, each of which would be widened again for every few outputs.
 bool Conv::WidensChunks() const {
   return SuitsPointwise() && TermInputs() == 1 && shuffled_groups == 1 &&
          GroupInputs() <= ActiveTuning().span_segments * kLanes;
@@ -119,7 +119,7 @@ void ConvolveOrWiden(Workers& workers, Stage& stage, Widened& widened) {
   const bool exact = conv.paired || conv.IsWidened() || conv.packed_forward ||
                      (!stencil && multiplies_zeros && !spreads);
   const bool mends = !exact && stage.kernel && !AllFinite(workers, stage.kernel, conv.KernelSize());
-  if (stencil || spreads || mends) widened.AddResult(stage);
+  if (stencil || spreads) widened.AddResult(stage);  // Only these may need mending.
   PostOps later;
   if (mends) std::swap(later, stage.post_ops);
   (stencil ? StencilWriter(stage) : ProductWriter(stage, {0, conv.outputs}))->WriteAll(workers);
@@ -133,6 +133,8 @@ void ConvolveOrWiden(Workers& workers, Stage& stage, Widened& widened) {
 
 bool WidensInput(Stage stage) {
   if (stage.kind == Stage::kInputGradient) stage.conv = stage.conv.Adjoint();
+  // Run-time sizes may choose any method.
+  if (stage.ragged) return stage.conv.TermInputs() == 1 || stage.conv.LacksPairs();
   return !ReadsInput(stage, WinogradRank(stage.conv));
 }
 

@@ -32,7 +32,7 @@ struct ProductTasks {
   EvenCut channels;
 };
 
-// Whether Convolve or InputGradient would copy all of the image that it reads to f32.
+// Whether Convolve or InputGradient may copy all of the image that it reads to f32.
 bool WidensInput(Stage stage);
 
 bool HasFewRows(const Stage& stage);

@@ -1,8 +1,8 @@
 // Convolutions of one tap with a packed kernel. Their patches are the pixels themselves, so they
 // need none of a product's tables, which take much of its time where groups have few inputs.
-#include "cpu/number_runs.h"
 #include "nn/conv/methods.h"
 #include "nn/conv/patches.h"
+#include "nn/widened.h"
 
 namespace jb::nn {
 namespace {
@@ -128,13 +128,13 @@ class Pointwise final : public ImageWriter {
   const float* Widen(const float* x, int64_t pixels, Range inputs, Widening& latest) const {
     if (latest.x == x && latest.first_input == inputs.begin) return latest.copy;
     const int64_t first = inputs.begin / kLanes, plane = conv_.InputPlaneSize();
-    NumberRuns runs = {};
-    runs.from = conv_.input_type, runs.to = Number::kF32, runs.scaling = Scaling::kNone;
-    runs.length = pixels * kLanes, runs.count = Blocks(inputs.end) - first;
-    runs.src_stride = plane * WidthOf(runs.from), runs.dst_stride = widened_plane_ * sizeof(float);
-    float* const copy = ThreadScratch().inputs.Room(runs.count * widened_plane_);
-    runs.src = reinterpret_cast<const char*>(Advanced(x, first * plane, runs.from));
-    runs.dst = reinterpret_cast<char*>(copy);
+    const int64_t blocks = Blocks(inputs.end) - first;
+    const Number type = conv_.input_type;
+    float* const copy = ThreadScratch().inputs.Room(blocks * widened_plane_);
+    NumberRuns runs =
+        RunOf(type, Advanced(x, first * plane, type), Number::kF32, copy, pixels * kLanes);
+    runs.count = blocks;
+    runs.src_stride = plane * WidthOf(type), runs.dst_stride = widened_plane_ * sizeof(float);
     conv_.kernels->ConvertNumbers(runs);
     latest = {x, inputs.begin, Advanced(copy, -first * widened_plane_, Number::kF32)};
     return latest.copy;
@@ -147,13 +147,14 @@ class Pointwise final : public ImageWriter {
   const bool is_large_ = terms_ * conv_.GroupOutputs() > kPointwiseWeights / conv_.TermInputs();
   const bool leads_ = conv_.examples * Max(conv_.InputExampleSize(), conv_.OutputExampleSize()) >
                       ActiveTuning().prefetch_bytes / int64_t{sizeof(float)};
-  const int64_t chunk_pixels_ =
-      kPointwiseFloats * (is_large_ ? kLongChunk : 1) / Max(spans_[0].size(), kLanes);
   // Whether the microkernel does, in its registers.
   const bool rounds_ = conv_.microkernel->rounds_to_bf16 && conv_.output_type == Number::kBf16 &&
                        spans_.pieces() == 1 && !epilogue_.HasRest();
   // Whether each group's inputs for a chunk are copied to f32, just before they are multiplied.
   const bool widens_ = conv_.input_type != Number::kF32 && !conv_.paired;
+  // Such a copy has whole blocks.
+  const int64_t chunk_pixels_ =
+      kPointwiseFloats * (is_large_ ? kLongChunk : 1) / Max(spans_[0].size(), widens_ ? kLanes : 1);
   const int64_t widened_plane_ = (Min(Max(chunk_pixels_, kRoundedPixels), pixels_) | 1) * kLanes;
   std::vector<uintptr_t> offsets_;  // Of each term from its pixel, in bytes.
 };

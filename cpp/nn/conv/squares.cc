@@ -13,7 +13,7 @@ struct Positions {
 }  // namespace
 
 int SquareGrid::HighestRank(const Conv& conv) {
-  if (!conv.may_transform || conv.paired || conv.groups > 1 || conv.dense_input ||
+  if (!conv.may_transform || conv.TermInputs() > 1 || conv.groups > 1 || conv.dense_input ||
       conv.dense_output || !conv.window.AllOnes(&WindowAxis::spread)) {
     return 0;
   }

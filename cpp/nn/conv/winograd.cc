@@ -221,6 +221,72 @@ struct WinogradTask {
   std::vector<BlockWeights> found = {};
 };
 
+Stage ExamplesOf(Stage stage, Range examples) {
+  Conv& conv = stage.conv;
+  const int64_t result = conv.OutputAt(examples.begin, 0);
+  stage.x = Advanced(stage.x, conv.InputAt(examples.begin, 0), conv.input_type);
+  stage.y = Advanced(stage.y, result, conv.output_type);
+  for (PostOp& op : stage.post_ops) {
+    if (op.operand == PostOp::kImage) op.values = Advanced(op.values, result, conv.output_type);
+  }
+  conv.examples = examples.size();
+  return stage;
+}
+
+class WinogradRun {
+ public:
+  WinogradRun(Workers& workers, const Conv& conv, int rank)
+      : workers_(workers), rank_(rank), direct_(Blocks(conv.outputs)) {}
+
+  void Transform(const Stage& stage) {
+    const SquareGrid grid(stage.conv, rank_);
+    const WinogradPlan plan(workers_, stage.conv, grid);
+    ParallelFor(workers_, {plan.threads, plan.chunks.pieces() * plan.outputs.pieces()},
+                WinogradTask{stage, grid, plan, PackedEpilogue(stage.post_ops, stage.conv),
+                             direct_.data(), trusted_});
+  }
+
+  bool IsComplete() const {
+    return trusted_ && std::count(direct_.begin(), direct_.end(), true) == 0;
+  }
+
+  // Gives the direct method what Transform has left.
+  void Complete(Stage stage) {
+    Widened widened(workers_);
+    widened.AddInput(stage);
+    const int64_t blocks = direct_.size();
+    for (int64_t first = 0, end = 0; first < blocks; first = ++end) {
+      while (end < blocks && direct_[end]) ++end;
+      const Range channels = {first * kLanes, Min(end * kLanes, stage.conv.outputs)};
+      if (end > first) ProductWriter(stage, channels)->WriteAll(workers_);
+    }
+    if (!trusted_) RedoDoubtfulSums(stage);
+  }
+
+ private:
+  // Each sum that is tiny or not finite takes the direct method, and no other.
+  void RedoDoubtfulSums(const Stage& stage) {
+    const Conv& conv = stage.conv;
+    std::vector<float> sums(conv.examples * conv.OutputExampleSize()), redone(sums.size());
+    Stage again = stage;
+    again.y = redone.data();
+    ProductWriter(again, {0, conv.outputs})->WriteAll(workers_);
+    again.y = sums.data(), again.post_ops = {}, again.conv.output_type = Number::kF32;
+    Transform(again);
+    const Number type = conv.output_type;
+    for (size_t i = 0; i < sums.size(); ++i) {
+      const bool is_tiny = sums[i] != 0 && std::abs(sums[i]) < kLeastTransformedSum;
+      if (is_tiny || !std::isfinite(sums[i]))
+        std::memcpy(Advanced(stage.y, i, type), Advanced(redone.data(), i, type), WidthOf(type));
+    }
+  }
+
+  Workers& workers_;
+  const int rank_;
+  std::vector<std::atomic<bool>> direct_;  // As in WinogradTask.
+  std::atomic<bool> trusted_{true};
+};
+
 }  // namespace
 
 int WinogradRank(const Conv& conv) {
@@ -232,39 +298,14 @@ int WinogradRank(const Conv& conv) {
 
 void ConvolveByWinograd(Workers& workers, const Stage& stage, int rank) {
   const Conv& conv = stage.conv;
-  const int64_t blocks = Blocks(conv.outputs);
-  std::vector<std::atomic<bool>> direct(blocks);
-  std::atomic<bool> trusted{true};
-  const auto write = [&](const Stage& given) {
-    const SquareGrid grid(given.conv, rank);
-    const WinogradPlan plan(workers, conv, grid);
-    ParallelFor(workers, {plan.threads, plan.chunks.pieces() * plan.outputs.pieces()},
-                WinogradTask{given, grid, plan, PackedEpilogue(given.post_ops, given.conv),
-                             direct.data(), trusted});
-  };
-  write(stage);
-  if (trusted && std::count(direct.begin(), direct.end(), true) == 0) return;
-  Stage again = stage;
-  Widened widened(workers);
-  widened.AddInput(again);
-  for (int64_t first = 0, end = 0; first < blocks; first = ++end) {
-    while (end < blocks && direct[end]) ++end;
-    const Range channels = {first * kLanes, Min(end * kLanes, conv.outputs)};
-    if (end > first) ProductWriter(again, channels)->WriteAll(workers);
-  }
-  if (trusted) return;
-  // Each sum that is tiny or not finite takes the direct method, and no other.
-  std::vector<float> sums(conv.examples * conv.OutputExampleSize()), redone(sums.size());
-  again.y = redone.data();
-  ProductWriter(again, {0, conv.outputs})->WriteAll(workers);
-  again.y = sums.data(), again.post_ops = {}, again.conv.output_type = Number::kF32;
-  write(again);
-  const Number type = conv.output_type;
-  for (size_t i = 0; i < sums.size(); ++i) {
-    const bool is_tiny = sums[i] != 0 && std::abs(sums[i]) < kLeastTransformedSum;
-    if (is_tiny || !std::isfinite(sums[i]))
-      std::memcpy(Advanced(stage.y, i, type), Advanced(redone.data(), i, type), WidthOf(type));
-  }
+  WinogradRun run(workers, conv, rank);
+  run.Transform(stage);
+  if (run.IsComplete()) return;
+  // A few examples at a time, which bounds the copies.
+  const int64_t most =
+      WidenedExamples(conv.InputExampleSize() + conv.OutputExampleSize(), conv.KernelSize());
+  for (const Range some : EvenCut::AtMost(conv.examples, most))
+    run.Complete(ExamplesOf(stage, some));
 }
 
 }  // namespace jb::nn
