@@ -54,4 +54,5 @@ def test_the_model_of_many_threads_replays_the_schedule(scaling):
 
 def test_each_thread_records_its_share_of_a_large_move(scaling, on_cpu):
     _, [loop] = scaling.recorded(scaling.call_of("reorder", ""), 16, 2)
-    assert len(loop) == 16 and len(set(map(len, loop))) == 1
+    tasks = [len(share) for share in loop]  # Their number depends on the caches' sizes.
+    assert len(tasks) == 16 and 0 < min(tasks) >= max(tasks) - 1

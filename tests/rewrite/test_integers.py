@@ -331,7 +331,10 @@ def test_the_ceiling_of_a_relu6_after_a_residual_rounds_as_its_quotient_does(dty
     scales = np.float32(6 / (np.arange(128) + 0.5))  # Each puts 6 next to a tie.
     x, kernel = np.ones((1, 4, 4, 128), np.int8), np.eye(128, dtype=np.int8)[None, None]
     arguments = x, np.full(x.shape, 50, np.float32), kernel, scales
-    assert_same(layers, *arguments)
+    found = jax.jit(jb.optimize(layers))(*arguments)
+    # An older XLA multiplies by the reciprocal.
+    expected = np.round(np.float32(6) / scales).clip(0, np.iinfo(dtype).max)
+    np.testing.assert_array_equal(found, np.broadcast_to(expected, x.shape))
     assert types(layers, *arguments)[0] == ("int8", np.dtype(dtype).name)
 
 
