@@ -136,12 +136,38 @@ JB_INLINE Floats LoadNumbers(const char* src) {
 }
 
 // Rounding could carry a NaN's low bits into its sign.
-JB_INLINE Floats WithShortNans(Floats x) {
-  return x == x ? x : Floats((Words(x) | 0x400000) & 0xffff0000);
+template <int kCount, class Numbers>
+JB_INLINE void ShortenNans(const Numbers& number) {
+  Mask is_nan = {};
+  JB_UNROLL
+  for (int k = 0; k < kCount; k += 2)
+    is_nan |= EitherIsNan(number(k), number(Min(k + 1, kCount - 1)));
+  if (__builtin_expect(!Any(is_nan), true)) return;
+  JB_UNROLL
+  for (int k = 0; k < kCount; ++k) {
+    Floats& x = number(k);
+    x = x == x ? x : Floats((Words(x) | 0x400000) & 0xffff0000);
+  }
 }
 
-// After WithShortNans.
+// After ShortenNans.
 JB_INLINE Words RoundedToBf16(Floats x) { return (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16; }
+
+// Stores an even number of vectors in a 16-bit type. One test for NaN serves all.
+template <Number kType, int kCount>
+JB_INLINE void StoreVectors(char* dst, Floats (&numbers)[kCount]) {
+  if constexpr (kType == Number::kBf16)
+    ShortenNans<kCount>([&](int k) JB_INLINE_LAMBDA -> Floats& { return numbers[k]; });
+  JB_UNROLL
+  for (int k = 0; k < kCount; k += 2, dst += kVectorBytes) {
+    if constexpr (kType == Number::kBf16) {
+      StoreNarrowed<uint16_t>(
+          dst, [&](int i) JB_INLINE_LAMBDA { return RoundedToBf16(numbers[k + i]); });
+    } else {
+      StoreHalves(dst, [&](int i) JB_INLINE_LAMBDA { return numbers[k + i]; });
+    }
+  }
+}
 
 // Stores one vector from those that value(0), value(1)... give. Floats round to even. Integers are
 // truncated, and must fit.
@@ -149,14 +175,9 @@ template <Number kType, class Read>
 JB_INLINE void StoreNumbers(char* dst, const Read& value) {
   if constexpr (kType == Number::kF32) {
     Store(dst, value(0));
-  } else if constexpr (kType == Number::kBf16) {
+  } else if constexpr (!IsInteger(kType)) {
     Floats numbers[] = {value(0), value(1)};
-    if (__builtin_expect(Any(EitherIsNan(numbers[0], numbers[1])), false)) {
-      for (Floats& number : numbers) number = WithShortNans(number);
-    }
-    StoreNarrowed<uint16_t>(dst, [&](int i) JB_INLINE_LAMBDA { return RoundedToBf16(numbers[i]); });
-  } else if constexpr (kType == Number::kF16) {
-    StoreHalves(dst, value);
+    StoreVectors<kType>(dst, numbers);
   } else {
     StoreNarrowed<Integer<kType>>(dst, [&](int i) JB_INLINE_LAMBDA {
       return (Words) __builtin_convertvector(value(i), Mask);

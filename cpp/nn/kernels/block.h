@@ -35,15 +35,10 @@ class Finisher {
   JB_INLINE Floats Raised(Floats value) const { return Floored(value, low_); }
   JB_INLINE Floats Lowered(Floats value) const { return Capped(value, high_); }
 
-  // What the activation gets for the sum at `offset` in the target.
-  template <Number kType = Number::kF32>
-  JB_INLINE Floats Argument(Floats sum, int64_t offset) const {
-    sum = Affine(Shifted(sum));
-    return residual_ ? sum + LoadFloats<kType>(residual_, offset) : sum;
-  }
-
+  // For the sum at `offset` in the target.
   JB_INLINE Floats operator()(Floats sum, int64_t offset) const {
-    return Lowered(Raised(Argument(sum, offset)));
+    sum = Affine(Shifted(sum));
+    return Lowered(Raised(residual_ ? sum + LoadFloats<Number::kF32>(residual_, offset) : sum));
   }
 
  private:

@@ -36,13 +36,7 @@ JB_INLINE void StoreTileInBf16(Floats (&sums)[kPixels][kVectors], Place place) {
   const auto sum = [&](int k) JB_INLINE_LAMBDA -> Floats& {
     return sums[Min(k, kLast) / kVectors][Min(k, kLast) % kVectors];
   };
-  Mask is_nan = {};
-  JB_UNROLL
-  for (int k = 0; k <= kLast; k += 2) is_nan |= EitherIsNan(sum(k), sum(k + 1));
-  if (__builtin_expect(Any(is_nan), false)) {
-    JB_UNROLL
-    for (int k = 0; k <= kLast; ++k) sum(k) = WithShortNans(sum(k));
-  }
+  ShortenNans<kLast + 1>(sum);
   JB_UNROLL
   for (int k = 0; k <= kLast; k += 2) {
     char both[kVectorBytes];
@@ -139,9 +133,11 @@ class Completer {
       for_each(target, [](Floats sum, float* at)
                            JB_INLINE_LAMBDA { StoreFloats<kType>(at, 0, sum, true); });
     } else {
-      StoreTileInBf16(sums, [&](int i, int v) JB_INLINE_LAMBDA {
-        return Advanced(target, start + planes_[v] + pixels[i], kType);
-      });
+      float* planes[kVectors];
+      JB_UNROLL
+      for (int v = 0; v < kVectors; ++v) planes[v] = Advanced(target, start + planes_[v], kType);
+      StoreTileInBf16(sums, [&](int i, int v)
+                                JB_INLINE_LAMBDA { return Advanced(planes[v], pixels[i], kType); });
     }
   }
 

@@ -1,6 +1,6 @@
 // Passes over consecutive pixels of one block of channels: batch and group normalization.
 #include "nn/kernels/activation.h"
-#include "nn/kernels/typed.h"
+#include "nn/kernels/pixel_tile.h"
 
 namespace jb::JB_ISA {
 namespace {
@@ -16,6 +16,10 @@ constexpr int64_t kActivatedPixels = 16, kRoundedRun = 64;
   });
 }
 
+#define JB_CHANGE(tile, result)                                                                  \
+  tile.Change([&]([[maybe_unused]] Floats value, [[maybe_unused]] int v, [[maybe_unused]] int k) \
+                  JB_INLINE_LAMBDA { return result; })
+
 // Calls visit(which of its block, offset) for each vector of these pixels.
 template <class Visit>
 JB_INLINE void ForPixelVectors(Range pixels, Visit visit) {
@@ -23,20 +27,6 @@ JB_INLINE void ForPixelVectors(Range pixels, Visit visit) {
     JB_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) visit(v, at + v * kVectorFloats);
   }
-}
-
-// Stores value(which of its block, offset) for each. Two vectors are narrowed as quickly as one.
-template <Number kType, class Value>
-JB_INLINE void StorePixels(float* y, int64_t pixels, bool has_bf16, Value value) {
-  ForPixelVectors({0, pixels}, [&](int v, int64_t at) JB_INLINE_LAMBDA {
-    if constexpr (kType == Number::kF32 || kBlockVectors == 1) {
-      StoreFloats<kType>(y, at, value(v, at), has_bf16);
-    } else if (v % 2 == 0) {
-      StoreNumbers<kType>(reinterpret_cast<char*>(Advanced(y, at, kType)),
-                          [&](int i)
-                              JB_INLINE_LAMBDA { return value(v + i, at + i * kVectorFloats); });
-    }
-  });
 }
 
 // One block of values in registers.
@@ -68,38 +58,44 @@ void ApplyToNumbers(const Epilogue& epilogue, int64_t lanes, int64_t pixels, con
   const BlockFinisher finish(epilogue, lanes);
   const float* const residual = epilogue.residual;
   const bool has_bf16 = epilogue.has_bf16;
-  const auto loaded = [&](int v, int64_t at) JB_INLINE_LAMBDA {
-    if (v == 0) Prefetch<kSecondLevel>(Advanced(x, at, kFrom), kLeadFloats);
-    if (v == 0 && !IsInteger(kTo)) Prefetch(Advanced(y, at, kTo), kLeadFloats);
-    return LoadFloats<kFrom>(x, at);
-  };
-  const auto finished = [&](int v, int64_t at) JB_INLINE_LAMBDA {
-    Floats value = finish.at[v].Affine(finish.at[v].Shifted(loaded(v, at)));
+  const bool has_start = epilogue.has_start, shifts = epilogue.shifts;
+  const Function clamp = epilogue.clamp;
+  const auto start = [&](auto& tile) JB_INLINE_LAMBDA {
+    tile.template Lead<kSecondLevel, kFrom>(x);
+    if (!IsInteger(kTo)) tile.template Lead<kFirstLevel, kImages>(y);
+    tile.template LoadFrom<kFrom>(x);
+    if (shifts) JB_CHANGE(tile, finish.at[v].Shifted(value));
+    if (has_start) JB_CHANGE(tile, finish.at[v].Affine(value));
     if (residual) {
-      if (v == 0) Prefetch<kSecondLevel>(Advanced(residual, at, kImages), kLeadFloats);
-      value += LoadFloats<kImages>(residual, at);
+      tile.template Lead<kSecondLevel, kImages>(residual);
+      JB_CHANGE(tile, value + LoadFloats<kImages>(residual, tile.OffsetOf(k)));
     }
-    return Keep(finish.channels[v], finish.at[v].Lowered(finish.at[v].Raised(value)));
+    if (clamp != Function::kNone) JB_CHANGE(tile, finish.at[0].Raised(value));
+    if (clamp == Function::kRelu6) JB_CHANGE(tile, finish.at[0].Lowered(value));
+    if (lanes < kLanes) JB_CHANGE(tile, Keep(finish.channels[v], value));
   };
   if (!IsInteger(kTo) && !HasRest(epilogue)) {
-    if (epilogue.has_start || lanes < kLanes)
-      return StorePixels<kImages>(y, pixels, has_bf16, finished);
-    return StorePixels<kImages>(y, pixels, has_bf16, loaded);
+    return ForPixelTiles<kTilePixels>({0, pixels}, [&](auto tile) JB_INLINE_LAMBDA {
+      start(tile), tile.template StoreTo<kImages>(y, has_bf16);
+    });
   }
   // A narrow result is rounded only after the rest.
   constexpr int64_t kRun = IsInteger(kTo) ? kRoundedRun : kActivatedPixels;
   alignas(kVectorBytes) float held[kRun * kLanes];
-  for (int64_t first = 0; first < pixels * kLanes; first += kRun * kLanes) {
-    const Range run = {0, Min(kRun, pixels - first / kLanes)};
-    float* const values = kTo == Number::kF32 ? y + first : held;
-    ForPixelVectors(run, [&](int v, int64_t at)
-                             JB_INLINE_LAMBDA { Store(values + at, finished(v, first + at)); });
-    FinishPixels(epilogue, {0, first, run.size(), lanes}, Advanced(values, -first, Number::kF32));
+  for (int64_t first = 0; first < pixels; first += kRun) {
+    const Range run = {first, Min(first + kRun, pixels)};
+    float* const values =
+        kTo == Number::kF32 ? y : Advanced(held + 0, -first * kLanes, Number::kF32);
+    ForPixelTiles<kTilePixels>(run, [&](auto tile) JB_INLINE_LAMBDA {
+      start(tile), tile.template StoreTo<Number::kF32>(values, false);
+    });
+    FinishPixels(epilogue, {0, first * kLanes, run.size(), lanes}, values);
     if constexpr (IsInteger(kTo)) {
-      RoundPixels(epilogue, lanes, run.size(), held, reinterpret_cast<char*>(y) + first);
+      RoundPixels(epilogue, lanes, run.size(), held, reinterpret_cast<char*>(y) + first * kLanes);
     } else if constexpr (kTo != Number::kF32) {
-      StorePixels<kTo>(Advanced(y, first, kTo), run.size(), has_bf16,
-                       [&](int, int64_t at) JB_INLINE_LAMBDA { return Load(held + at); });
+      ForPixelTiles<kTilePixels>(run, [&](auto tile) JB_INLINE_LAMBDA {
+        tile.template LoadFrom<Number::kF32>(values), tile.template StoreTo<kTo>(y, has_bf16);
+      });
     }
   }
 }
@@ -120,7 +116,8 @@ template <Number kType>
 void PullBackNumbers(const ChannelBlock& block, int64_t pixels, const float* x, const float* dy,
                      float* dx, float* dresidual, float* result) {
   const Epilogue& epilogue = block.epilogue;
-  const BlockFinisher finish(epilogue, block.lanes);
+  const int64_t lanes = block.lanes;
+  const BlockFinisher finish(epilogue, lanes);
   const BlockVectors center(block.center), slope(block.slope), offset(block.offset);
   const BlockVectors scale(epilogue.scale);
   const auto activation =
@@ -129,6 +126,11 @@ void PullBackNumbers(const ChannelBlock& block, int64_t pixels, const float* x, 
   const bool smooth = !IsClamp(activation.function);
   const bool clamps = !smooth && activation.function != Function::kNone;
   const bool has_bf16 = epilogue.has_bf16;
+  const float* const residual = epilogue.residual;
+  const auto argument = [&](int v, Floats centered, int64_t at) JB_INLINE_LAMBDA {
+    const Floats value = finish.at[v].Affine(centered);
+    return residual ? value + LoadFloats<kType>(residual, at) : value;
+  };
   BlockVectors sums, weighted;
   alignas(kVectorBytes) float derivatives[kActivatedPixels * kLanes];
   for (int64_t first = 0, step = smooth ? kActivatedPixels : pixels; first < pixels;
@@ -136,33 +138,36 @@ void PullBackNumbers(const ChannelBlock& block, int64_t pixels, const float* x, 
     const Range run = {first, Min(first + step, pixels)};
     if (smooth) {
       ForPixelVectors(run, [&](int v, int64_t at) JB_INLINE_LAMBDA {
-        const Floats argument =
-            finish.at[v].template Argument<kType>(LoadFloats<kType>(x, at) - center.at[v], at);
-        Store(derivatives + (at - first * kLanes), argument);
+        Store(derivatives + (at - first * kLanes),
+              argument(v, LoadFloats<kType>(x, at) - center.at[v], at));
       });
       Differentiate(activation, derivatives, run.size() * kLanes);
     }
-    ForPixelVectors(run, [&](int v, int64_t at) JB_INLINE_LAMBDA {
-      if (v == 0) Prefetch<kSecondLevel>(Advanced(x, at, kType), kLeadFloats);
-      if (v == 0) Prefetch<kSecondLevel>(Advanced(dy, at, kType), kLeadFloats);
-      if (v == 0 && dx) Prefetch(Advanced(dx, at, kType), kLeadFloats);
-      const Floats centered = LoadFloats<kType>(x, at) - center.at[v];
-      Floats gradient = LoadFloats<kType>(dy, at);
-      if (clamps)
-        gradient = Keep(gate(finish.at[v].template Argument<kType>(centered, at)), gradient);
-      if (smooth) gradient *= Load(derivatives + (at - first * kLanes));
-      sums.at[v] += gradient, weighted.at[v] += gradient * centered;
-      if (dresidual)
-        StoreFloats<kType>(dresidual, at, Keep(finish.channels[v], gradient), has_bf16);
+    ForPixelTiles<kTilePixels / 2>(run, [&](auto tile) JB_INLINE_LAMBDA {
+      auto centered = tile;
+      centered.template Lead<kSecondLevel, kType>(x), centered.template LoadFrom<kType>(x);
+      JB_CHANGE(centered, value - center.at[v]);
+      tile.template Lead<kSecondLevel, kType>(dy), tile.template LoadFrom<kType>(dy);
+      if (clamps) JB_CHANGE(tile, Keep(gate(argument(v, centered.at[k], tile.OffsetOf(k))), value));
+      if (smooth) JB_CHANGE(tile, value * Load(derivatives + (tile.OffsetOf(k) - first * kLanes)));
+      JB_CHANGE(tile, (sums.at[v] += value, weighted.at[v] += value * centered.at[k], value));
+      const auto store = [&](auto copy, float* image) JB_INLINE_LAMBDA {
+        if (lanes < kLanes) JB_CHANGE(copy, Keep(finish.channels[v], value));
+        copy.template Lead<kFirstLevel, kType>(image),
+            copy.template StoreTo<kType>(image, has_bf16);
+      };
+      if (dresidual) store(tile, dresidual);
+      if (!dx) return;
       // A zero slope adds nothing, even where x is infinite.
-      const Floats indirect = Keep(slope.at[v] != 0, centered) * slope.at[v] + offset.at[v];
-      if (dx)
-        StoreFloats<kType>(dx, at, Keep(finish.channels[v], gradient * scale.at[v] + indirect),
-                           has_bf16);
+      JB_CHANGE(centered, Keep(slope.at[v] != 0, value) * slope.at[v] + offset.at[v]);
+      JB_CHANGE(tile, value * scale.at[v] + centered.at[k]);
+      store(tile, dx);
     });
   }
   sums.StoreTo(result), weighted.StoreTo(result + kLanes);
 }
+
+#undef JB_CHANGE
 
 }  // namespace
 
