@@ -16,10 +16,11 @@ def cpus() -> int:
 def take_records() -> list[list[list[float]]]:
     """Under `modelled_threads`, each task's seconds: by parallel loop, and then by thread."""
 
-def chain_length(stages: Sequence[int], size: Sequence[int]) -> int:
+def chain_length(stages: Sequence[int], size: Sequence[int], is_narrow: bool) -> int:
     """How many of the first records should run in one call, on an image of this spatial size.
 
-    With no buffer to show it, a convolution of a dense image must have the field `dense`.
+    A narrow image is in bf16 or f16. With no buffer to show it, a convolution of a dense image must
+    have the field `dense`.
     """
 
 def packed_block(stage: Sequence[int]) -> int:

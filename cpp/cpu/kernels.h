@@ -83,7 +83,7 @@ struct WeightSquares;
   X(void, UntransformWeights, const nn::WeightSquares&, const float* points, float* weights)     \
   X(bool, UntransformOutputs, const nn::Squares&, const float* points, int64_t lanes,            \
     const nn::Epilogue&, float* y)                                                               \
-  X(void, MarkSigns, const float* row, int64_t pixels, int32_t* words)                           \
+  X(void, MarkSigns, const float* row, Number type, int64_t pixels, int32_t* words)              \
   X(int64_t, FindDoubtfulSums, const nn::SignedTerms&)                                           \
   X(bool, CopySheet, const nn::SheetCopy&)                                                       \
   X(void, TransformSheets, const nn::SheetSquares&)                                              \
@@ -142,7 +142,7 @@ struct Microkernel {
   // fill.
   int tile_pixels, tile_channels, tile_squares;
   int packed_block;     // Of the outputs, in the weights that it reads.
-  bool rounds_to_bf16;  // Whether MultiplyAdjacent can, in its registers.
+  bool rounds_to_bf16;  // Whether Multiply and MultiplyAdjacent can, in their registers.
   // A row that takes only packed weights has just the two that multiply them.
   void (*Pack)(const nn::Packing&);
   void (*Multiply)(const nn::PatchProduct&);          // Any convolution or input gradient.

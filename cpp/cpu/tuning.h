@@ -106,6 +106,8 @@ inline constexpr int64_t kBandTasksPerThread = 16;
 // Groups with no more outputs and inputs than these run as a stencil, on copies of their inputs.
 inline constexpr int64_t kMixedOutputs = 15;
 inline constexpr int64_t kMixedInputs = 15;
+// Widening a whole image takes as long as widening each pixel so often in chunks.
+inline constexpr double kMostWidenings = 8;
 // The examples that are widened to f32 at a time have at least so many floats for each weight.
 inline constexpr int64_t kWidenedPerWeight = 8;
 // Where each task has sums of its own for every channel.
@@ -181,6 +183,9 @@ inline constexpr int64_t kKeptAttentionFloats = 1 << 20;
 // ---- Chains: see nn/chain.cc
 // A chain ends before the rows that one row of its result needs exceed this.
 inline constexpr int64_t kMostStripFloats = 1 << 20;
+// Without pairs, a narrow image between calls is rounded and widened again. So a chain keeps
+// images that are so many times smaller, and kernels that are so many times larger.
+inline constexpr double kConvertedImageToll = 7;
 // The most that all kernels of a chain may have, since each strip reads them.
 inline constexpr int64_t kChainedKernelFloats = 192 << 10;
 // The largest image between two parts of a chain.

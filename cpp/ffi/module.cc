@@ -30,7 +30,9 @@ NB_MODULE(_native, module) {
     }
     return targets;
   });
-  module.def("chain_length", [](List stages, List size) { return jb::ChainLength(stages, size); });
+  module.def("chain_length", [](List stages, List size, bool is_narrow) {
+    return jb::ChainLength(stages, size, is_narrow);
+  });
   module.def("packed_block", [](List stage) {
     const jb::nn::Conv conv = jb::ConvOfRecord(stage);
     return conv.GainsByPacking() ? conv.microkernel->packed_block : 0;

@@ -175,7 +175,7 @@ int Record::Rank() const {
 
 ElementType Record::InputType() const {
   const Ints types = fields[kTypes];
-  // A dense input and the vectors are in f32, whatever the images are in.
+  // The vectors are in f32, whatever the images are in.
   const auto narrow =
       std::find_if(types.begin(), types.end(), [](auto type) { return type != kF32; });
   if (narrow == types.end()) return kF32;
@@ -225,14 +225,16 @@ std::vector<Record> DecodeRecords(Ints stages) {
   return records;
 }
 
-int64_t ChainLength(Ints stages, List size) {
+int64_t ChainLength(Ints stages, List size, bool is_narrow) {
   std::vector<Stage> chain;
   for (const Record& record : DecodeRecords(stages)) {
     if (record.kind >= Stage::kAttention || record.Rank() != 2 || size.size() != 2 ||
         !HasPixels(record, size))
       break;
     const Stage stage = record.StageOn(size, record.Scalar(Record::kDense));
-    if (chain.size() == kMostStages || !IsChainable(stage) || !GainsByJoining(chain, stage)) break;
+    if (chain.size() == kMostStages || !IsChainable(stage) ||
+        !GainsByJoining(chain, stage, is_narrow))
+      break;
     chain.push_back(stage);
     size = {stage.conv.window[kHeight].out, stage.conv.window[kWidth].out};
   }

@@ -84,7 +84,7 @@ float FloatOfBits(int64_t bits);
 std::vector<Record> DecodeRecords(Ints stages);
 
 // What Python asks while it lowers: see jax_blocked/_native.pyi.
-int64_t ChainLength(Ints stages, List size);
+int64_t ChainLength(Ints stages, List size, bool is_narrow);
 nn::Conv ConvOfRecord(Ints stage);  // Without extents or padding.
 
 // The attributes of those names.

@@ -44,7 +44,7 @@ class Problems {
   bool Repeat(int64_t count, Ints steps, int64_t operands) {
     Conv& conv = stages_[0].conv;
     if (stages_[0].kind != Stage::kConv || chained_ || sizes_ >= 0 || count_ != 1 ||
-        examples_ != 1 || input_ != kF32 || output_ != kF32 || !WinogradRank(conv))
+        examples_ != 1 || input_ != kF32 || !WinogradRank(conv))
       return false;
     const int64_t results = steps[operands];
     for (size_t i = 1; i < bindings_.size(); ++i) {
@@ -192,14 +192,13 @@ class Problems {
     Require(declared.size == 0 || declared == found, "types is ", declared, ", not ", found);
   }
 
-  ElementType TypeOf(const Conv& conv, const Slot& slot) const {
+  ElementType TypeOf(const Slot& slot) const {
     switch (slot.shape) {
       case Slot::kInput:
-        return conv.dense_input && conv.TermInputs() == 1 ? kF32 : input_;
+        return input_;
       case Slot::kOutput:
         // A post-op's image is never of integers.
-        return conv.dense_output || (!slot.pointer && IsInteger(NumberOrSums(output_))) ? kF32
-                                                                                        : output_;
+        return !slot.pointer && IsInteger(NumberOrSums(output_)) ? kF32 : output_;
       case Slot::kKernel:
         return kernel_;
       case Slot::kScalar:
@@ -214,7 +213,7 @@ class Problems {
   void Bind(Call& call, const Conv& conv, const Slot& slot, Types& types, bool is_given,
             bool is_result = false, size_t post_op = 0) {
     if (Lacks(stages_.back(), slot)) return;
-    const ElementType type = TypeOf(conv, slot);
+    const ElementType type = TypeOf(slot);
     types.push_back(type);
     if (!is_given) return;
     const Shape shape = ShapeOf(conv, slot.shape);
@@ -240,17 +239,16 @@ class Problems {
   void ChooseConversion() {
     Stage& first = stages_[0];
     chained_ |= !first.ragged && IsChainable(first) && !GivesAnyType(first);
-    const bool is_product = first.kind == Stage::kConv || first.kind == Stage::kInputGradient;
+    const bool convolves = Stage::HasWindow(first.kind) && first.kind != Stage::kMaxPoolGradient;
     const bool is_pass = first.kind == Stage::kIdentity || first.kind == Stage::kMoments ||
                          first.kind == Stage::kPostOpGradient ||
                          ((first.kind == Stage::kLayerNorm || first.kind == Stage::kResample) &&
                           AreInRegisters(first.post_ops));
-    widens_ = !(chained_ || is_product || is_pass);
+    widens_ = !(chained_ || convolves || is_pass);
     if (!widens_) {
-      // A dense image of a product may be in f32, whatever the others are in.
       first.conv.input_type = bindings_[0].type;
-      stages_.back().conv.output_type = is_product ? bindings_.back().type : NumberOrSums(output_);
-      if (chained_ || is_pass || !WidensInput(first)) return;
+      stages_.back().conv.output_type = NumberOrSums(output_);
+      return;
     }
     int64_t each = 1, shared = 0;
     for (const Binding& b : bindings_)

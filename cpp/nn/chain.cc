@@ -10,7 +10,7 @@
 #include "nn/conv/byte_squares.h"
 #include "nn/conv/methods.h"
 #include "nn/conv/patches.h"
-#include "nn/widened.h"
+#include "nn/conversions.h"
 
 namespace jb::nn {
 namespace {
@@ -159,15 +159,10 @@ struct StripTask {
   int64_t example = -1;
 };
 
-// A sum pool counts as the convolution that it runs as.
-bool Convolves(const Stage& stage) {
-  return stage.kind == Stage::kConv || stage.kind == Stage::kSumPool;
-}
-
 double WeightsOf(const Stage& stage) {
-  return Convolves(stage) ? 1. * stage.conv.window.Taps() * stage.conv.GroupInputs() *
-                                stage.conv.outputs / stage.conv.TermInputs()
-                          : 0;
+  return stage.Convolves() ? 1. * stage.conv.window.Taps() * stage.conv.GroupInputs() *
+                                 stage.conv.outputs / stage.conv.TermInputs()
+                           : 0;
 }
 
 // Winograd's algorithm gains more than a chain does.
@@ -177,68 +172,6 @@ bool MayBeWinograd(const Conv& conv) {
   };
   return suits(conv.window[kHeight]) && suits(conv.window[kWidth]) && conv.groups == 1 &&
          !conv.dense_input && (!conv.IsInteger() || ByteSquares::Suit(conv));
-}
-
-// Of an image that has these extents and channels.
-Stage IdentityOf(const Conv& conv, int64_t WindowAxis::* extent, int64_t channels) {
-  Stage stage = {Stage::kIdentity, {conv.window, conv.examples, channels, channels, 1}};
-  for (WindowAxis& axis : stage.conv.window.axes) axis = {axis.*extent, axis.*extent};
-  return stage;
-}
-
-// Whether it is a depthwise window that slides, in the rows of which at least two taps meet the
-// source. Those read bf16 as it is.
-bool SlidesInBf16(const Stage& stage) {
-  const Conv& conv = stage.conv;
-  const WindowAxis &down = conv.window[kHeight], &across = conv.window[kWidth];
-  const auto taps_of = [&](int64_t row) {
-    return StepsWithin(row * down.stride - down.pad, down.dilation, down.taps, down.in).size();
-  };
-  return Convolves(stage) && conv.IsDepthwise() && down.taps <= 3 && down.dilation == 1 &&
-         Min(taps_of(0), taps_of(down.out - 1)) >= 2 && across.taps == 3 && across.dilation == 1 &&
-         across.stride <= 2 && stage.is_stencil;
-}
-
-// Inner images are in the type that their reader takes. Where a stage cannot read or write its
-// type, an identity converts it.
-std::vector<Stage> WithConversions(std::vector<Stage> stages, Number from, Number to,
-                                   Widened& widened) {
-  const auto read_by = [](const Stage& stage) {
-    return stage.conv.IsInteger() ? stage.conv.input_type
-           : stage.conv.paired    ? Number::kBf16
-                                  : Number::kF32;
-  };
-  std::vector<Stage> all;
-  all.reserve(2 * stages.size() + 1);
-  const auto add = [&](Stage stage, Number type) {
-    stage.conv.input_type = std::exchange(from, type), stage.conv.output_type = type;
-    all.push_back(std::move(stage));
-  };
-  const Stage& first = stages[0];
-  if (first.kind != Stage::kIdentity && from != read_by(first) &&
-      !(first.kind == Stage::kConv && first.conv.WidensChunks()) &&
-      !(from == Number::kBf16 && SlidesInBf16(first)))
-    add(IdentityOf(first.conv, &WindowAxis::in, first.conv.inputs), read_by(first));
-  for (size_t i = 0; i < stages.size(); ++i) {
-    Stage& stage = stages[i];
-    const Number type = i + 1 < stages.size() ? read_by(stages[i + 1]) : to;
-    if (stage.conv.LacksPairs()) {
-      widened.Unpair(stage);
-      stage.conv.dense_input
-          ? widened.AddInput(stage)
-          : add(IdentityOf(stage.conv, &WindowAxis::in, stage.conv.inputs), Number::kF32);
-      from = Number::kF32;
-    }
-    const bool slides =
-        type == Number::kBf16 && AreInRegisters(stage.post_ops) && SlidesInBf16(stage);
-    if (type != Number::kF32 && !GivesAnyType(stage) && !slides) {
-      Stage rounding = IdentityOf(stage.conv, &WindowAxis::out, stage.conv.outputs);
-      if (Takes(stage.post_ops, PostOp::kImage)) std::swap(rounding.post_ops, stage.post_ops);
-      add(std::exchange(stage, rounding), Number::kF32);
-    }
-    add(std::move(stage), type);
-  }
-  return all;
 }
 
 double BlocksOfResult(const Conv& conv) {
@@ -281,20 +214,22 @@ bool IsChainable(const Stage& stage) {
   const Window& window = stage.conv.window;
   // No buffer bounds the images within a chain.
   const double blocks = 1. * window[kHeight].out * window[kWidth].out * Blocks(stage.conv.outputs);
-  return (Convolves(stage) || stage.kind == Stage::kMaxPool || stage.kind == Stage::kShuffle ||
+  return (stage.Convolves() || stage.kind == Stage::kMaxPool || stage.kind == Stage::kShuffle ||
           stage.kind == Stage::kIdentity) &&
          window.rank == 2 && !stage.conv.IsWidened() && window.AllOnes(&WindowAxis::spread) &&
          blocks > 0 && blocks < 0x1p32;
 }
 
-bool GainsByJoining(const std::vector<Stage>& chain, const Stage& stage) {
-  if (Convolves(stage) &&
+bool GainsByJoining(const std::vector<Stage>& chain, const Stage& stage, bool is_narrow) {
+  if (stage.Convolves() &&
       (!(stage.conv.IsInteger() || stage.conv.GainsByPacking()) || MayBeWinograd(stage.conv)))
     return false;
   if (chain.empty()) return true;
   const Tuning& tuning = ActiveTuning();
   const Stage& last = chain.back();
-  const double image = last.conv.window.OutPixels() * Blocks(last.conv.outputs) * kLanes;
+  const bool converts = is_narrow && !FindMicrokernel({Number::kBf16, Number::kBf16});
+  const double toll = converts ? kConvertedImageToll : 1;
+  const double image = toll * last.conv.window.OutPixels() * Blocks(last.conv.outputs) * kLanes;
   const double around = WeightsOf(last) + WeightsOf(stage);
   if (Takes(last.post_ops, PostOp::kImage) || image < tuning.chained_image_floats ||
       image < around * tuning.chained_image_percent / 100)
@@ -306,7 +241,8 @@ bool GainsByJoining(const std::vector<Stage>& chain, const Stage& stage) {
   // A thread must keep what one row of the result needs, and the others need rows to share.
   constexpr double kEnoughRows = 16;
   const double share = std::min(stage.conv.window[kHeight].out / kEnoughRows, 1.);
-  return kernels <= kChainedKernelFloats && MakeRoom(joined, 1).back() <= share * kMostStripFloats;
+  return kernels <= toll * kChainedKernelFloats &&
+         MakeRoom(joined, 1).back() <= share * kMostStripFloats;
 }
 
 // A shuffle moves behind a depthwise convolution, whose result may be smaller, and a pointwise one
@@ -315,7 +251,7 @@ std::vector<AlignedFloats> AbsorbShuffles(std::vector<Stage>& stages) {
   std::vector<AlignedFloats> weights;
   for (size_t i = 0; i + 1 < stages.size(); ++i) {
     Stage &shuffle = stages[i], &next = stages[i + 1];
-    if (shuffle.kind != Stage::kShuffle || !shuffle.post_ops.empty() || !Convolves(next)) continue;
+    if (shuffle.kind != Stage::kShuffle || !shuffle.post_ops.empty() || !next.Convolves()) continue;
     if (next.conv.IsDepthwise() && !Takes(next.post_ops, PostOp::kImage)) {
       Unshuffle(next, shuffle.conv.groups, weights.emplace_back());
       for (int axis = 0; axis < kAxes; ++axis)

@@ -1,6 +1,9 @@
 // Stages that keep their channels apart, or nearly so: depthwise convolution and pooling.
+#include <optional>
+
 #include "nn/conv/methods.h"
 #include "nn/stencil.h"
+#include "nn/widened.h"
 
 namespace jb::nn {
 namespace {
@@ -31,9 +34,16 @@ void ForEachWeight(const Conv& conv, int64_t block, const Copy& copy) {
 
 class BandWriter final : public ImageWriter {
  public:
-  explicit BandWriter(const Stage& stage) : ImageWriter(stage), plan_(stage.conv) {
+  explicit BandWriter(const Stage& stage) : ImageWriter(stage) {
     const Conv& conv = stage.conv;
     const int64_t size = plan_.stencil().taps * kLanes;
+    const bool rounds =
+        slides_ && conv.output_type == Number::kBf16 && AreInRegisters(stage.post_ops);
+    if (conv.output_type != Number::kF32 && !rounds) {
+      Conv wide = conv;
+      wide.output_type = Number::kF32;
+      plain_.emplace(PostOps{}, wide);
+    }
     if (stage.kind == Stage::kMaxPool) return;
     if (!stage.kernel) {
       std::fill_n(weights_ = packed_.Room(size), size, 1.f);
@@ -74,18 +84,40 @@ class BandWriter final : public ImageWriter {
     const Kernels& kernels = *stage_.conv.kernels;
     const int64_t block = plane % Blocks(stage_.conv.outputs);
     plan_.ForBands(x, plane, lines, room, [&](const Band& band, int64_t at) {
-      const Epilogue epilogue = epilogue_.At(block, at);
-      if (!weights_) return kernels.MaximizeBand(plan_.stencil(), band, epilogue, y + at);
-      kernels.ConvolveBand(plan_.stencil(), band, weights_ + block * block_weights_, epilogue,
-                           Advanced(y, at, stage_.conv.output_type));
+      const Epilogue epilogue = plain_ ? plain_->At(block, 0) : epilogue_.At(block, at);
+      float* const to =
+          plain_ ? plan_.TargetIn(room, band) : Advanced(y, at, stage_.conv.output_type);
+      weights_ ? kernels.ConvolveBand(plan_.stencil(), band, weights_ + block * block_weights_,
+                                      epilogue, to)
+               : kernels.MaximizeBand(plan_.stencil(), band, epilogue, to);
+      if (!plain_) return;
+      plan_.ForEachRun(band, [&](int64_t first, int64_t count) {
+        Finish(block, count / kLanes, Advanced(to, first, Number::kF32), Number::kF32, y,
+               at + first);
+      });
     });
   }
 
-  const StencilPlan plan_;
+  const bool slides_ = stage_.kind != Stage::kMaxPool && SlidesInBf16(stage_.conv);
+  const StencilPlan plan_{stage_.conv, slides_&& stage_.conv.input_type == Number::kBf16};
+  std::optional<PackedEpilogue> plain_;  // For sums that wait in the room for their rounding.
   AlignedFloats packed_;
   float* weights_ = stage_.kernel;  // Null in a max pool.
   int64_t block_weights_ = 0;
 };
+
+// A band's part of dy, in f32.
+const float* GradientOf(const StencilPlan& plan, const Band& band, const Conv& conv,
+                        const float* dy, StencilPlan::Room& room) {
+  const Number type = conv.output_type;
+  if (type == Number::kF32) return dy;
+  float* const copy = plan.TargetIn(room, band);
+  plan.ForEachRun(band, [&](int64_t first, int64_t count) {
+    WidenRuns(*conv.kernels, Advanced(dy, first, type), type, count,
+              Advanced(copy, first, Number::kF32));
+  });
+  return copy;
+}
 
 // The most windows that hold any one position.
 int64_t Overlap(const Window& window) {
@@ -136,10 +168,12 @@ void KernelGradientAsStencil(Workers& workers, const Stage& stage) {
     TapSums result = {sums.Zeros(size), totals.data(), 0, {0, taps}};
     ForEachPart(
         share.Of(conv.examples * plan.Lines()), plan.Lines(), [&](int64_t example, Range lines) {
-          plan.ForBands(stage.x, example * blocks + block, lines, room,
-                        [&](const Band& band, int64_t at) {
-                          conv.kernels->CorrelateBand(plan.stencil(), band, stage.dy + at, result);
-                        });
+          plan.ForBands(
+              stage.x, example * blocks + block, lines, room, [&](const Band& band, int64_t at) {
+                const float* dy =
+                    GradientOf(plan, band, conv, Advanced(stage.dy, at, conv.output_type), room);
+                conv.kernels->CorrelateBand(plan.stencil(), band, dy, result);
+              });
         });
     for (int64_t i = 0; i < size; ++i) result.sums[i] += totals[i];
     ForEachWeight(conv, block, [&](int64_t packed, int64_t at, int64_t count) {

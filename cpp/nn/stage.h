@@ -47,6 +47,9 @@ struct Stage {
            kind == kLayerNormGradient || kind == kAttentionGradient;
   }
 
+  // A sum pool counts as the convolution that it runs as.
+  bool Convolves() const { return kind == kConv || kind == kSumPool; }
+
   Kind kind;
   // The shape of its forward pass. A pool is depthwise, and a kind without a window has one tap.
   Conv conv;
@@ -91,8 +94,9 @@ void LayerNormGradient(Workers& workers, Stage& stage);
 bool GivesAnyType(const Stage& stage);
 // Whether a chain can hold a stage of this kind and shape.
 bool IsChainable(const Stage& stage);
-// Whether such a stage should join a chain, or begin one if that is empty.
-bool GainsByJoining(const std::vector<Stage>& chain, const Stage& stage);
+// Whether such a stage should join a chain, or begin one if that is empty. Narrow images are in
+// bf16 or f16.
+bool GainsByJoining(const std::vector<Stage>& chain, const Stage& stage, bool is_narrow);
 // Spares shuffles their pass. The stages then point to the weights that it returns.
 [[nodiscard]] std::vector<AlignedFloats> AbsorbShuffles(std::vector<Stage>& stages);
 // Lets max pools compare bytes, in a chain whose images have their types.

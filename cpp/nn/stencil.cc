@@ -1,5 +1,7 @@
 #include "nn/stencil.h"
 
+#include "nn/widened.h"
+
 namespace jb::nn {
 namespace {
 
@@ -20,12 +22,23 @@ void Cover(Range& range, const Steps& steps, Taps taps, int64_t count) {
 
 }  // namespace
 
-StencilPlan::StencilPlan(const Conv& conv)
+bool SlidesInBf16(const Conv& conv) {
+  const WindowAxis &down = conv.window[kHeight], &across = conv.window[kWidth];
+  const auto taps_of = [&](int64_t row) {
+    return StepsWithin(row * down.stride - down.pad, down.dilation, down.taps, down.in).size();
+  };
+  return conv.window.rank == 2 && conv.window.AllOnes(&WindowAxis::spread) && conv.IsDepthwise() &&
+         down.taps <= 3 && down.dilation == 1 && Min(taps_of(0), taps_of(down.out - 1)) >= 2 &&
+         across.taps == 3 && across.dilation == 1 && across.stride <= 2;
+}
+
+StencilPlan::StencilPlan(const Conv& conv, bool takes_narrow)
     : conv_(conv),
       window_(conv.window),
       cols_(EvenCut::AtMost(window_[kWidth].phases[0].count,
                             Max(ActiveTuning().band_columns, 2 * Halo(window_[kWidth])),
-                            kStencilColumns)) {
+                            kStencilColumns)),
+      copies_(!conv.IsDepthwise() || (conv.input_type != Number::kF32 && !takes_narrow)) {
   const PhasedAxis &rows = window_[kHeight], &cols = window_[kWidth];
   row_taps_.resize(rows.steps.extent);
   for (const Phase& phase : rows.phases) {
@@ -38,15 +51,24 @@ StencilPlan::StencilPlan(const Conv& conv)
   stencil_.row_taps = row_taps_.data();
   stencil_.phases = cols.phases.data(), stencil_.phase_count = cols.phases.size();
   stencil_.float_sum_terms = ActiveTuning().float_sum_terms;
-  stencil_.source_type = conv.input_type;
+  stencil_.source_type = copies_ ? Number::kF32 : conv.input_type;
   most_rows_ = rows.steps.extent;
-  if (conv.IsDepthwise()) return;
+  if (!copies_ && conv.output_type == Number::kF32) return;
   // The copies fit the cache, unless most would then be made again for the next band.
   const int64_t width =
       Min(cols_[0].size() * cols.steps.advance + Halo(cols), cols.steps.source_extent);
   const int64_t lines =
       ActiveTuning().mixed_floats / kLanes / width / conv.GroupInputs() / conv.window[kDepth].taps;
   most_rows_ = (Max(lines - Halo(rows), 2 * Halo(rows)) / rows.steps.advance + 1) * rows.steps.step;
+  if (conv.output_type != Number::kF32)
+    most_rows_ = Min(most_rows_, CeilDiv(ActiveTuning().mixed_floats, cols.steps.room * kLanes));
+}
+
+float* StencilPlan::TargetIn(Room& room, const Band& band) const {
+  const Steps& cols = stencil_.cols;
+  const int64_t pixels = (band.rows.size() - 1) * cols.room + band.cols.size() * cols.step;
+  const int64_t first = band.rows.begin * cols.room + band.cols.begin * cols.step;
+  return Advanced(room.target.Room(pixels * kLanes), -first * kLanes, Number::kF32);
 }
 
 int64_t StencilPlan::Threads(const Workers& workers) const {
@@ -70,12 +92,12 @@ Band StencilPlan::MakeBand(const float* source, int64_t example, int64_t block, 
                     conv_.input_type);
   const int64_t lanes = LanesOf(block, conv_.outputs);
   Band band = {source, room.slabs.data(), taps.count, line, rows, cols, lanes};
-  if (!conv_.IsDepthwise()) MixInputs(block, band, room);
+  if (copies_) CopyInputs(block, band, room);
   return band;
 }
 
-// Replaces each of the band's slabs with a copy for each input of a group.
-void StencilPlan::MixInputs(int64_t block, Band& band, Room& room) const {
+// Replaces each of the band's slabs with a copy in f32 for each input of a group.
+void StencilPlan::CopyInputs(int64_t block, Band& band, Room& room) const {
   Range rows = {INT64_MAX, 0}, cols = rows;
   for (int64_t row = band.rows.begin; row < band.rows.end; ++row)
     Cover(rows, stencil_.rows, row_taps_[row], 1);
@@ -98,7 +120,7 @@ void StencilPlan::MixInputs(int64_t block, Band& band, Room& room) const {
   band.line_floats = cols.size() * kLanes;
   band.slab_count = depths * inputs;
   const int64_t size = rows.size() * band.line_floats;
-  float* const mixed = room.mixed.Room(band.slab_count * size);
+  float* const mixed = room.source.Room(band.slab_count * size);
   band.source = mixed;
   // The first input comes last, since it overwrites the slabs that the others start from.
   for (int64_t input = inputs - 1; input >= 0; --input) {
@@ -106,9 +128,16 @@ void StencilPlan::MixInputs(int64_t block, Band& band, Room& room) const {
     for (int64_t depth = 0; depth < depths; ++depth) {
       const Slab slab = room.slabs[depth];
       const int64_t index = input * depths + depth;
-      const float* const from = example + slab.source + rows.begin * line + cols.begin * kLanes;
-      conv_.kernels->MixLanes(
-          {from, plane, line, rows.size(), cols.size(), channels, mixed + index * size});
+      const Number type = conv_.input_type;
+      const float* const from =
+          Advanced(example, slab.source + rows.begin * line + cols.begin * kLanes, type);
+      float* const to = mixed + index * size;
+      if (conv_.IsDepthwise()) {
+        WidenRuns(*conv_.kernels, from, type, band.line_floats, to, rows.size(), line,
+                  band.line_floats);
+      } else {
+        conv_.kernels->MixLanes({from, plane, line, rows.size(), cols.size(), channels, to});
+      }
       room.slabs[index] = {index * size - rows.begin * band.line_floats - cols.begin * kLanes,
                            slab.tap + input * conv_.window.Taps()};
     }

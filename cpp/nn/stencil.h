@@ -6,6 +6,10 @@
 
 namespace jb::nn {
 
+// Whether it is a depthwise window that slides, in the rows of which at least two taps meet the
+// source. Those read and write bf16 as it is.
+bool SlidesInBf16(const Conv& conv);
+
 // A Stencil with the lists that it points to. Its size grows with the target's height and the
 // phases, never with the taps.
 //
@@ -13,7 +17,8 @@ namespace jb::nn {
 // those are long, pieces of them.
 class StencilPlan {
  public:
-  explicit StencilPlan(const Conv& conv);
+  // Unless the kernels take a narrow source, each band has a copy of it in f32.
+  explicit StencilPlan(const Conv& conv, bool takes_narrow = false);
   StencilPlan(const StencilPlan&) = delete;
 
   const Stencil& stencil() const { return stencil_; }
@@ -24,8 +29,21 @@ class StencilPlan {
   // What a thread's bands point to.
   struct Room {
     std::vector<Slab> slabs;
-    AlignedFloats mixed;
+    AlignedFloats source, target;  // Copies.
   };
+
+  // Calls visit(offset, count) for the runs of elements that a band has in the target.
+  template <class Visit>
+  void ForEachRun(const Band& band, const Visit& visit) const {
+    const Steps& cols = stencil_.cols;
+    const int64_t first = band.cols.begin * cols.step,
+                  count = Min(band.cols.end * cols.step, cols.extent) - first;
+    const int64_t rows = count == cols.room ? band.rows.size() : 1;
+    for (int64_t row = band.rows.begin; row < band.rows.end; row += rows)
+      visit((row * cols.room + first) * kLanes, rows * count * kLanes);
+  }
+  // Where the target would start, if just the band's part of it were in the room.
+  float* TargetIn(Room& room, const Band& band) const;
 
   // Calls body(band, offset of its depth in the target) for bands that cover these lines.
   template <class Body>
@@ -48,12 +66,13 @@ class StencilPlan {
  private:
   Band MakeBand(const float* source, int64_t example, int64_t block, int64_t depth, Range rows,
                 Range cols, Room& room) const;
-  void MixInputs(int64_t block, Band& band, Room& room) const;
+  void CopyInputs(int64_t block, Band& band, Room& room) const;
 
   const Conv& conv_;
   const PhasedWindow window_;
   const EvenCut cols_;  // The positions of each phase.
-  int64_t most_rows_;   // Of a band.
+  const bool copies_;
+  int64_t most_rows_;  // Of a band.
   std::vector<Taps> row_taps_;
   Stencil stencil_;
 };

@@ -73,8 +73,8 @@ class Conv(Operation):
     @cached_property
     def operands(self) -> tuple[Slot, ...]:
         shape = self.source.shape
+        dense = Slot((1, *shape), True, Form(ROW_MAJOR, shape), held=Held.NARROW)
         as_read = Held.NARROW if self.paired else Held.WIDENED
-        dense = Slot((1, *shape), True, Form(ROW_MAJOR, shape), held=as_read)
         held = self.stored or (Held.WIDE if self.packed and not self.paired else as_read)
         x = dense if self.dense_input else image_slot(self.source)
         return x._replace(before_window=True), Slot(self.kernel.stored_shape, held=held)

@@ -49,7 +49,8 @@ def lower(site: Site, operands: Arrays, stages: Stages, batch_ndim: int) -> Arra
         and not (stages[0].ragged and stages[0].ragged.writes_all)
     )
     results = operands[:1]
-    for group, rest in shared_out(calls(stages) if native else [(s,) for s in stages], operands):
+    groups = calls(stages, operands[0].dtype) if native else [(s,) for s in stages]
+    for group, rest in shared_out(groups, operands):
         if native and group[0].record:
             results = _lower_native([*results, *rest], group, batch_ndim, site.devices)
         else:
@@ -150,7 +151,7 @@ def _with_joined_vectors(
 def _converted(x: jax.Array, dtype: Any, batch_ndim: int) -> jax.Array:
     if x.dtype == dtype or x.ndim - batch_ndim <= 2:
         return x.astype(dtype)
-    # XLA's own conversion of an image takes longer than most kernels do.
+    # XLA's own conversion of large weights takes longer than many stages do.
     plain: dict[str, Any] = {"source": (0, 0), "target": (0, 0), "mode": 0}
     result = jax.ShapeDtypeStruct(x.shape, dtype)
     return custom_call(CONVERT_TARGET, [x], [result], batch_ndim=batch_ndim, **plain)[0]

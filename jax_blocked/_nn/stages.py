@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_blocked._layout.shapes import Shape
-from jax_blocked._nn.image import BYTE_DTYPES, Slot, widened
+from jax_blocked._nn.image import BYTE_DTYPES, NARROW_DTYPES, Slot, widened
 from jax_blocked._nn.integer_conv import IntegerConv
 from jax_blocked._nn.operation import Operation
 from jax_blocked._nn.post_ops import NO_POST_OPS, PostOps
@@ -181,15 +181,16 @@ def _may_join(stage: Stage) -> bool:
     return bool(stage.record)
 
 
-def calls(stages: Stages) -> list[Stages]:
+def calls(stages: Stages, dtype: Any) -> list[Stages]:
     """Cuts them into chains, whose inner images stay in the cache. The kernels say where."""
-    found = []
+    found, dtypes = [], image_dtypes(stages, dtype)
     while stages:
         image = stages[0].operands[0].form
         known, count = list(itertools.takewhile(_may_join, stages)), 1
         if len(known) > 1 and image and all(map(is_attribute, image.shape)):
             records = [n for stage in known for n in stage.record or ()]
-            count = _native.chain_length(records, tuple(map(at_bounds, image.shape[:-1])))
+            size = tuple(map(at_bounds, image.shape[:-1]))
+            count = _native.chain_length(records, size, dtypes[0] in NARROW_DTYPES)
         found.append(stages[:count])
-        stages = stages[count:]
+        stages, dtypes = stages[count:], dtypes[count:]
     return found

@@ -130,7 +130,7 @@ class _Walk:
             iter(inputs[1:]),
         )
         dtypes = iter(image_dtypes(stages, x.dtype))
-        for call in calls(stages):
+        for call in calls(stages, x.dtype):
             for count, stage in enumerate(call, 1):
                 origins = origins.union(*(next(rest) for _ in stage.operands[1:]))
                 kind = "layer" if count == len(call) else "chained"

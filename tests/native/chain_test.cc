@@ -69,7 +69,6 @@ class RandomChain {
   Values Add(Stage::Kind kind, Conv conv, Values x, bool is_last) {
     conv.paired = kind == Stage::kConv && type_ == kBf16 && conv.MayPair() && !random_.OneIn(4);
     if (conv.paired) {
-      operands_[0].paired |= conv.dense_input;
       for (double& value : x.all) value = Narrow(kBf16).Rounded(value);
     }
     const size_t first = operands_.size();
@@ -86,7 +85,7 @@ class RandomChain {
     TestCall stage = epilogue.ListedOn(CallOf(conv));
     stage.scalars = {{"rank", 2}, {"packed", kind == Stage::kConv}};
     if (!Stage::HasWindow(kind)) stage.arrays.erase("window");
-    Shape& types = stage.arrays["types"] = {conv.dense_input && !conv.paired ? kF32 : type_};
+    Shape& types = stage.arrays["types"] = {type_};
     for (size_t i = first; i < operands_.size(); ++i) types.push_back(operands_[i].Type(type_));
     types.push_back(type_);
     stage.EndStage(kind);
@@ -182,10 +181,11 @@ Shape RecordOf(Stage::Kind kind, Shape channels, int64_t taps = 1, Shape post_op
 }
 
 void CheckCuts() {
-  const auto expect = [](int64_t length, const std::vector<Shape>& records, int64_t side = 56) {
+  const auto expect = [](int64_t length, const std::vector<Shape>& records, int64_t side = 56,
+                         bool is_narrow = false) {
     Shape stages;
     for (const Shape& record : records) stages = Joined(stages, record);
-    const int64_t found = ChainLength(stages, {side, side});
+    const int64_t found = ChainLength(stages, {side, side}, is_narrow);
     Expect(found == length, found, " stages are chained, not ", length, ", of ", Ints(stages));
   };
   const Shape widen = RecordOf(Stage::kConv, {16, 96, 1}),
@@ -196,6 +196,9 @@ void CheckCuts() {
              RecordOf(Stage::kShuffle, {96, 96, 3})});
   // Small images, empty ones, and a window that does not fit.
   for (int64_t side : {7, 0, 2}) expect(1, {widen, depthwise, narrow}, side);
+  // Without pairs, narrow images would have to be converted between calls.
+  const bool has_pairs = FindMicrokernel({Number::kBf16, Number::kBf16});
+  expect(has_pairs ? 1 : 3, {widen, depthwise, narrow}, 7, true);
   expect(2,
          {widen, RecordOf(Stage::kConv, {96, 16, 1}, 1, {PostOp::kAdd, PostOp::kImage, 0}), widen});
   expect(1, {widen, RecordOf(Stage::kLayerNorm, {96, 96, 1}), narrow});

@@ -1,4 +1,5 @@
-// That convolutions take bf16 images with no copy of them in f32, where the CPU multiplies in f32.
+// That convolutions take bf16 images with no whole copy in f32, where the CPU multiplies in f32.
+#include "cpu/number_runs.h"
 #include "nn/conv/methods.h"
 #include "typed_array.h"
 
@@ -7,46 +8,68 @@ namespace {
 
 // What the kernels were given.
 struct NarrowSeen {
-  bool reads, writes, widens_chunks, rounds_in_registers;
+  bool transforms_inputs, transforms_others, rounds_in_registers;
+  bool widens_chunks;
 } narrow_seen;
 
-NarrowSeen WatchConvolution(WindowAxis axis) {
-  Stage stage = {Stage::kConv, {WindowOf({axis, axis}), 1, 64, 64, 1}};
+NarrowSeen Watch(void (*run)(Workers&, Stage&), WindowAxis axis, int64_t inputs = 64,
+                 int64_t groups = 1) {
+  Stage stage = {Stage::kConv, {WindowOf({axis, axis}), 1, inputs, 64, groups, inputs < kLanes}};
   Conv& conv = stage.conv;
-  conv.input_type = conv.output_type = Number::kBf16, conv.packed = conv.may_transform = true;
-  std::vector<float> x(conv.InputExampleSize() / 2), y(x), kernel(conv.KernelSize());
+  conv.input_type = conv.output_type = Number::kBf16, conv.may_transform = true;
+  conv.packed = run == Convolve;
+  std::vector<float> x(conv.InputExampleSize()), y(conv.OutputExampleSize()),
+      kernel(conv.KernelSize());
   // Winograd's algorithm needs both signs in each output.
-  for (size_t i = 0; i < kernel.size(); ++i) kernel[i] = i / kLanes % 2 ? 1 : -1;
-  stage.x = x.data(), stage.y = y.data(), stage.kernel = kernel.data();
+  for (size_t i = 0; i < kernel.size(); ++i) kernel[i] = (i / kLanes + i / 64) % 2 ? 1 : -1;
+  stage.x = stage.dx = x.data(), stage.y = stage.dy = y.data(), stage.kernel = kernel.data();
 
   Kernels kernels = ActiveKernels();
   kernels.TransformInputs = [](const Squares& squares, const float*, float*) {
-    narrow_seen.reads = squares.type == Number::kBf16;
+    narrow_seen.transforms_inputs = squares.type == Number::kBf16;
+  };
+  kernels.TransformGradients = [](const Squares& squares, const float*, float*) {
+    narrow_seen.transforms_others = squares.type == Number::kBf16;
   };
   kernels.UntransformOutputs = [](const Squares& squares, const float*, int64_t, const Epilogue&,
                                   float*) {
-    return narrow_seen.writes = squares.type == Number::kBf16, true;
+    return narrow_seen.transforms_others = squares.type == Number::kBf16, true;
   };
-  kernels.ConvertNumbers = [](const NumberRuns&) { narrow_seen.widens_chunks = true; };
+  // Whole images are widened by the active kernels, and not by these.
+  kernels.ConvertNumbers = [](const NumberRuns& runs) {
+    narrow_seen.widens_chunks = true;
+    ActiveKernels().ConvertNumbers(runs);
+  };
   Microkernel row = *FindMicrokernel({Number::kF32, Number::kF32});
-  row.MultiplyAdjacent = [](const PixelProduct& product) {
+  const auto multiply = [](const auto& product) {
     narrow_seen.rounds_in_registers = product.epilogue && product.epilogue->type == Number::kBf16;
   };
+  row.Multiply = multiply, row.MultiplyAdjacent = multiply;
+  row.MultiplyOuter = [](const OuterProduct&) {};
+  row.MultiplyPoints = row.CorrelatePoints = [](const PointProduct&) {};
   conv.kernels = &kernels, conv.microkernel = &row;
-  Expect(!WidensInput(stage), "the batch is cut for a copy");
   ThreadPool one(1);
   narrow_seen = {};
-  Convolve(one, stage);
+  run(one, stage);
   return narrow_seen;
 }
 
 const bool kNarrowMethodsAdded = AddSuite("narrow_methods", [] {
   ForEachIsa([] {
-    const NarrowSeen wide = WatchConvolution(Same(20, 3)), pointwise = WatchConvolution({20, 20});
-    Expect(wide.reads && wide.writes, "Winograd's algorithm takes copies");
-    Expect(pointwise.widens_chunks, "a pointwise convolution takes a copy of its whole input");
     const bool has_avx2 = FindMicrokernel({Number::kF32, Number::kF32})->vector_lanes == 8;
-    Expect(pointwise.rounds_in_registers == has_avx2, "the wrong microkernels round");
+    for (const auto run : {Convolve, InputGradient, KernelGradient}) {
+      const NarrowSeen wide = Watch(run, Same(20, 3));
+      Expect(wide.transforms_inputs && wide.transforms_others, "Winograd's algorithm takes copies");
+      for (const WindowAxis& axis : {WindowAxis{20, 20}, Same(20, 2, 2)}) {
+        const NarrowSeen product = Watch(run, axis);
+        Expect(product.widens_chunks, "a product takes a copy of its whole input");
+        Expect(product.rounds_in_registers == (has_avx2 && run != KernelGradient),
+               "the wrong microkernels round");
+      }
+      Expect(Watch(run, Same(10, 5), 64, 64).widens_chunks, "a stencil takes a whole copy");
+    }
+    for (const auto run : {Convolve, KernelGradient})
+      Expect(Watch(run, Same(20, 3, 2), 3).widens_chunks, "a dense image is copied whole");
   });
 });
 

@@ -55,11 +55,11 @@ struct Values {
     return stored;
   }
 
-  ElementType Type(ElementType of_images) const { return blocked || paired ? of_images : kF32; }
+  ElementType Type(ElementType of_images) const { return blocked || narrows ? of_images : kF32; }
 
   Shape shape;
   std::vector<double> all;
-  bool blocked, paired = false;
+  bool blocked, narrows = false;  // A dense image does, and a kernel in pairs.
   Shape gaps;  // The absent positions that are stored along each spatial axis, if it is ragged.
 };
 
@@ -89,7 +89,7 @@ inline Shape Extents(const Window& window, int64_t WindowAxis::* extent) {
 inline Values InputsOf(const Conv& conv) {
   const Shape size = Joined(Shape(conv.dense_input, 1), Extents(conv.window, &WindowAxis::in));
   Values x = ImageOf(conv.examples, size, conv.inputs, Extents(conv.window, &WindowAxis::in_gap));
-  x.blocked = !conv.dense_input, x.paired = conv.paired;
+  x.blocked = !conv.dense_input, x.narrows = true;
   return x;
 }
 inline Values OutputsOf(const Conv& conv) {
@@ -118,7 +118,7 @@ inline Values InPairs(const Values& kernel) {
   Shape shape = Joined(kernel.shape, {2});
   shape.end()[-3] = terms;
   Values pairs(shape);
-  pairs.paired = true;
+  pairs.narrows = true;
   for (int64_t i = 0; i < kernel.size(); ++i) {
     const int64_t input = i / kLanes % inputs, term = i / kLanes / inputs * terms + input / 2;
     pairs[(term * kLanes + i % kLanes) * 2 + input % 2] = kernel[i];
@@ -358,13 +358,14 @@ inline void ExpectResults(Workers& workers, Stage::Kind kind, TestCall call,
     typed.EndStage(kind);
     ExpectResults(workers, "stages_v3", typed, operands, results, tolerance, type);
   };
-  if (operands.size() > 1 && operands[1]->paired) return run(kBf16);
+  if (operands.size() > 1 && operands[1]->narrows && !operands[1]->blocked) return run(kBf16);
   run(kF32);
   static int turn = 0;
   const ElementType type = ++turn % 4 == 0 ? kF16 : kBf16;
   const auto fits = [&](const Values* values) {
     const auto is_held = [&](double x) { return std::isnan(x) || Narrow(type).Rounded(x) == x; };
-    return !values->blocked || std::all_of(values->all.begin(), values->all.end(), is_held);
+    return values->Type(type) == kF32 ||
+           std::all_of(values->all.begin(), values->all.end(), is_held);
   };
   if (turn % 2 == 0 && std::all_of(operands.begin(), operands.end(), fits)) run(type);
 }

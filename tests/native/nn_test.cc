@@ -79,9 +79,7 @@ void CheckConv(Workers& workers, Conv conv) {
   ExpectFinished(workers, Stage::kConv, forward, {&x, &weights}, y);
   if (forward.packed && forward.MayPair()) {
     const Values pairs = InPairs(weights);
-    Values narrow = x;
-    narrow.paired = true;
-    ExpectFinished(workers, Stage::kConv, forward, {&narrow, &pairs}, y);
+    ExpectFinished(workers, Stage::kConv, forward, {&x, &pairs}, y);
   }
   if (forward.packed && conv.groups == 1 && conv.Adjoint().MayPair()) {
     Values turned = KernelOf(conv.Adjoint());

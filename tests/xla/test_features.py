@@ -68,11 +68,11 @@ def test_packed_block():
 
 
 def test_chain_length_needs_rank_2():
-    assert _native.chain_length(pointwise(64, 64) * 2, [10_000]) == 1
+    assert _native.chain_length(pointwise(64, 64) * 2, [10_000], False) == 1
     identity = [10, 9, 1, 1, 2, 2, 3, 64, 64, 1]
-    assert _native.chain_length(identity * 3, [100, 100]) == 3
+    assert _native.chain_length(identity * 3, [100, 100], False) == 3
     with pytest.raises(ValueError, match="ends within a stage"):
-        _native.chain_length(identity[:-1], [100, 100])
+        _native.chain_length(identity[:-1], [100, 100], False)
 
 
 ROWS, PACKED = [2, 0, 3, 20, 0, 1], [2, 1, 3, 20, 1, 0, 1, 16]

@@ -68,6 +68,15 @@ bool Conv::WidensChunks() const {
          GroupInputs() <= ActiveTuning().span_segments * kLanes;
 }
 
+// A chunk's copy has all that lies between its window's taps.
+bool Conv::WidensPatches(int64_t chunk_pixels) const {
+  double reach = 0, pixels = 1;
+  for (int axis = kWidth; axis >= 0; pixels *= window.In().room[axis--])
+    reach += pixels * ((window[axis].taps - 1) * window[axis].dilation / window[axis].spread);
+  const double copies = window.OutPixels() * (reach / chunk_pixels + window[kWidth].stride);
+  return (!dense_input || inputs < kLanes) && copies <= kMostWidenings * window.InPixels();
+}
+
 // A chunk of sheets has one example, so small images would leave its tiles empty.
 bool Conv::SuitsSheets() const {
   if (IsInteger() || (paired && !PairsFitPatches())) return true;
@@ -84,66 +93,91 @@ bool RunsPointwise(const Stage& stage) {
   return conv.SuitsPointwise() && (!is_tiny || stage.ragged);
 }
 
-// Whether its method takes x in the type that it has.
-bool ReadsInput(const Stage& stage, int winograd_rank) {
-  const Conv& conv = stage.conv;
-  return conv.input_type == Number::kF32 || (conv.TermInputs() > 1 && !conv.LacksPairs()) ||
-         (RunsPointwise(stage) && conv.WidensChunks()) ||
-         (winograd_rank && conv.input_type == Number::kBf16);
-}
-
-// What the method cannot take in its type goes to `widened`.
-void ConvolveOrWiden(Workers& workers, Stage& stage, Widened& widened) {
+// By a stencil, or a product of patches.
+void ConvolveDirectly(Workers& workers, Stage& stage) {
   Conv& conv = stage.conv;
   const bool spreads = !conv.window.AllOnes(&WindowAxis::spread);
-  if (conv.LacksPairs() && conv.window.Taps() == 1 && conv.groups == 1 && conv.PairsFitPatches()) {
-    // A dense layer would take longer to copy its weights than to use them.
-    conv.paired = false, conv.stored_type = Number::kBf16, conv.stored_in_pairs = true;
-  } else if (conv.LacksPairs() || (conv.paired && spreads &&
-                                   !AllFinite(workers, stage.kernel, conv.KernelSize(), true))) {
-    widened.Unpair(stage);  // Only in f32 can we mend what is not finite.
-  }
-  if (HasFewRows(stage)) return ConvolveFewRows(workers, stage);
-  if (conv.SuitsSheets()) return ConvolveSheets(workers, stage);
-  // How many neighbours share an example's sizes must not choose its method, and so its rounding.
-  Conv judged = conv;
-  if (stage.ragged) judged.examples = 1;
-  const int rank = WinogradRank(judged);
-  if (!ReadsInput(stage, rank)) widened.AddInput(stage);
-  if (RunsPointwise(stage)) return PointwiseWriter(stage)->WriteAll(workers);
-  if (rank) return ConvolveByWinograd(workers, stage, rank);
-
   const bool multiplies_zeros = MultipliesZeros(conv), stencil = conv.SuitsStencil();
   conv.window = WithLongRows(conv.window);
   // Without zeros between its inputs, a product multiplies just the zeros that lax does.
   const bool exact = conv.paired || conv.IsWidened() || conv.packed_forward ||
                      (!stencil && multiplies_zeros && !spreads);
   const bool mends = !exact && stage.kernel && !AllFinite(workers, stage.kernel, conv.KernelSize());
-  if (stencil || spreads) widened.AddResult(stage);  // Only these may need mending.
-  PostOps later;
-  if (mends) std::swap(later, stage.post_ops);
-  (stencil ? StencilWriter(stage) : ProductWriter(stage, {0, conv.outputs}))->WriteAll(workers);
-  if (!mends) return;
-  MendOutputs(workers, stage, multiplies_zeros);
-  stage.x = stage.y, stage.post_ops = later;
-  if (!conv.dense_output) ApplyPostOps(workers, stage);
+  const bool reads =
+      conv.paired || (stencil ? conv.IsDepthwise() : conv.WidensPatches(kLeastChunkPixels));
+  const bool writes =
+      !conv.dense_output &&
+      (stencil || !spreads || (RoundsPatches(conv) && AreInRegisters(stage.post_ops)));
+  WithCopies(workers, stage, mends || !reads, mends || !writes, [&](Stage& some) {
+    PostOps later;
+    if (mends) std::swap(later, some.post_ops);
+    (stencil ? StencilWriter(some) : ProductWriter(some, {0, conv.outputs}))->WriteAll(workers);
+    if (!mends) return;
+    MendOutputs(workers, some, multiplies_zeros);
+    some.x = some.y, some.post_ops = later;
+    if (!conv.dense_output) ApplyPostOps(workers, some);
+  });
+}
+
+// The adjoint has the same kernel, and fills its vectors with the inputs instead.
+bool CorrelatesAdjoint(const Conv& conv) {
+  return !conv.dense_input && conv.GroupOutputs() < kLanes &&
+         conv.GroupInputs() >= 2 * conv.GroupOutputs();
+}
+
+// Whether a kernel gradient's method should take narrow images as they are.
+bool CorrelatesNarrow(const Conv& conv, int winograd_rank) {
+  if (winograd_rank) return conv.output_type == Number::kBf16;
+  const Conv chosen = CorrelatesAdjoint(conv) ? conv.Adjoint() : conv;
+  if (chosen.SuitsStencil()) return chosen.IsDepthwise();
+  // Each phase widens the others' columns of dy too.
+  return chosen.WidensPatches(ActiveTuning().gradient_pixels) &&
+         chosen.window[kWidth].spread <= kMostWidenings;
+}
+
+void CorrelateCopies(Workers& workers, const Stage& stage) {
+  const auto for_each_sum = [&](const auto& visit) {
+    std::for_each_n(stage.kernel, stage.conv.KernelSize(), visit);
+  };
+  Totals totals;
+  for (const Range examples : RunsOfExamples(stage.conv)) {
+    if (examples.begin > 0) totals.Drain(for_each_sum);
+    Stage some = ExamplesOf(stage, examples);
+    Widened widened(workers);
+    widened.AddInput(some), widened.AddGradient(some);
+    KernelGradient(workers, some);
+  }
+  totals.Restore(for_each_sum);
 }
 
 }  // namespace
 
-bool WidensInput(Stage stage) {
-  if (stage.kind == Stage::kInputGradient) stage.conv = stage.conv.Adjoint();
-  // Run-time sizes may choose any method.
-  if (stage.ragged) return stage.conv.TermInputs() == 1 || stage.conv.LacksPairs();
-  return !ReadsInput(stage, WinogradRank(stage.conv));
-}
-
 void Convolve(Workers& workers, Stage& stage) {
-  if (stage.conv.window.OutPixels() == 0) return;
-  stage.conv.window = WithSomeInput(stage.conv.window);
-  Widened widened(workers);
-  ConvolveOrWiden(workers, stage, widened);
-  widened.RoundResults();
+  Conv& conv = stage.conv;
+  if (conv.window.OutPixels() == 0) return;
+  conv.window = WithSomeInput(conv.window);
+  Widened weights(workers);
+  if (conv.LacksPairs() && conv.window.Taps() == 1 && conv.groups == 1 && conv.PairsFitPatches()) {
+    // A dense layer would take longer to copy its weights than to use them.
+    conv.paired = false, conv.stored_type = Number::kBf16, conv.stored_in_pairs = true;
+  } else if (conv.LacksPairs() ||
+             (conv.paired && !conv.window.AllOnes(&WindowAxis::spread) &&
+              !AllFinite(workers, stage.kernel, conv.KernelSize(), Number::kBf16))) {
+    weights.Unpair(stage);  // Only in f32 can we mend what is not finite.
+  }
+  if (HasFewRows(stage)) return ConvolveFewRows(workers, stage);
+  if (conv.SuitsSheets()) return ConvolveSheets(workers, stage);
+  if (RunsPointwise(stage)) {
+    return WithCopies(workers, stage, !conv.paired && !conv.WidensChunks(), false,
+                      [&](Stage& some) { PointwiseWriter(some)->WriteAll(workers); });
+  }
+  // How many neighbours share an example's sizes must not choose its method, and so its rounding.
+  Conv judged = conv;
+  if (stage.ragged) judged.examples = 1;
+  const int rank = WinogradRank(judged);
+  if (!rank) return ConvolveDirectly(workers, stage);
+  WithCopies(workers, stage, conv.input_type != Number::kBf16, false,
+             [&](Stage& some) { ConvolveByWinograd(workers, some, rank); });
 }
 
 void InputGradient(Workers& workers, Stage& stage) {
@@ -157,7 +191,10 @@ void KernelGradient(Workers& workers, Stage& stage) {
   if (conv.examples * conv.window.OutPixels() == 0)
     return void(std::fill_n(stage.kernel, size, 0.f));
   conv.window = WithSomeInput(conv.window);
-  if (const int rank = WinogradGradientRank(conv)) {
+  const int rank = WinogradGradientRank(conv);
+  if (conv.output_type != Number::kF32 && !CorrelatesNarrow(conv, rank))
+    return CorrelateCopies(workers, stage);
+  if (rank) {
     KernelGradientByWinograd(workers, stage, rank);
     if (KeepGradientSigns(workers, stage)) return;
     // What is not finite has spread among its taps.
@@ -171,10 +208,7 @@ void KernelGradient(Workers& workers, Stage& stage) {
   const bool multiplies_zeros = GradientMultipliesZeros(conv);
   conv.window = WithLongRows(conv.window);
   Stage chosen = stage;
-  // The adjoint has the same kernel, and fills its vectors with the inputs instead.
-  if (!conv.dense_input && conv.GroupOutputs() < kLanes &&
-      conv.GroupInputs() >= 2 * conv.GroupOutputs())
-    chosen.conv = conv.Adjoint(), std::swap(chosen.x, chosen.dy);
+  if (CorrelatesAdjoint(conv)) chosen.conv = conv.Adjoint(), std::swap(chosen.x, chosen.dy);
   (chosen.conv.SuitsStencil() ? KernelGradientAsStencil : KernelGradientAsProduct)(workers, chosen);
   if (multiplies_zeros) MendKernelGradient(workers, stage);
 }

@@ -47,7 +47,8 @@ struct Conv {
   }
   bool SuitsStencil() const;
   bool SuitsPointwise() const;
-  bool WidensChunks() const;  // Of a narrow input, as a pointwise stage.
+  bool WidensChunks() const;                       // Of a narrow input, as a pointwise stage.
+  bool WidensPatches(int64_t chunk_pixels) const;  // Whether a product of patches should, too.
   // A few outputs are packed in another way, which puts the inputs in the vectors.
   bool GainsByPacking() const {
     return (IsDepthwise() && groups > 1) || dense_input || GroupOutputs() >= kLanes / 2;
@@ -140,8 +141,8 @@ struct Conv {
   bool paired = false;
   // It is packed for the dense layer that this is the adjoint of.
   bool packed_forward = false;
-  // The identity takes and gives any float, and so does Convolve, which widens what its method
-  // cannot take. Products of integers, and the identity, give integers too.
+  // The identity takes and gives any float, and so do convolutions and their gradients, which widen
+  // what a method cannot take. Products of integers, and the identity, give integers too.
   Number input_type = Number::kF32, output_type = Number::kF32;
   Number kernel_type = Number::kF32;  // Unless it is paired.
   bool small_inputs = false;          // The caller promises integers from 0 to 127.

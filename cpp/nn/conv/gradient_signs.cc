@@ -7,20 +7,22 @@
 #include <optional>
 
 #include "nn/conv/methods.h"
+#include "nn/conv/patches.h"
 
 namespace jb::nn {
 namespace {
 
 // The signs of an image's output pixels, as (blocks, rows, words, 16).
 struct SignPlanes {
-  explicit SignPlanes(const Conv& shape) : conv(shape) {}
+  SignPlanes(const Conv& shape, const float* values, Number number)
+      : conv(shape), image(values), type(number) {}
 
   // `live` gets a value that is not 0 for each channel that has one.
-  void Mark(const float* image, int64_t block, int32_t* live) const {
+  void Mark(int64_t block, int32_t* live) const {
     int32_t* const first = &words[block * plane];
     int32_t* to = first;
     for (int64_t row = 0; row < rows; ++row, to += row_words * kLanes)
-      conv.kernels->MarkSigns(image + PixelAt(row, block * kLanes), area.size[kWidth], to);
+      conv.kernels->MarkSigns(RowAt(row, block), type, area.size[kWidth], to);
     int32_t any[kLanes] = {};
     for (const int32_t* word = first; live && word != to; word += kLanes) {
       for (int lane = 0; lane < kLanes; ++lane) any[lane] |= word[lane];
@@ -28,13 +30,23 @@ struct SignPlanes {
     if (live) std::copy_n(any, LanesOf(block, conv.outputs), live + block * kLanes);
   }
 
-  int64_t PixelAt(int64_t row, int64_t channel) const {
+  const float* RowAt(int64_t row, int64_t block) const {
     const int64_t outer = row / area.size[kHeight];
     const int64_t line = outer % area.size[kDepth] * area.room[kHeight] + row % area.size[kHeight];
-    return conv.OutputAt(outer / area.size[kDepth], channel) + line * area.room[kWidth] * kLanes;
+    const int64_t plane = conv.OutputAt(outer / area.size[kDepth], block * kLanes);
+    return Advanced(image, plane + line * area.room[kWidth] * kLanes, type);
+  }
+
+  const float* FloatsOf(int64_t row, int64_t block, AlignedFloats& room) const {
+    if (type == Number::kF32) return RowAt(row, block);
+    float* const copy = room.Room(area.size[kWidth] * kLanes);
+    WidenRuns(*conv.kernels, RowAt(row, block), type, area.size[kWidth] * kLanes, copy);
+    return copy;
   }
 
   const Conv conv;
+  const float* const image;
+  const Number type;
   const Area area = conv.window.Out();
   const int64_t rows = conv.examples * area.size[kDepth] * area.size[kHeight];
   const int64_t row_words = CeilDiv(area.size[kWidth], kWordPixels);
@@ -101,8 +113,9 @@ struct SignTask {
     std::array<double, kLanes> sums = {};
     const Range cols = StepsWithin(shift, 1, dy.area.size[kWidth], x.area.size[kWidth]);
     for (const auto& [in, out] : rows) {
-      const float* const inputs = stage.x + x.PixelAt(in, input);
-      const float* const gradients = stage.dy + dy.PixelAt(out, block * kLanes);
+      const float* const inputs =
+          x.FloatsOf(in, input / kLanes, ThreadScratch().inputs) + input % kLanes;
+      const float* const gradients = dy.FloatsOf(out, block, ThreadScratch().sums);
       for (int64_t col = cols.begin; col < cols.end; ++col) {
         const double value = inputs[(col + shift) * kLanes];
         for (int lane = 0; lane < kLanes; ++lane)
@@ -127,13 +140,14 @@ struct SignTask {
 
 bool KeepGradientSigns(Workers& workers, const Stage& stage) {
   const Conv& conv = stage.conv;
-  const SignPlanes x(conv.Adjoint()), dy(conv);
+  const SignPlanes x(conv.Adjoint(), stage.x, conv.input_type),
+      dy(conv, stage.dy, conv.output_type);
   const int64_t inputs = Blocks(conv.inputs), outputs = Blocks(conv.outputs);
   const int64_t threads =
       ThreadsFor(workers, 1. * inputs * x.plane + 1. * outputs * dy.plane + conv.KernelSize() / 2);
   std::vector<int32_t> live(outputs * kLanes);
   ParallelFor(workers, {threads, inputs + outputs}, [&](int64_t i) {
-    i < inputs ? x.Mark(stage.x, i, nullptr) : dy.Mark(stage.dy, i - inputs, live.data());
+    i < inputs ? x.Mark(i, nullptr) : dy.Mark(i - inputs, live.data());
   });
   std::atomic<bool> finite{true};
   ParallelFor(workers, {threads, conv.window.Taps() * inputs},

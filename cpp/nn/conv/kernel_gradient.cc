@@ -45,15 +45,28 @@ void SumPiece(const Stage& stage, const Patches& patches, const KernelPiece& pie
 
   KernelRows rows[kMostGradientSegments];
   const Range lanes = {piece.outputs.begin - block * kLanes, piece.outputs.end - block * kLanes};
+  OuterProduct product = {rows,
+                          count,
+                          Advanced(stage.dy, block * plane, conv.output_type),
+                          patches.SourceBytes(),
+                          patches.TargetStep(),
+                          plane,
+                          lanes,
+                          scratch.matrix};
   patches.FindSegments(piece.group, piece.segments, scratch.segments);
   const EvenCut chunks = EvenCut::AtMost(patches.Pixels(), tuning.gradient_pixels);
   const Range taken = share.Of(chunks.pieces());
   for (int64_t i = 0; i < taken.size(); ++i) {
     if (i > 0 && i % tuning.float_sum_partials == 0) totals.Drain(for_each_sum);
     patches.FindChunk(chunks[taken.begin + i], scratch.chunk);
+    patches.Widen(scratch.chunk, scratch.segments, count);
+    if (conv.output_type != Number::kF32) {
+      patches.WidenGradient(scratch.chunk, stage.dy, {block, Blocks(piece.outputs.end)});
+      product.gradient = scratch.chunk.gradient.Block(block);
+      product.gradient_plane = scratch.chunk.gradient.Plane();
+    }
     patches.Locate(scratch.chunk, scratch.segments, count, rows);
-    conv.microkernel->MultiplyOuter({rows, count, stage.dy + block * plane, patches.SourceBytes(),
-                                     patches.TargetStep(), plane, lanes, scratch.matrix});
+    conv.microkernel->MultiplyOuter(product);
   }
   totals.Restore(for_each_sum);
 

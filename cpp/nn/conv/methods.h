@@ -32,8 +32,8 @@ struct ProductTasks {
   EvenCut channels;
 };
 
-// Whether Convolve or InputGradient may copy all of the image that it reads to f32.
-bool WidensInput(Stage stage);
+// Whether ProductWriter rounds in its registers, if the post-ops have no rest.
+bool RoundsPatches(const Conv& conv);
 
 bool HasFewRows(const Stage& stage);
 void ConvolveFewRows(Workers& workers, const Stage& stage);
@@ -75,7 +75,8 @@ void SumShares(Workers& workers, const Stage& stage, Workload pieces, int64_t ta
 // kernel's gradient.
 bool MultipliesZeros(const Conv& conv);
 bool GradientMultipliesZeros(const Conv& conv);
-bool AllFinite(Workers& workers, const float* values, int64_t count, bool are_pairs = false);
+// Of the numbers that take the room of `count` floats.
+bool AllFinite(Workers& workers, const float* values, int64_t count, Number type = Number::kF32);
 // Redoes the sums of the channels that have a weight that is not finite.
 void MendOutputs(Workers& workers, const Stage& stage, bool multiplies_zeros);
 // Adds the products with zeros, which the kernels skip.

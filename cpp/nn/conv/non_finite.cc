@@ -47,16 +47,26 @@ void ForEachWeight(const Stage& stage, int64_t channel, const Visit& visit) {
   });
 }
 
+// The bits of a float's exponent, in its upper 16.
+uint32_t ExponentOf(Number type) { return type == Number::kF16 ? 0x7c00 : 0x7f80; }
+
+bool IsFinite(const float* number, Number type) {
+  uint32_t word = 0;
+  std::memcpy(&word, number, WidthOf(type));
+  return (word >> (8 * WidthOf(type) - 16) & ExponentOf(type)) != ExponentOf(type);
+}
+
 // Sets the gradient to NaN for the taps that meet a zero where this channel of dy is not finite.
 void MendChannel(const Stage& stage, int64_t channel) {
   const Window& window = stage.conv.window;
   std::vector<char> poisoned[kAxes], meets_zero[kAxes];
   for (int axis = 0; axis < kAxes; ++axis) poisoned[axis].resize(window[axis].out);
   for (int64_t example = 0; example < stage.conv.examples; ++example) {
-    const float* const dy = stage.dy + stage.conv.OutputAt(example, channel);
+    const int64_t first = stage.conv.OutputAt(example, channel);
+    const Number type = stage.conv.output_type;
     window.Out().AllPositions([&](const Position& out, int64_t pixel) {
-      for (int axis = 0; axis < kAxes; ++axis)
-        poisoned[axis][out[axis]] |= !std::isfinite(dy[pixel * kLanes]);
+      const bool is_finite = IsFinite(Advanced(stage.dy, first + pixel * kLanes, type), type);
+      for (int axis = 0; axis < kAxes; ++axis) poisoned[axis][out[axis]] |= !is_finite;
       return true;
     });
   }
@@ -85,16 +95,17 @@ bool GradientMultipliesZeros(const Conv& conv) {
 }
 
 // On the bits, and without leaving early, so that it vectorizes.
-bool AllFinite(Workers& workers, const float* values, int64_t count, bool are_pairs) {
-  const uint32_t each = are_pairs ? 0x10001 : 0x10000;
+bool AllFinite(Workers& workers, const float* values, int64_t count, Number type) {
+  const uint32_t each = type == Number::kF32 ? 0x10000 : 0x10001;
+  const uint32_t exponents = ExponentOf(type) * each, ones = (0x8000 - ExponentOf(type)) * each;
   const EvenCut cut = EvenCut::Into(count, ThreadsFor(workers, count / 2));
   std::atomic<uint32_t> carries{0};
-  ParallelFor(workers, {cut.pieces(), cut.pieces()}, [&, values, each](int64_t task) {
+  ParallelFor(workers, {cut.pieces(), cut.pieces()}, [&, values, exponents, ones](int64_t task) {
     uint32_t own = 0;
     for (auto [i, end] = cut[task]; i < end; ++i) {
       uint32_t bits;
       std::memcpy(&bits, values + i, sizeof bits);
-      own |= (bits & 0x7f80 * each) + 0x80 * each;
+      own |= (bits & exponents) + ones;
     }
     carries |= own;
   });
@@ -140,7 +151,9 @@ void MendKernelGradient(Workers& workers, const Stage& stage) {
   if (!some_meet_only_zeros && weights < size && AllFinite(workers, stage.kernel, weights)) return;
   ParallelFor(workers, {ThreadsFor(workers, size / 4), blocks}, [&](int64_t block) {
     const auto is_finite = [&](int64_t at, int64_t pixels) {
-      return AllFinite(CallingThread(), stage.dy + at, pixels * kLanes);
+      const Number type = conv.output_type;
+      return AllFinite(CallingThread(), Advanced(stage.dy, at, type),
+                       pixels * kLanes * WidthOf(type) / sizeof(float), type);
     };
     if (conv.AllOutputRuns(block, INT64_MAX, is_finite)) return;
     for (int64_t lane = 0; lane < LanesOf(block, conv.outputs); ++lane)

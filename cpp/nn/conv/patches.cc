@@ -52,6 +52,7 @@ Patches::Patches(const Conv& conv, const PhasedWindow& window, int64_t phase, co
 
 // In whole rows where those are short, since a stride skips some.
 uintptr_t Patches::LeadBytes() const {
+  if (widens_) return 0;
   if (Count(kWidth) > 4 * kLeadPixels) return kLeadPixels * uintptr_t(SourceBytes());
   return CeilDiv(kLeadPixels, Count(kWidth)) * steps_[kHeight].advance * source_bytes_[kHeight];
 }
@@ -94,7 +95,7 @@ void Patches::FindSegments(int64_t group, Range indices, Segment* segment) const
     Range values;
     if (conv_.dense_input) {
       values = dense_values[block];
-      segment->lane = 0;
+      segment->block = segment->lane = 0;
       segment->offset += values.begin * sizeof(float);
       segment->in_row = starts[kWidth] * pixel_size_ + values.begin;
       const int64_t step = steps_[kWidth].advance * pixel_size_, more = values.size() - 1;
@@ -105,12 +106,30 @@ void Patches::FindSegments(int64_t group, Range indices, Segment* segment) const
       block += channels.begin / kLanes;
       values = {Max(channels.begin, block * kLanes), Min(channels.end, (block + 1) * kLanes)};
       segment->lane = values.begin % kLanes;
-      segment->offset += (block * conv_.InputPlaneSize() + segment->lane) * width_;
+      segment->block = block;
+      segment->offset += ((widens_ ? 0 : block * conv_.InputPlaneSize()) + segment->lane) * width_;
       segment->touching = segment->within[kWidth];
     }
     segment->count = values.size();
     segment->weights = strides.At(tap, conv_.packed ? 0 : group, values.begin - channels.begin, 0);
   }
+}
+
+// From the first to the last, in the first block.
+Range Patches::ElementsReadBy(const Chunk::Row& row) const {
+  const Range positions[kAxes] = {{row.depth, row.depth + 1}, {row.row, row.row + 1}, row.cols};
+  int64_t first = 0, last = 0;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const Steps& steps = steps_[axis];
+    const int64_t start = phases_[axis].taps.source, reach = (Taps(axis) - 1) * steps.source_step;
+    const int64_t low = Max(start + positions[axis].begin * steps.advance, 0);
+    const int64_t high =
+        Min(start + reach + (positions[axis].end - 1) * steps.advance, steps.source_extent - 1);
+    if (Taps(axis) == 0 || high < low) return {};
+    first = first * steps.source_room + low, last = last * steps.source_room + high;
+  }
+  const int64_t example = conv_.InputAt(row.example, 0);
+  return {example + first * pixel_size_, example + (last + 1) * pixel_size_};
 }
 
 void Patches::FindChunk(Range pixels, Chunk& chunk) const {
@@ -122,15 +141,20 @@ void Patches::FindChunk(Range pixels, Chunk& chunk) const {
   }
   chunk.pixels = pixels.size();
   chunk.row_count = 0;
+  chunk.source.Clear();
   for (int64_t left = chunk.pixels; left > 0;) {
     Chunk::Row& row = chunk.rows[chunk.row_count++];
     const Range cols = {at[kWidth], Min(at[kWidth] + left, Count(kWidth))};
-    row = {at[kDepth], at[kHeight], cols, AddressOf(source_) + example * source_size * width_, 0};
+    row = {example, at[kDepth], at[kHeight], cols, uintptr_t(example * source_size * width_), 0};
     for (int axis = 0; axis < kAxes; ++axis) {
       const Steps& steps = steps_[axis];
       row.source += at[axis] * steps.advance * source_bytes_[axis];
       row.target = row.target * steps.room + phases_[axis].first + at[axis] * steps.step;
     }
+    const Range read = widens_ ? ElementsReadBy(row) : Range{};
+    row.source += !widens_          ? AddressOf(source_)
+                  : read.size() > 0 ? chunk.source.Add(read) * width_
+                                    : 0;
     row.target = example * target_size + row.target * conv_.OutputPixelSize();
     left -= row.cols.size();
     at[kWidth] = 0;
@@ -139,13 +163,28 @@ void Patches::FindChunk(Range pixels, Chunk& chunk) const {
   }
 }
 
-uintptr_t Patches::CopyOverhang(const Segment& segment, const Chunk::Row& row, int64_t col,
-                                float*& room) const {
+void Patches::Widen(Chunk& chunk, const Segment* segments, int64_t count) const {
+  if (!widens_ || count == 0) return;
+  chunk.source.Fill(*conv_.kernels, source_, conv_.input_type, conv_.InputPlaneSize(),
+                    {segments[0].block, segments[count - 1].block + 1});
+}
+
+void Patches::WidenGradient(Chunk& chunk, const float* dy, Range blocks) const {
+  chunk.gradient.Clear();
+  for (Chunk::Row *row = chunk.rows, *end = row + chunk.row_count; row != end; ++row) {
+    const int64_t last = row->target + (row->cols.size() - 1) * TargetStep();
+    row->target += chunk.gradient.Add({row->target, last + kLanes});
+  }
+  chunk.gradient.Fill(*conv_.kernels, dy, conv_.output_type, conv_.OutputPlaneSize(), blocks);
+}
+
+uintptr_t Patches::CopyOverhang(const Chunk& chunk, const Segment& segment, const Chunk::Row& row,
+                                int64_t col, float*& room) const {
   const int64_t start = segment.in_row + col * steps_[kWidth].advance * pixel_size_;
   const Range present =
       StepsWithin(start, 1, segment.count, steps_[kWidth].source_extent * pixel_size_);
-  const uintptr_t from = row.source + segment.offset + (col - row.cols.begin) * SourceBytes() +
-                         present.begin * sizeof(float);
+  const uintptr_t from = row.source + OffsetOf(chunk, segment) +
+                         (col - row.cols.begin) * SourceBytes() + present.begin * sizeof(float);
   std::fill_n(room, kLanes, 0.f);
   std::copy_n(reinterpret_cast<const float*>(from), present.size(), room + present.begin);
   return AddressOf((room += kLanes) - kLanes);
@@ -171,7 +210,8 @@ void Patches::Locate(Chunk& chunk, const Segment* segments, int64_t count, Terms
   float* room = chunk.overhangs;
   for (int64_t i = 0, tables = 0, packed = 0; i < count; ++i) {
     const Segment& segment = segments[i];
-    const uintptr_t zeros = AddressOf(kZeros + segment.lane) - segment.offset;
+    const uintptr_t offset = OffsetOf(chunk, segment),
+                    zeros = AddressOf(kZeros + segment.lane) - offset;
     // Only a segment that meets padding needs addresses of its own.
     uintptr_t* table = patches;
     int64_t pixel = 0;
@@ -182,11 +222,10 @@ void Patches::Locate(Chunk& chunk, const Segment* segments, int64_t count, Terms
       const Range touching = Meeting(segment, *row, segment.touching);
       ForEachOutside(row->cols, whole, [&](int64_t col) {
         table[pixel + col - row->cols.begin] =
-            Holds(touching, col) ? CopyOverhang(segment, *row, col, room) - segment.offset : zeros;
+            Holds(touching, col) ? CopyOverhang(chunk, segment, *row, col, room) - offset : zeros;
       });
     }
-    terms[i] = {table, segment.offset, segment.lane,
-                conv_.paired ? segment.count / 2 : segment.count,
+    terms[i] = {table, offset, segment.lane, conv_.paired ? segment.count / 2 : segment.count,
                 conv_.packed ? segment.weights : packed};
     packed += segment.count * kLanes;
   }
@@ -207,12 +246,12 @@ void Patches::Locate(Chunk& chunk, const Segment* segments, int64_t count, Kerne
       };
       if (whole.size() > 0) {
         const uintptr_t source =
-            row->source + segment.offset + (whole.begin - row->cols.begin) * source_bytes;
+            row->source + OffsetOf(chunk, segment) + (whole.begin - row->cols.begin) * source_bytes;
         *run++ = {source, gradient(whole.begin), whole.size()};
       }
       if (!conv_.dense_input) continue;
       ForEachOutside(Meeting(segment, *row, segment.touching), whole, [&](int64_t col) {
-        *run++ = {CopyOverhang(segment, *row, col, room), gradient(col), 1};
+        *run++ = {CopyOverhang(chunk, segment, *row, col, room), gradient(col), 1};
       });
     }
     rows[i] = {first, run - first, segment.count};

@@ -2,6 +2,7 @@
 // which is never made: kernels are told where its elements lie.
 #pragma once
 
+#include "nn/conv/chunk_copy.h"
 #include "nn/writer.h"
 
 namespace jb::nn {
@@ -11,8 +12,8 @@ struct Segment {
   Range within[kAxes];  // The positions of the phase for which it lies within the source.
   Range touching;       // The columns for which any of it does. Only a dense source has more.
   int64_t in_row;       // Where it starts in a row of the source, for the first column.
-  uintptr_t offset;     // From a patch's address.
-  int64_t lane, count;
+  uintptr_t offset;     // From a patch's address. In a copy, that of its block comes on top.
+  int64_t block, lane, count;
   // The kernel's element for the first value and the group's first output, or in a packed kernel
   // the first of all.
   int64_t weights;
@@ -21,14 +22,15 @@ struct Segment {
 // Consecutive pixels of a phase, as pieces of its rows.
 struct Chunk {
   struct Row {
-    int64_t depth, row;
+    int64_t example, depth, row;
     Range cols;
-    uintptr_t source;  // The first patch's address, which may lie outside the source.
+    uintptr_t source;  // The first patch's address, or offset in a copy. It may lie outside.
     int64_t target;    // The first pixel's offset.
   };
 
   Row rows[kMostChunkPixels];
   int64_t row_count, pixels;
+  ChunkCopy source, gradient;  // Of narrow images.
   // What the microkernel is told of them.
   uintptr_t sources[kMostSpanSegments + 1][kMostChunkPixels];
   int64_t targets[kMostChunkPixels];
@@ -69,6 +71,11 @@ class Patches {
   void FindSegments(int64_t group, Range indices, Segment* segments) const;
   void FindChunk(Range pixels, Chunk& chunk) const;
 
+  // After FindChunk. Copies what these segments read, if the source is narrow.
+  void Widen(Chunk& chunk, const Segment* segments, int64_t count) const;
+  // The same for the target, whose offsets become those in the copy.
+  void WidenGradient(Chunk& chunk, const float* dy, Range blocks) const;
+
   void LocatePixels(Chunk& chunk) const;
   // After LocatePixels. Padding is read as zeros.
   void Locate(Chunk& chunk, const Segment* segments, int64_t count, Terms* terms) const;
@@ -80,12 +87,17 @@ class Patches {
   int64_t Taps(int axis) const { return phases_[axis].taps.count; }
   Range ChannelsOf(int64_t group) const;
   int64_t JoinedTaps() const;
-  uintptr_t CopyOverhang(const Segment& segment, const Chunk::Row& row, int64_t col,
-                         float*& room) const;
+  Range ElementsReadBy(const Chunk::Row& row) const;
+  uintptr_t OffsetOf(const Chunk& chunk, const Segment& segment) const {
+    return segment.offset + (widens_ ? uintptr_t(chunk.source.Block(segment.block)) : 0);
+  }
+  uintptr_t CopyOverhang(const Chunk& chunk, const Segment& segment, const Chunk::Row& row,
+                         int64_t col, float*& room) const;
 
   const Conv& conv_;
   const float* const source_;
-  const int64_t pixel_size_, width_ = WidthOf(conv_.input_type);
+  const bool widens_ = conv_.input_type != Number::kF32 && !conv_.paired;
+  const int64_t pixel_size_, width_ = WidthOf(widens_ ? Number::kF32 : conv_.input_type);
   Steps steps_[kAxes];
   Phase phases_[kAxes];
   uintptr_t source_bytes_[kAxes];  // Between neighbours along each axis.

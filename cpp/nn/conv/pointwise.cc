@@ -131,11 +131,8 @@ class Pointwise final : public ImageWriter {
     const int64_t blocks = Blocks(inputs.end) - first;
     const Number type = conv_.input_type;
     float* const copy = ThreadScratch().inputs.Room(blocks * widened_plane_);
-    NumberRuns runs =
-        RunOf(type, Advanced(x, first * plane, type), Number::kF32, copy, pixels * kLanes);
-    runs.count = blocks;
-    runs.src_stride = plane * WidthOf(type), runs.dst_stride = widened_plane_ * sizeof(float);
-    conv_.kernels->ConvertNumbers(runs);
+    WidenRuns(*conv_.kernels, Advanced(x, first * plane, type), type, pixels * kLanes, copy, blocks,
+              plane, widened_plane_);
     latest = {x, inputs.begin, Advanced(copy, -first * widened_plane_, Number::kF32)};
     return latest.copy;
   }

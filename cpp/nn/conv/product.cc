@@ -74,7 +74,8 @@ class PatchWriter final : public ImageWriter {
         WriteGroup(patches, group, own, some, target, held);
       });
     };
-    if (conv_.output_type == Number::kF32) return write(chunks, {y, conv_.OutputPlaneSize(), 0});
+    if (conv_.output_type == Number::kF32 || rounds_)
+      return write(chunks, {y, conv_.OutputPlaneSize(), 0});
     // Sums wait in the scratch until they are complete, which with one span is after each chunk.
     const bool at_once = conv_.groups == 1 && patches.SegmentCount(0) <= tuning_.span_segments;
     const int64_t first = channels.begin / kLanes;
@@ -118,7 +119,8 @@ class PatchWriter final : public ImageWriter {
     Terms terms[kMostSpanSegments];
     PatchProduct product{};
     product.terms = terms;
-    product.target = Advanced(target.data, block * plane, Number::kF32);
+    product.target =
+        Advanced(target.data, block * plane, target.is_scratch ? Number::kF32 : conv_.output_type);
     product.targets = chunk.targets;
     product.target_step = patches.TargetStep();
     product.target_plane = plane;
@@ -168,6 +170,7 @@ class PatchWriter final : public ImageWriter {
       }
       for (const Range pixels : chunks) {
         locate(pixels);
+        patches.Widen(chunk, scratch.segments, product.terms_count);
         patches.Locate(chunk, scratch.segments, product.terms_count, terms);
         product.pixels = chunk.pixels;
         conv_.microkernel->Multiply(product);
@@ -214,11 +217,25 @@ class PatchWriter final : public ImageWriter {
   const Conv conv_ = WithRowsJoined(stage_.conv);
   const PhasedWindow window_{conv_.window};
   const bool dots_ = SuitsDots(conv_, window_.Phases());
+  const bool rounds_ = RoundsPatches(conv_) && !epilogue_.HasRest();
   const Range channels_;
   int64_t chunk_pixels_;
 };
 
 }  // namespace
+
+bool RoundsPatches(const Conv& conv) {
+  if (!conv.microkernel->rounds_to_bf16 || conv.output_type != Number::kBf16 || conv.paired)
+    return false;
+  const PhasedWindow window(conv.window);
+  for (int64_t phase = 0; phase < window.Phases(); ++phase) {
+    const Patches patches(conv, window, phase, nullptr);
+    for (int64_t group = 0; group < conv.groups; ++group) {
+      if (patches.SegmentCount(group) > ActiveTuning().span_segments) return false;
+    }
+  }
+  return !SuitsDots(conv, window.Phases());
+}
 
 ProductTasks::ProductTasks(const Workers& workers, const Conv& conv, int64_t phases, Range outputs)
     : phases(phases), tile(conv.microkernel->tile_pixels) {

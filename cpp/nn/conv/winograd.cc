@@ -221,18 +221,6 @@ struct WinogradTask {
   std::vector<BlockWeights> found = {};
 };
 
-Stage ExamplesOf(Stage stage, Range examples) {
-  Conv& conv = stage.conv;
-  const int64_t result = conv.OutputAt(examples.begin, 0);
-  stage.x = Advanced(stage.x, conv.InputAt(examples.begin, 0), conv.input_type);
-  stage.y = Advanced(stage.y, result, conv.output_type);
-  for (PostOp& op : stage.post_ops) {
-    if (op.operand == PostOp::kImage) op.values = Advanced(op.values, result, conv.output_type);
-  }
-  conv.examples = examples.size();
-  return stage;
-}
-
 class WinogradRun {
  public:
   WinogradRun(Workers& workers, const Conv& conv, int rank)
@@ -302,10 +290,7 @@ void ConvolveByWinograd(Workers& workers, const Stage& stage, int rank) {
   run.Transform(stage);
   if (run.IsComplete()) return;
   // A few examples at a time, which bounds the copies.
-  const int64_t most =
-      WidenedExamples(conv.InputExampleSize() + conv.OutputExampleSize(), conv.KernelSize());
-  for (const Range some : EvenCut::AtMost(conv.examples, most))
-    run.Complete(ExamplesOf(stage, some));
+  for (const Range some : RunsOfExamples(conv)) run.Complete(ExamplesOf(stage, some));
 }
 
 }  // namespace jb::nn

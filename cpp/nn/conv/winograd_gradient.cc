@@ -69,7 +69,7 @@ struct WinogradGradient {
     const Squares outputs = grid.Outputs(chunks[chunk], blocks.size(), room);
     float* const gradients = scratch.sums.Room(grid.Sheets() * outputs.sheet_floats);
     const auto dy = [&](int64_t i) {
-      return stage.dy + (blocks.begin + i) * conv.OutputPlaneSize();
+      return Advanced(stage.dy, (blocks.begin + i) * conv.OutputPlaneSize(), conv.output_type);
     };
     for (int64_t i = 0; i < blocks.size(); ++i)
       conv.kernels->TransformGradients(outputs, dy(i), gradients + i * plane);

@@ -354,7 +354,7 @@ struct Squares {
   const SquareRun* runs;
   int64_t run_count, count, rank, sheet_floats;
   int64_t depth_step, row_step, col_step;  // Between a square's pixels.
-  Number type;                             // Inputs are f32 or bf16, and gradients f32.
+  Number type;                             // f32 or bf16, except in a result.
 };
 
 // Calls visit(offset, count) for the consecutive pixels of a run that lie within.

@@ -66,17 +66,25 @@ void MultiplyDots(const PatchProduct& p) {
   FinishBlocks(p, p.lanes);
 }
 
+// Rounding in registers doubles the code, so it is kept to where it was measured to gain.
+template <class Body>
+JB_INLINE void WithTargetType(const Product& p, Body body) {
+  if constexpr (kVectorFloats == 8) {
+    WithF32OrBf16(p.epilogue ? p.epilogue->type : Number::kF32, body);
+  } else {
+    body(std::integral_constant<Number, Number::kF32>());
+  }
+}
+
 }  // namespace
 
-void Multiply(const PatchProduct& p) { p.dots ? MultiplyDots(p) : MultiplyVectors<FloatTerms>(p); }
+void Multiply(const PatchProduct& p) {
+  if (p.dots) return MultiplyDots(p);
+  WithTargetType(p, [&](auto type) { MultiplyVectors<FloatTerms, type.value>(p); });
+}
 
 void MultiplyAdjacent(const PixelProduct& p) {
-  // Only where it was measured to gain, since it doubles the code.
-  if constexpr (kVectorFloats == 8) {
-    if (p.epilogue && p.epilogue->type == Number::kBf16)
-      return MultiplyPixels<FloatTerms, Number::kBf16>(p);
-  }
-  MultiplyPixels<FloatTerms>(p);
+  WithTargetType(p, [&](auto type) { MultiplyPixels<FloatTerms, type.value>(p); });
 }
 
 }  // namespace jb::JB_ISA

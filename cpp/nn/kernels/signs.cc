@@ -15,20 +15,25 @@ JB_INLINE Floats SumsAt(const SignedTerms& s, int64_t output) {
   return sums;
 }
 
-}  // namespace
-
-void MarkSigns(const float* row, int64_t pixels, int32_t* words) {
+template <Number kType>
+void MarkNumbers(const float* row, int64_t pixels, int32_t* words) {
   for (int64_t first = 0; first < pixels; first += kWordPixels, words += kLanes) {
     for (int lane = 0; lane < kLanes; lane += kVectorFloats) {
       Vector<uint32_t> positive = {}, negative = {}, bit = positive + 1;
       for (int64_t i = first; i < Min(first + kWordPixels, pixels); ++i, bit <<= 2) {
-        const Floats value = Load(row + i * kLanes + lane);
+        const Floats value = LoadFloats<kType>(row, i * kLanes + lane);
         positive = value > 0 ? positive | bit : positive;
         negative = value < 0 ? negative | bit : negative;
       }
       Store(words + lane, positive | negative << 1);
     }
   }
+}
+
+}  // namespace
+
+void MarkSigns(const float* row, Number type, int64_t pixels, int32_t* words) {
+  WithF32OrBf16(type, [&](auto known) { MarkNumbers<known.value>(row, pixels, words); });
 }
 
 int64_t FindDoubtfulSums(const SignedTerms& given) {

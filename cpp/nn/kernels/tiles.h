@@ -30,7 +30,7 @@ struct Panel {
 
 inline constexpr uint32_t kPanelPlanes = kRegisters > 16 ? kPanelVectors / kBlockVectors : 1;
 
-template <class Kind, int kPixels, int kVectors>
+template <class Kind, Number kType, int kPixels, int kVectors>
 [[gnu::noinline]] void MultiplyTiles(const PatchProduct& p, Range pixels, Panel& panel) {
   const int64_t lane = panel.lane;
   const bool leads = p.lead_bytes != 0 && lane <= p.lanes.begin;
@@ -90,12 +90,12 @@ template <class Kind, int kPixels, int kVectors>
         first = Opaque(first + kLanes * sizeof(float));
       }
     }
-    Opaque(&complete)->template Complete<true>(pixel,
-                                               sums);  // GCC would give it the loop's registers.
+    // GCC would give it the loop's registers.
+    Opaque(&complete)->template Complete<true, kType>(pixel, sums);
   }
 }
 
-template <class Kind>
+template <class Kind, Number kType = Number::kF32>
 void MultiplyVectors(const PatchProduct& p) {
   ForPanels(p.lanes, [&](int64_t lane, auto vectors) {
     constexpr int kVectors = decltype(vectors)::value;
@@ -105,7 +105,7 @@ void MultiplyVectors(const PatchProduct& p) {
     Panel panel = {lane, Address(p.weights) + next * sizeof(float), 0,
                    (uint32_t{kLanes} + sharing - 1) / sharing};
     ForTileRuns<kVectors>(p.pixels, [&](Range pixels, auto tile) {
-      MultiplyTiles<Kind, decltype(tile)::value, kVectors>(p, pixels, panel);
+      MultiplyTiles<Kind, kType, decltype(tile)::value, kVectors>(p, pixels, panel);
     });
     FinishBlocks(p, {lane, end});
   });
@@ -188,9 +188,8 @@ template <class Kind, Number kType, int kPixels, int kVectors>
     }
     upcoming.next = next;
     for (; offset != end; offset = Opaque(offset + 1), weights += kLanes) add(0);
-    Opaque(&complete)->template Complete<false, kType>(
-        pixel,
-        sums);  // GCC would give it the loop's registers.
+    // GCC would give it the loop's registers.
+    Opaque(&complete)->template Complete<false, kType>(pixel, sums);
   }
 }
 

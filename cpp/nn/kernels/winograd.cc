@@ -138,7 +138,7 @@ JB_INLINE void TransformPass(const Squares& s, const SquareRun& run, Range squar
   }
 }
 
-template <int kRank, int kFrom, Number kType = Number::kF32>
+template <int kRank, int kFrom, Number kType>
 [[gnu::noinline]] void TransformSquares(const Squares& given, const float* image, float* points) {
   // The transform along the depth. A gradient's lines of depth 2 are always zeros.
   constexpr int kNear[2][kReach] = {{0, 1, 2, 3}, {0, 0, 0, 1}};
@@ -367,7 +367,9 @@ void TransformInputs(const Squares& squares, const float* x, float* points) {
 
 void TransformGradients(const Squares& squares, const float* dy, float* points) {
   WithConstant<kMostWinogradRank>(squares.rank, [&](auto rank) {
-    TransformSquares<decltype(rank)::value, kSide>(squares, dy, points);
+    WithF32OrBf16(squares.type, [&](auto type) {
+      TransformSquares<decltype(rank)::value, kSide, type.value>(squares, dy, points);
+    });
   });
 }
 

@@ -85,9 +85,9 @@ def _appended(node: Node, stage: Stage) -> Node | None:
     last = before[-1]
     is_pass = isinstance(last.op, Identity) or not last.post_ops.activation.shows_in_result
     saves_memory = is_pass and not last.gives_integers and is_remade(steps(last)[-1], stage)
-    if not saves_memory and len(calls((*before, stage))[-1]) == 1:
-        return None
     inputs = [*node.inputs[0].inputs, *node.inputs[1:]]
+    if not saves_memory and len(calls((*before, stage), inputs[0].dtype)[-1]) == 1:
+        return None
     return node.but(name="stages", inputs=inputs, params={"stages": (*before, stage)})
 
 
