@@ -108,6 +108,8 @@ inline constexpr int64_t kMixedOutputs = 15;
 inline constexpr int64_t kMixedInputs = 15;
 // Widening a whole image takes as long as widening each pixel so often in chunks.
 inline constexpr double kMostWidenings = 8;
+// The most that a thread keeps for such a chunk.
+inline constexpr int64_t kMostChunkCopyFloats = 256 << 10;
 // The examples that are widened to f32 at a time have at least so many floats for each weight.
 inline constexpr int64_t kWidenedPerWeight = 8;
 // Where each task has sums of its own for every channel.

@@ -238,7 +238,6 @@ class Problems {
   // time: by a convolution, which knows its method, or here.
   void ChooseConversion() {
     Stage& first = stages_[0];
-    chained_ |= !first.ragged && IsChainable(first) && !GivesAnyType(first);
     const bool convolves = Stage::HasWindow(first.kind) && first.kind != Stage::kMaxPoolGradient;
     const bool is_pass = first.kind == Stage::kIdentity || first.kind == Stage::kMoments ||
                          first.kind == Stage::kPostOpGradient ||
@@ -304,8 +303,8 @@ class Problems {
 
   const int rank_;
   ElementType input_, output_, kernel_;  // Of the latest stage.
-  bool chained_, widens_ = false;
-  const bool joins_;
+  const bool chained_, joins_;
+  bool widens_ = false;
   int64_t widened_examples_ = INT64_MAX;
   List batch_;
   int64_t count_, examples_;

@@ -205,11 +205,6 @@ void RunInStrips(Workers& workers, int64_t threads, std::vector<Stage>& stages) 
 
 }  // namespace
 
-bool GivesAnyType(const Stage& stage) {
-  return stage.kind == Stage::kIdentity || stage.conv.IsInteger() ||
-         (stage.kind == Stage::kConv && !stage.conv.SuitsStencil());
-}
-
 bool IsChainable(const Stage& stage) {
   const Window& window = stage.conv.window;
   // No buffer bounds the images within a chain.

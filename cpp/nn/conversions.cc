@@ -22,10 +22,15 @@ Number TypeReadBy(const Stage& stage) {
                                 : Number::kF32;
 }
 
+bool GivesAnyType(const Stage& stage) {
+  return stage.kind == Stage::kIdentity || stage.conv.IsInteger() ||
+         (stage.kind == Stage::kConv && !stage.conv.SuitsStencil());
+}
+
 // Whether a stage that computes in f32 takes this type as well.
 bool Widens(const Stage& stage, Number type) {
   const Conv& conv = stage.conv;
-  if (conv.dense_input) return !conv.paired && conv.WidensPatches(kLeastChunkPixels);
+  if (conv.dense_input) return !conv.paired && conv.WidensPatches();
   return stage.kind == Stage::kIdentity || (stage.kind == Stage::kConv && conv.WidensChunks()) ||
          (type == Number::kBf16 && Slides(stage));
 }

@@ -90,8 +90,6 @@ void LayerNormGradient(Workers& workers, Stage& stage);
 
 // ---- Chains (chain.cc)
 
-// Whether it can write a result that is not f32.
-bool GivesAnyType(const Stage& stage);
 // Whether a chain can hold a stage of this kind and shape.
 bool IsChainable(const Stage& stage);
 // Whether such a stage should join a chain, or begin one if that is empty. Narrow images are in

@@ -59,9 +59,12 @@ StencilPlan::StencilPlan(const Conv& conv, bool takes_narrow)
       Min(cols_[0].size() * cols.steps.advance + Halo(cols), cols.steps.source_extent);
   const int64_t lines =
       ActiveTuning().mixed_floats / kLanes / width / conv.GroupInputs() / conv.window[kDepth].taps;
-  most_rows_ = (Max(lines - Halo(rows), 2 * Halo(rows)) / rows.steps.advance + 1) * rows.steps.step;
+  int64_t advances = (lines - Halo(rows)) / rows.steps.advance;
+  // A copy of the target has whole rows.
   if (conv.output_type != Number::kF32)
-    most_rows_ = Min(most_rows_, CeilDiv(ActiveTuning().mixed_floats, cols.steps.room * kLanes));
+    advances =
+        Min(advances, ActiveTuning().mixed_floats / kLanes / cols.steps.room / rows.steps.step);
+  most_rows_ = (Max(advances, 2 * Halo(rows) / rows.steps.advance) + 1) * rows.steps.step;
 }
 
 float* StencilPlan::TargetIn(Room& room, const Band& band) const {

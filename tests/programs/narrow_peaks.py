@@ -25,5 +25,6 @@ def report(x, **options):
 
 images, sizes = jnp.ones((256, 48, 48, 32), jnp.bfloat16), np.ones(256, np.int32)
 report(images, strides=2)
+report(images.reshape(16, 192, 192, 32), dilation=95, padding="VALID")
 report(images.at[0, 3, 3, 3].set(jnp.nan))
 report(jb.with_sizes(images, {1: sizes, 2: sizes}))

@@ -31,7 +31,7 @@ def test_memory_is_flat():
 @pytest.mark.slow
 @pytest.mark.any_jax
 def test_a_batch_in_bf16_is_never_widened_whole():
-    added = run_python(PROGRAMS / "narrow_peaks.py").split()[-3:]
+    added = run_python(PROGRAMS / "narrow_peaks.py").split()[-4:]
     assert max(map(int, added)) < 36  # The input in f32 would be 72.
 
 

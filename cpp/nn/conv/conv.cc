@@ -68,13 +68,22 @@ bool Conv::WidensChunks() const {
          GroupInputs() <= ActiveTuning().span_segments * kLanes;
 }
 
-// A chunk's copy has all that lies between its window's taps.
-bool Conv::WidensPatches(int64_t chunk_pixels) const {
-  double reach = 0, pixels = 1;
-  for (int axis = kWidth; axis >= 0; pixels *= window.In().room[axis--])
+// A chunk's copy has all that lies between its window's taps, and each span makes it again.
+bool Conv::WidensPatches(int64_t chunk_pixels, int64_t span_segments) const {
+  double reach = 0, pixels = 1, taps = 1;  // Those of a phase.
+  for (int axis = kWidth; axis >= 0; pixels *= window.In().room[axis--]) {
     reach += pixels * ((window[axis].taps - 1) * window[axis].dilation / window[axis].spread);
-  const double copies = window.OutPixels() * (reach / chunk_pixels + window[kWidth].stride);
-  return (!dense_input || inputs < kLanes) && copies <= kMostWidenings * window.InPixels();
+    taps *= CeilDiv(window[axis].taps, window[axis].spread);
+  }
+  const WindowAxis& across = window[kWidth];
+  const double spans = std::ceil((dense_input ? taps * inputs / kLanes : taps) / span_segments);
+  const double copies = spans * window.OutPixels() * (reach / chunk_pixels + across.stride);
+  const double rows = kMostChunkPixels / Max(across.out / across.spread, 1) + 2;
+  const double blocks = std::min(Blocks(GroupInputs()) + 1., span_segments / taps + 2);
+  const double floats = (rows * reach + 1. * kMostChunkPixels * across.stride) *
+                        (dense_input ? inputs : blocks * kLanes);
+  return (!dense_input || inputs < kLanes) && floats <= kMostChunkCopyFloats &&
+         copies <= kMostWidenings * window.InPixels();
 }
 
 // A chunk of sheets has one example, so small images would leave its tiles empty.
@@ -103,8 +112,7 @@ void ConvolveDirectly(Workers& workers, Stage& stage) {
   const bool exact = conv.paired || conv.IsWidened() || conv.packed_forward ||
                      (!stencil && multiplies_zeros && !spreads);
   const bool mends = !exact && stage.kernel && !AllFinite(workers, stage.kernel, conv.KernelSize());
-  const bool reads =
-      conv.paired || (stencil ? conv.IsDepthwise() : conv.WidensPatches(kLeastChunkPixels));
+  const bool reads = conv.paired || (stencil ? conv.IsDepthwise() : conv.WidensPatches());
   const bool writes =
       !conv.dense_output &&
       (stencil || !spreads || (RoundsPatches(conv) && AreInRegisters(stage.post_ops)));
@@ -131,7 +139,7 @@ bool CorrelatesNarrow(const Conv& conv, int winograd_rank) {
   const Conv chosen = CorrelatesAdjoint(conv) ? conv.Adjoint() : conv;
   if (chosen.SuitsStencil()) return chosen.IsDepthwise();
   // Each phase widens the others' columns of dy too.
-  return chosen.WidensPatches(ActiveTuning().gradient_pixels) &&
+  return chosen.WidensPatches(ActiveTuning().gradient_pixels, kMostGradientSegments) &&
          chosen.window[kWidth].spread <= kMostWidenings;
 }
 

@@ -47,8 +47,10 @@ struct Conv {
   }
   bool SuitsStencil() const;
   bool SuitsPointwise() const;
-  bool WidensChunks() const;                       // Of a narrow input, as a pointwise stage.
-  bool WidensPatches(int64_t chunk_pixels) const;  // Whether a product of patches should, too.
+  // Whether a pointwise stage, and a product of patches, widen a narrow input a chunk at a time.
+  bool WidensChunks() const;
+  bool WidensPatches(int64_t chunk_pixels = kLeastChunkPixels,
+                     int64_t span_segments = kMostSpanSegments) const;
   // A few outputs are packed in another way, which puts the inputs in the vectors.
   bool GainsByPacking() const {
     return (IsDepthwise() && groups > 1) || dense_input || GroupOutputs() >= kLanes / 2;
