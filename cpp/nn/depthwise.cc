@@ -99,8 +99,8 @@ class BandWriter final : public ImageWriter {
   }
 
   const bool slides_ = stage_.kind != Stage::kMaxPool && SlidesInBf16(stage_.conv);
-  const StencilPlan plan_ =
-      StencilPlan(stage_.conv, slides_&& stage_.conv.input_type == Number::kBf16);
+  const bool reads_bf16_ = slides_ && stage_.conv.input_type == Number::kBf16;
+  const StencilPlan plan_{stage_.conv, reads_bf16_};
   std::optional<PackedEpilogue> plain_;  // For sums that wait in the room for their rounding.
   AlignedFloats packed_;
   float* weights_ = stage_.kernel;  // Null in a max pool.
